@@ -1,0 +1,1 @@
+"""Attacks. They know nothing of diffusion."""

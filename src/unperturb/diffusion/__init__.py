@@ -1,0 +1,1 @@
+"""Denoisers, noise levels and solvers, all in sigma coordinates."""

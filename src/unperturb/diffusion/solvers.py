@@ -1,0 +1,94 @@
+"""Steps along dx = (1 + λ²)·(x − D)/σ·dσ + λ·√(2σ)·dW, where D is the denoiser's estimate.
+
+λ = 0 is the probability-flow ODE and λ = 1 the reverse SDE; every λ ≥ 0 has the same marginals (Purify++,
+Theorem 3.5). Sums are built in place on fresh tensors, since one copy of a photo is over 100 MB.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Annotated, ClassVar
+
+import torch
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+from torch import Tensor
+
+from unperturb.diffusion.processes import VP
+from unperturb.diffusion.step import Step
+from unperturb.errors import UnperturbError
+
+Solver = Callable[[Step], Tensor]
+Lam = Annotated[float, Field(ge=0, allow_inf_nan=False)] | Callable[[float], float]
+
+
+@dataclass(frozen=True)
+class LamSolver(ABC):
+    """A solver with a strength of randomness: a constant, or a function of sigma (which is EDM's time)."""
+
+    lam: Lam = 1.0
+    calls: ClassVar[int] = 1
+
+    def __call__(self, step: Step) -> Tensor:
+        if step.sigma_next == 0:
+            return step.estimate
+        # Read at the midpoint, so that a varying λ leaves Heun at second order.
+        lam = float(self.lam((step.sigma + step.sigma_next) / 2)) if callable(self.lam) else self.lam
+        if not 0 <= lam < math.inf:
+            raise UnperturbError(f"lam must be finite and not negative, but its function returned {lam}")
+        return self._advance(step, lam)
+
+    @abstractmethod
+    def _advance(self, step: Step, lam: float) -> Tensor: ...
+
+
+def _move(step: Step, pull: float, deviation: float) -> Tensor:
+    """x + pull·(D − x) + deviation·z, as a fresh tensor."""
+    x = torch.lerp(step.x, step.estimate, pull)
+    return x.add_(step.key.normal(x), alpha=deviation) if deviation else x
+
+
+class EulerMaruyama(LamSolver):
+    """First order: x′ = x + (1 + λ²)·(σ′ − σ)·(x − D)/σ + λ·√(σ² − σ′²)·z."""
+
+    def _advance(self, step: Step, lam: float) -> Tensor:
+        pull = (1 + lam**2) * (1 - step.sigma_next / step.sigma)
+        return _move(step, pull, lam * math.sqrt(step.sigma**2 - step.sigma_next**2))
+
+
+class Heun(EulerMaruyama):
+    """Second order: Euler–Maruyama again with the same noise and the mean of the slopes at both ends."""
+
+    calls = 2
+
+    def _advance(self, step: Step, lam: float) -> Tensor:
+        trial = super()._advance(step, lam)
+        half = (1 + lam**2) * (step.sigma - step.sigma_next) / 2
+        # Take half a step with the trial's slope, and undo half of the step with the first slope.
+        x = torch.lerp(trial, step.denoiser(trial, step.sigma_next), half / step.sigma_next)
+        return x.add_(step.x, alpha=half / step.sigma).sub_(step.estimate, alpha=half / step.sigma)
+
+
+class Exponential(LamSolver):
+    """Exact for a constant D. With r = σ′/σ: x′ = D + r^(1+λ²)·(x − D) + σ′·√(1 − r^(2λ²))·z.
+
+    This is DDIM at λ = 0 and ancestral DDPM at λ = 1.
+    """
+
+    def _advance(self, step: Step, lam: float) -> Tensor:
+        ratio = step.sigma_next / step.sigma
+        return _move(step, 1 - ratio ** (1 + lam**2), step.sigma_next * math.sqrt(1 - ratio ** (2 * lam**2)))
+
+
+class VPEulerMaruyama(LamSolver):
+    """DiffPure's step: Euler–Maruyama on the VP-SDE, in its time and on its state x/√(1 + σ²)."""
+
+    def _advance(self, step: Step, lam: float) -> Tensor:
+        process = VP()
+        time = process.time(step.sigma)
+        beta_dt = process.beta(time) * (time - process.time(step.sigma_next))
+        scale, scale_next = math.hypot(1, step.sigma), math.hypot(1, step.sigma_next)
+        growth = 1 + beta_dt / 2
+        pull = (1 + lam**2) / 2 * beta_dt * (scale / step.sigma) ** 2
+        x = _move(step, pull / growth, lam * math.sqrt(beta_dt) * scale / growth)
+        return x.mul_(growth * scale_next / scale)

@@ -1,0 +1,122 @@
+"""A denoiser of one size and channel count, on images of any."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from unperturb.diffusion.denoisers import sigma_per_image
+from unperturb.errors import UnperturbError
+from unperturb.tensors import at_least_float32, device_of
+
+# Pixels in one network call. A CPU slows down once activations leave its cache; a GPU needs filling.
+_CPU_CALL_PIXELS = 16 * 32 * 32
+_GPU_CALL_PIXELS = 512 * 32 * 32
+# Pixels cut into tiles at a time, which bounds the memory beside the input and the output.
+_BAND_PIXELS = 1024 * 32 * 32
+
+
+class _Cover(NamedTuple):
+    """Tiles along one axis, both (tiles, tile length). At each pixel the weights sum to one."""
+
+    pixels: Tensor
+    weights: Tensor
+
+
+def _tile_count(length: int, tile: int) -> int:
+    """The fewest tiles that cover `length` and overlap by a quarter or more."""
+    return 1 + max(0, math.ceil((length - tile) / (tile - tile // 4)))
+
+
+def _cover(length: int, tile: int, like: Tensor) -> _Cover:
+    offsets = torch.arange(tile)
+    if length < tile:
+        # Centre the image in the tile and mirror it outwards; the mirrored part has no weight.
+        unfolded = (offsets - (tile - length) // 2)[None]
+        folded = unfolded % (2 * length)
+        pixels = torch.minimum(folded, 2 * length - 1 - folded)
+        weights = (pixels == unfolded).double()
+    else:
+        starts = torch.linspace(0, length - tile, _tile_count(length, tile), dtype=torch.float64)
+        pixels = starts.round().long()[:, None] + offsets
+        # A tile is least reliable at its edge, where its weight falls smoothly to nearly nothing.
+        weights = torch.sin(math.pi * (offsets.double() + 0.5) / tile).square().expand_as(pixels)
+        weights = weights / pixels.flatten().bincount(weights.flatten())[pixels]
+    return _Cover(pixels.to(like.device), weights.to(like))
+
+
+class Tiled(nn.Module):
+    """Runs `denoiser` on overlapping tiles and blends the estimates.
+
+    Tiles are blended at every call, not once at the end, so a multi-step method carries one seamless state.
+
+    Args:
+        denoiser: Any `(x, sigma)` module. It is given one sigma a tile, as a tensor.
+        size: The side, or the height and width, that it takes.
+        channels: The channels that it takes.
+    """
+
+    def __init__(self, denoiser: nn.Module, size: int | tuple[int, int], channels: int = 3) -> None:
+        super().__init__()
+        self.denoiser = denoiser
+        self.size = (size, size) if isinstance(size, int) else size
+        self.channels = channels
+
+    def tile_count(self, channels: int, height: int, width: int) -> int:
+        """How many tiles the inner denoiser sees for one image."""
+        planes = channels if self.channels == 1 else 1
+        return planes * _tile_count(height, self.size[0]) * _tile_count(width, self.size[1])
+
+    def forward(self, x: Tensor, sigma: float | Tensor) -> Tensor:
+        if x.ndim != 4:
+            raise UnperturbError(f"x must have shape (batch, channels, height, width), not {tuple(x.shape)}")
+        if len(x) == 0:
+            return x.clone()
+        state = at_least_float32(x).to(device_of(self))
+        return self._any_channels(state, sigma_per_image(sigma, x)).to(x.device)
+
+    def _any_channels(self, x: Tensor, sigma: Tensor) -> Tensor:
+        channels = x.shape[1]
+        if channels == self.channels:
+            return self._any_size(x, sigma)
+        if self.channels == 1:
+            planes = x.flatten(0, 1)[:, None]
+            return self._any_size(planes, sigma.repeat_interleave(channels)).reshape(x.shape)
+        if channels == 1:
+            # One noise repeated in C channels has the brightness of independent noise √C times as strong.
+            widened = x.expand(-1, self.channels, -1, -1)
+            return self._any_size(widened, sigma * math.sqrt(self.channels)).mean(1, keepdim=True)
+        raise UnperturbError(f"the denoiser takes images of 1 or {self.channels} channels, not {channels}")
+
+    def _any_size(self, x: Tensor, sigma: Tensor) -> Tensor:
+        if x.shape[2:] == self.size:
+            return self._denoise(x, sigma, recompute=False)
+        rows, columns = _cover(x.shape[2], self.size[0], x), _cover(x.shape[3], self.size[1], x)
+        tile_rows = max(1, _BAND_PIXELS // (len(x) * self.size[0] * columns.pixels.numel()))
+        estimate = torch.zeros_like(x)
+        for pixels, weights in zip(rows.pixels.split(tile_rows), rows.weights.split(tile_rows), strict=True):
+            band = self._denoise_band(x.index_select(2, pixels.flatten()), sigma, columns)
+            estimate.index_add_(2, pixels.flatten(), band * weights.reshape(-1, 1))
+        return estimate
+
+    def _denoise_band(self, band: Tensor, sigma: Tensor, columns: _Cover) -> Tensor:
+        """Denoise whole rows of tiles, stacked along the height, and blend them along the width."""
+        (batch, channels, _, _), (height, width) = band.shape, self.size
+        cut = band.index_select(3, columns.pixels.flatten())
+        grid = cut.reshape(batch, channels, -1, height, len(columns.pixels), width).permute(0, 2, 4, 1, 3, 5)
+        tiles = grid.flatten(0, 2)
+        estimates = self._denoise(tiles, sigma.repeat_interleave(len(tiles) // batch), recompute=True)
+        joined = estimates.reshape(grid.shape).permute(0, 3, 1, 4, 2, 5).reshape(cut.shape)
+        weighted = joined * columns.weights.flatten()
+        return torch.zeros_like(band).index_add_(3, columns.pixels.flatten(), weighted)
+
+    def _denoise(self, tiles: Tensor, sigma: Tensor, *, recompute: bool) -> Tensor:
+        """With `recompute`, backpropagation holds one call's activations however many tiles a photo has."""
+        call_pixels = _CPU_CALL_PIXELS if tiles.is_cpu else _GPU_CALL_PIXELS
+        count = max(1, call_pixels // math.prod(self.size))
+        calls = zip(tiles.split(count), sigma.to(tiles).split(count), strict=True)
+        if recompute and tiles.requires_grad:
+            return torch.cat([checkpoint(self.denoiser, *call, use_reentrant=False) for call in calls])
+        return torch.cat([self.denoiser(*call) for call in calls])

@@ -1,0 +1,116 @@
+"""A diffusers `UNet2DModel` and its scheduler's training settings, as a denoiser."""
+
+import warnings
+from typing import Any, get_args
+
+import torch
+from diffusers import DDPMScheduler, UNet2DModel
+from diffusers.models.attention_processor import Attention
+from torch import Tensor, nn
+
+from unperturb.diffusion.denoisers import DiscreteDenoiser, EDMDenoiser, Prediction, ScoreDenoiser
+from unperturb.diffusion.tiling import Tiled
+from unperturb.errors import UnperturbError
+from unperturb.loading.specs import Repository, require_all_weights
+from unperturb.networks.precision import Frozen
+
+_SCHEDULER_FILES = (
+    "scheduler_config.json",
+    "scheduler/scheduler_config.json",
+    "../scheduler/scheduler_config.json",
+)
+_BETA_SETTINGS = (
+    "num_train_timesteps",
+    "beta_start",
+    "beta_end",
+    "beta_schedule",
+    "trained_betas",
+    "rescale_betas_zero_snr",
+)
+
+
+class _UNet(nn.Module):
+    """`(x, time) -> tensor`, without the half of the output that is a learned variance."""
+
+    def __init__(self, unet: UNet2DModel) -> None:
+        super().__init__()
+        self.unet = unet
+        self.whole_times = unet.config.time_embedding_type == "learned"
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        return self.unet(x, time.round().long() if self.whole_times else time).sample[:, : x.shape[1]]
+
+
+def load_diffusers_unet(repository: Repository, dtype: torch.dtype, device: torch.device) -> Tiled:
+    _check_architecture(repository)
+    scheduler = repository.config(*_SCHEDULER_FILES)
+    if scheduler is None:
+        warnings.warn(
+            f"{repository.name} has no scheduler_config.json: assuming that it predicts the noise "
+            "on DDPM's linear schedule. Save its scheduler in the same folder if not.",
+            stacklevel=2,
+        )
+    unet, loading_info = UNet2DModel.from_pretrained(
+        repository.name,
+        subfolder="unet" if repository.config("unet/config.json") else None,
+        output_loading_info=True,
+    )
+    require_all_weights(loading_info)
+    denoiser = _denoiser(_fast(unet, dtype, device), scheduler or {}, unet.config.time_embedding_type)
+    return Tiled(denoiser, _tile_size(unet.config), unet.config.in_channels)
+
+
+def _check_architecture(repository: Repository) -> None:
+    config = repository.config("unet/config.json", "config.json")
+    if config is None or config.get("_class_name") != "UNet2DModel":
+        found = (config or {}).get("_class_name", "none")
+        raise UnperturbError(f"expected the config.json of a diffusers UNet2DModel, and found {found}")
+    if {"vae", "vqvae"} & {*(repository.config("model_index.json", "../model_index.json") or ())}:
+        raise UnperturbError("it is a latent diffusion model; purification needs one that works on pixels")
+    if config.get("num_class_embeds") or config.get("class_embed_type"):
+        raise UnperturbError("it needs a class label, which a purifier lacks; use an unconditional model")
+    inputs, outputs = config.get("in_channels", 3), config.get("out_channels", 3)
+    if outputs not in (inputs, 2 * inputs):
+        raise UnperturbError(f"it turns {inputs} channels into {outputs}, so it is not a plain denoiser")
+
+
+def _fast(unet: UNet2DModel, dtype: torch.dtype, device: torch.device) -> Frozen:
+    # Fourier time features multiply their weights by up to a hundred, so half precision scrambles them.
+    time_weights = [(weight, weight.data) for weight in unet.time_proj.parameters()]
+    network = Frozen(_UNet(unet), dtype, device)
+    if dtype.itemsize == 2:
+        if unet.config.time_embedding_type == "fourier":
+            for weight, exact in time_weights:
+                weight.data = exact.to(device)
+        for module in unet.modules():
+            if isinstance(module, Attention) and module.group_norm is not None:
+                module.group_norm.register_forward_hook(_tokens_in_rows)
+    return network
+
+
+def _tokens_in_rows(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+    """Attention's three projections are each one matrix product only if its tokens are contiguous."""
+    return output.mT.contiguous().mT
+
+
+def _denoiser(network: Frozen, scheduler: dict[str, Any], time_embedding: str) -> nn.Module:
+    name = scheduler.get("_class_name", "")
+    if name.startswith("ScoreSdeVe") and time_embedding == "fourier":
+        return ScoreDenoiser(network)
+    prediction = scheduler.get("prediction_type", "epsilon")
+    if prediction not in get_args(Prediction):
+        raise UnperturbError(f"its scheduler's prediction_type, {prediction!r}, is not supported")
+    if name.startswith("EDM") and prediction != "sample":
+        return EDMDenoiser(network, scheduler.get("sigma_data", 0.5), prediction)
+    betas = {setting: scheduler[setting] for setting in _BETA_SETTINGS if setting in scheduler}
+    if scheduler and not {"beta_schedule", "trained_betas"} & betas.keys():
+        raise UnperturbError(f"its scheduler, {name}, is not of the DDPM, EDM or score-SDE (VE) family")
+    alphas_cumprod = (1 - DDPMScheduler(**betas).betas.double()).cumprod(0)
+    sigmas = (1 / alphas_cumprod[alphas_cumprod > 0] - 1).sqrt()
+    return DiscreteDenoiser(network, sigmas.tolist(), prediction)
+
+
+def _tile_size(config: Any) -> tuple[int, int]:
+    """The size that it was trained at; if none is recorded, one that leaves 8 pixels at the coarsest level."""
+    size = config.sample_size or max(32, 4 * 2 ** len(config.block_out_channels))
+    return (size, size) if isinstance(size, int) else (size[0], size[1])

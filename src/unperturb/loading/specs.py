@@ -1,0 +1,86 @@
+"""What a spec names: a local file or folder, a `package.module:function`, or a model on the hub."""
+
+import importlib
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from unperturb.errors import UnperturbError, summary
+
+Spec = str | os.PathLike[str]
+
+_FUNCTION = re.compile(r"(?P<module>[^\W\d][\w.]*):(?P<name>[^\W\d]\w*)")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pkl")
+
+
+@contextmanager
+def explained(task: str) -> Iterator[None]:
+    """Reports any failure as "cannot <task>". Libraries raise every kind of error on a damaged file."""
+    try:
+        yield
+    except Exception as error:
+        raise UnperturbError(f"cannot {task}: {summary(error)}") from error
+
+
+def is_function(spec: Spec) -> bool:
+    return isinstance(spec, str) and bool(_FUNCTION.fullmatch(spec)) and not os.path.exists(spec)
+
+
+@contextmanager
+def imported(spec: str) -> Iterator[Callable[..., Any]]:
+    """The function that `package.module:function` names. Meanwhile the working folder is importable."""
+    module, name = spec.split(":")
+    folder = os.getcwd()
+    sys.path.append(folder)  # last, so that a stray file there cannot shadow an installed package
+    try:
+        yield getattr(importlib.import_module(module), name)
+    finally:
+        sys.path.remove(folder)
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A model's files. `name` is the hub id or path to give other libraries; `folder` holds its configs."""
+
+    name: str
+    folder: Path
+    is_local: bool
+
+    def config(self, *candidates: str) -> dict[str, Any] | None:
+        """The first of these JSON files that exists."""
+        path = next((self.folder / name for name in candidates if (self.folder / name).is_file()), None)
+        return None if path is None else dict(json.loads(path.read_bytes()))
+
+
+def locate(spec: Spec) -> Path | Repository:
+    """A lone file, or a folder of configs and weights. Of a hub model, only the configs are fetched."""
+    path = Path(spec).expanduser()
+    if path.is_file():
+        return path
+    if path.is_dir():
+        return Repository(str(path), path, is_local=True)
+    if not isinstance(spec, str) or not _HUB_ID.fullmatch(spec) or spec.endswith(_WEIGHT_SUFFIXES):
+        raise UnperturbError(
+            "there is no such file or folder, and it is neither a hub id (owner/name) "
+            "nor a factory (package.module:function)"
+        )
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(spec, allow_patterns=["*config.json", "model_index.json"])
+    except Exception as error:
+        raise UnperturbError(f"there is no such folder here, and the hub says: {summary(error)}") from error
+    return Repository(spec, Path(folder), is_local=False)
+
+
+def require_all_weights(loading_info: dict[str, Any]) -> None:
+    """diffusers and transformers fill a missing tensor with random numbers, and only log it."""
+    if missing := sorted(loading_info["missing_keys"]):
+        raise UnperturbError(f"its weights lack {len(missing)} tensors, such as {missing[0]}")

@@ -1,0 +1,1 @@
+"""Architectures, and the wrappers that run them fast."""

@@ -1,0 +1,79 @@
+"""A classifier with its preprocessing inside, in torch, so that gradients reach the image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from unperturb.errors import UnperturbError
+from unperturb.tensors import at_least_float32, check_images, device_of
+
+_LUMA = (0.299, 0.587, 0.114)
+_WIDEST = 4  # a longer strip is cropped before it is resized, so that enlarging it stays cheap
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """What a network expects.
+
+    Attributes:
+        size: Its input's height and width. An image of exactly this size is neither resized nor cropped.
+        resize: Before the centre crop to `size`: the length of the shorter side, or a height and width.
+        interpolation: "bicubic" or "bilinear", both antialiased.
+        mean: One for each channel, on the [0, 1] scale.
+        std: Likewise.
+        bgr: Whether the channels are then reversed.
+    """
+
+    size: tuple[int, int]
+    resize: int | tuple[int, int]
+    interpolation: str = "bicubic"
+    mean: Sequence[float]
+    std: Sequence[float]
+    bgr: bool = False
+
+
+class Classifier(nn.Module):
+    """Grey or colour images of any size, in [0, 1], to logits. `labels` names the classes, if known."""
+
+    def __init__(
+        self, network: nn.Module, preprocessing: Preprocessing, labels: Sequence[str] | None
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.preprocessing = preprocessing
+        self.labels = labels
+
+    def resize(self, images: Tensor) -> Tensor:
+        """The images as the network will see them, still in [0, 1]."""
+        size, target = self.preprocessing.size, self.preprocessing.resize
+        if images.shape[2:] == size:
+            return images
+        if isinstance(target, int):
+            short = min(images.shape[2:])
+            images = _centre_crop(images, (_WIDEST * short, _WIDEST * short))
+            target = (target * images.shape[2] // short, target * images.shape[3] // short)
+        target = (max(target[0], size[0]), max(target[1], size[1]))
+        resized = functional.interpolate(
+            images, target, mode=self.preprocessing.interpolation, antialias=True
+        )
+        return _centre_crop(resized, size).clamp(0, 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        check_images(images)
+        x = self.resize(at_least_float32(images)).to(device_of(self))
+        mean = x.new_tensor(self.preprocessing.mean)[:, None, None]
+        std = x.new_tensor(self.preprocessing.std)[:, None, None]
+        if (x.shape[1], len(mean)) == (3, 1):
+            x = (x * x.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
+        if x.shape[1] not in (1, len(mean)):
+            raise UnperturbError(f"the classifier takes images of {len(mean)} channels, not {x.shape[1]}")
+        x = (x - mean) / std
+        return self.network(torch.flip(x, [1]) if self.preprocessing.bgr else x).to(images.device)
+
+
+def _centre_crop(images: Tensor, size: tuple[int, int]) -> Tensor:
+    top, left = (max(0, round((have - want) / 2)) for have, want in zip(images.shape[2:], size, strict=True))
+    return images[:, :, top : top + size[0], left : left + size[1]]

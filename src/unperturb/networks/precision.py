@@ -1,0 +1,90 @@
+"""The fast path: a network in the precision and memory layout that its hardware runs best."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from unperturb.errors import UnperturbError, summary
+
+_DTYPES = {
+    "float64": torch.float64,
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+}
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    """CUDA where there is one, unless a device is named."""
+    if device is None or device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        chosen = torch.device(device)
+    except RuntimeError as error:
+        raise UnperturbError(f"device must be auto, cpu, cuda or cuda:N: {summary(error)}") from None
+    if chosen.type not in ("cpu", "cuda"):
+        raise UnperturbError(f"device must be auto, cpu, cuda or cuda:N, not {device}")
+    if chosen.type == "cuda" and (chosen.index or 0) >= (found := torch.cuda.device_count()):
+        raise UnperturbError(f"there is no device {device}: torch finds {found} CUDA devices here")
+    return chosen
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """For "auto", half precision only where the hardware multiplies in it: emulated, it is slower."""
+    if precision in _DTYPES:
+        return _DTYPES[precision]
+    if precision != "auto":
+        raise UnperturbError(f"precision must be one of auto, {', '.join(_DTYPES)}, not {precision!r}")
+    if device.type == "cuda":
+        generation = torch.cuda.get_device_capability(device)[0]
+        return torch.bfloat16 if generation >= 8 else torch.float16 if generation == 7 else torch.float32
+    features = torch.cpu.get_capabilities()
+    native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return torch.bfloat16 if native and torch.backends.mkldnn.is_available() else torch.float32
+
+
+class Frozen(nn.Module):
+    """Runs a trained network in `dtype`, taking and returning tensors in the caller's.
+
+    It stays in evaluation mode, and gives gradients for its input alone.
+    """
+
+    def __init__(self, network: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        self.network = network.eval().requires_grad_(False)
+        # Empty, but `.to()` keeps its dtype and device in step with the weights'.
+        self.register_buffer("_like", torch.empty(0), persistent=False)
+        self._like: Tensor
+        self.to(device, dtype)
+        if dtype.itemsize == 2:
+            for weight in network.parameters():
+                if weight.ndim == 4:
+                    weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._like.dtype
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def forward(self, x: Tensor, *conditions: Any) -> Tensor:
+        layout = torch.channels_last if self.dtype.itemsize == 2 else torch.contiguous_format
+        entry = x.view_as(x)
+        output = self.network(entry.to(self._like, memory_format=layout), *conditions).to(x)
+        if self.dtype == torch.float16 and output.requires_grad:
+            _rescale_gradient(entry, output)
+        return output
+
+
+def _rescale_gradient(entry: Tensor, output: Tensor) -> None:
+    """Backpropagate each image's gradient at unit size. Small ones vanish in float16, which blinds attacks."""
+    scales = []
+
+    def enlarge(gradient: Tensor) -> Tensor:
+        scales.append(gradient.flatten(1).abs().amax(1).clamp_min(1e-30))
+        return gradient / scales[-1].reshape(-1, *[1] * (gradient.ndim - 1))
+
+    output.register_hook(enlarge)
+    entry.register_hook(lambda gradient: gradient * scales.pop().reshape(-1, 1, 1, 1))

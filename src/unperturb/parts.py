@@ -1,0 +1,30 @@
+"""The public building blocks, for writing a method of your own. See docs/extending.md."""
+
+from unperturb.diffusion.denoisers import GaussianDenoiser
+from unperturb.diffusion.processes import EDM, VE, VP
+from unperturb.diffusion.sigmas import ddpm_sigma, ddpm_sigmas
+from unperturb.diffusion.solvers import EulerMaruyama, Exponential, Heun, VPEulerMaruyama
+from unperturb.diffusion.step import Step
+from unperturb.diffusion.tiling import Tiled
+from unperturb.purification.guides import Recombination
+from unperturb.purification.noises import ManiNoise, WhiteNoise
+from unperturb.purification.purifier import Round
+
+__all__ = [
+    "EDM",
+    "VE",
+    "VP",
+    "EulerMaruyama",
+    "Exponential",
+    "GaussianDenoiser",
+    "Heun",
+    "ManiNoise",
+    "Recombination",
+    "Round",
+    "Step",
+    "Tiled",
+    "VPEulerMaruyama",
+    "WhiteNoise",
+    "ddpm_sigma",
+    "ddpm_sigmas",
+]

@@ -1,0 +1,1 @@
+"""The purification loop and the parts that make each method."""

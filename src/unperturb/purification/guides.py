@@ -1,0 +1,66 @@
+"""Guides: `(step) -> displacement`, added to the state that the solver returns."""
+
+import math
+from collections.abc import Callable
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+from torch import Tensor
+
+from unperturb.diffusion.step import Step
+from unperturb.purification.spectra import EDGE_TOLERANCE, frequency_radius
+
+Guide = Callable[[Step], Tensor]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+_RADIUS_PIXELS = 32  # radii are cycles per this many pixels, which on CIFAR-10 are the papers' bins
+_NO_PHASE = 1e-5  # a smaller coefficient is rounding error; 8-bit quantisation alone gives 2e-3
+
+
+@dataclass(frozen=True)
+class Recombination:
+    """FreqPure: gives the estimate the input's low frequencies, where an attack has little energy.
+
+    The edit is added to the next state whole, which is a DDPM step with the edited estimate and the
+    unedited noise prediction.
+
+    Args:
+        amplitude_radius: Within it, the estimate takes the input's amplitude. In cycles per 32 pixels.
+        phase_radius: Within it, the estimate's phase is kept within `delta` of the input's.
+        delta: In radians.
+    """
+
+    amplitude_radius: NonNegative = 3.0
+    phase_radius: NonNegative = 2.0
+    delta: NonNegative = 0.2
+
+    def __call__(self, step: Step) -> Tensor:
+        height, width = step.x.shape[2:]
+        reach = max(self.amplitude_radius, self.phase_radius) / _RADIUS_PIXELS
+        columns = min(math.ceil(reach * width), width // 2) + 1
+        radius = frequency_radius(height, width, step.x.device, columns) * (1 - EDGE_TOLERANCE)
+        estimate, reference = _low_spectrum(step.estimate, columns), _low_spectrum(step.reference, columns)
+        change = self._recombine(estimate, reference, radius * _RADIUS_PIXELS) - estimate
+        return torch.fft.irfft(torch.fft.ifft(change, dim=2, norm="ortho"), n=width, norm="ortho")
+
+    def _recombine(self, estimate: Tensor, reference: Tensor, radius: Tensor) -> Tensor:
+        # Where one spectrum has no phase it borrows the other's, which also keeps gradients finite.
+        phase = _unit(estimate, fallback=_unit(reference, fallback=torch.ones_like(reference)))
+        reference_phase = _unit(reference, fallback=phase)
+        drift = torch.angle(phase * reference_phase.conj())
+        projected = reference_phase * torch.exp(1j * drift.clamp(-self.delta, self.delta))
+        amplitude = torch.where(radius <= self.amplitude_radius, reference.abs(), estimate.abs())
+        return amplitude * torch.where(radius <= self.phase_radius, projected, phase)
+
+
+def _low_spectrum(image: Tensor, columns: int) -> Tensor:
+    """The first columns of rfft2(image + 1). On [-1, 1] the mean's phase would flip with its sign."""
+    spectrum = torch.fft.fft(torch.fft.rfft(image, norm="ortho")[..., :columns], dim=2, norm="ortho")
+    spectrum[..., 0, 0] += math.sqrt(image.shape[2] * image.shape[3])
+    return spectrum
+
+
+def _unit(spectrum: Tensor, fallback: Tensor) -> Tensor:
+    return torch.where(spectrum.abs() > _NO_PHASE, spectrum, fallback).sgn()

@@ -1,0 +1,76 @@
+"""The noise that starts a round: `(image, key) -> noise`, with the image in [-1, 1]."""
+
+from collections.abc import Callable
+from typing import Annotated, Literal
+
+import torch
+from pydantic import BeforeValidator, Field
+from pydantic.dataclasses import dataclass
+from torch import Tensor
+
+from unperturb.keys import Key
+from unperturb.purification.spectra import Rings
+
+Noise = Callable[[Tensor, Key], Tensor]
+Reading = Annotated[Literal["A", "A'", "B", "C"], BeforeValidator(lambda name: str(name).replace("′", "'"))]
+
+_PIXELS = (1, 2)
+_WEIGHT_FLOOR = 1e-8  # the paper's ε₀
+_FLAT = 1e-6  # a channel that varies less than this has no spectrum to adapt to
+
+
+@dataclass(frozen=True)
+class WhiteNoise:
+    """Independent standard normal noise."""
+
+    def __call__(self, image: Tensor, key: Key) -> Tensor:
+        return key.normal(image)
+
+
+@dataclass(frozen=True)
+class ManiNoise:
+    """Magnitude-adaptive noise (MANI-Pure, §3.2), for each image and channel.
+
+    Ring i of the spectrum has the mean modulus M_i and the weight 1 / (M_i^γ + ε₀). With Ω those weights
+    and g = IDFT(Ω·DFT(image)), white noise z becomes:
+
+        A    z·m / rms(m), where m is g rescaled to [0, 1]
+        A'   z·m, which has less than unit power
+        B    z·|g| / rms(g)
+        C    IDFT(Ω·DFT(z)) / rms(Ω)
+
+    The paper leaves the choice open: see docs/methods.md. A constant channel gets z itself.
+    """
+
+    reading: Reading = "A"
+    bands: Annotated[int, Field(ge=1, le=1024)] = 8
+    gamma: Annotated[float, Field(ge=0, le=4)] = 1.8
+
+    def __call__(self, image: Tensor, key: Key) -> Tensor:
+        rings = Rings(image.shape[2], image.shape[3], self.bands, image.device)
+        # One channel at a time, to keep a photo's spectra small.
+        planes = zip(image.unbind(1), key.normal(image).unbind(1), strict=True)
+        return torch.stack([self._shape(white, (plane + 1) / 2, rings) for plane, white in planes], dim=1)
+
+    def _shape(self, white: Tensor, plane: Tensor, rings: Rings) -> Tensor:
+        flat = plane.amax(_PIXELS, keepdim=True) - plane.amin(_PIXELS, keepdim=True) < _FLAT
+        spectrum = torch.fft.rfft2(plane)
+        ring_weights = self._weights(rings.mean(spectrum.abs()))
+        weights = ring_weights[:, rings.index]
+        if self.reading == "C":
+            power = ring_weights.double().square() @ (rings.sizes / rings.sizes.sum())
+            shaped = torch.fft.irfft2(weights * torch.fft.rfft2(white), s=plane.shape[1:])
+            return torch.where(flat, white, shaped / power.sqrt().to(plane)[:, None, None])
+        filtered = torch.fft.irfft2(weights * spectrum, s=plane.shape[1:])
+        return white * self._map(filtered, flat)
+
+    def _weights(self, magnitudes: Tensor) -> Tensor:
+        # The clamp keeps the power's derivative finite at zero when γ < 1.
+        return 1 / (magnitudes.clamp_min(1e-20) ** self.gamma + _WEIGHT_FLOOR)
+
+    def _map(self, filtered: Tensor, flat: Tensor) -> Tensor:
+        raised = filtered.abs() if self.reading == "B" else filtered - filtered.amin(_PIXELS, keepdim=True)
+        # Replaced before any division, since a 0/0 poisons the gradient even where it is not selected.
+        raised = torch.where(flat | (raised.amax(_PIXELS, keepdim=True) == 0), 1, raised)
+        unit = raised / raised.amax(_PIXELS, keepdim=True)
+        return unit if self.reading == "A'" else unit * unit.square().mean(_PIXELS, keepdim=True).rsqrt()

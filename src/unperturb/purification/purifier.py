@@ -1,0 +1,136 @@
+"""The one purification loop."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from unperturb.diffusion.solvers import Exponential, Solver
+from unperturb.diffusion.step import Denoiser, Step
+from unperturb.errors import UnperturbError
+from unperturb.keys import Key
+from unperturb.purification.guides import Guide
+from unperturb.purification.noises import Noise, WhiteNoise
+from unperturb.tensors import at_least_float32, check_images, device_of
+
+
+@dataclass(frozen=True)
+class Round:
+    """Add noise of size `sigmas[0]`, then step down through `sigmas` to 0.
+
+    Args:
+        sigmas: Falling noise levels that end at 0, for pixels in [-1, 1].
+        noise: `(image, key) -> noise` of unit power.
+        solver: `(step) -> next state`.
+        guides: Each `(step) -> displacement`, added to the next state.
+    """
+
+    sigmas: Sequence[float]
+    noise: Noise = field(default_factory=WhiteNoise)
+    solver: Solver = field(default_factory=Exponential)
+    guides: Sequence[Guide] = ()
+
+    def __post_init__(self) -> None:
+        sigmas = tuple(float(sigma) for sigma in self.sigmas)
+        falling = all(math.inf > high > low for high, low in itertools.pairwise(sigmas))
+        if len(sigmas) < 2 or sigmas[-1] != 0 or not falling:
+            raise UnperturbError(f"a round's sigmas must fall strictly and end at 0, not {list(sigmas)}")
+        object.__setattr__(self, "sigmas", sigmas)
+        object.__setattr__(self, "guides", tuple(self.guides))
+
+
+class Purifier(nn.Module):
+    """Runs `rounds` one after another. Gradients are exact, and hold one image for each step.
+
+    Args:
+        denoiser: Any `(x, sigma) -> estimate`. If it has `channels`, grey images are widened to that
+            many before noise is added, and averaged back at the end.
+        rounds: What a recipe returns.
+    """
+
+    def __init__(self, denoiser: Denoiser, rounds: Sequence[Round]) -> None:
+        super().__init__()
+        if not (isinstance(rounds, Sequence) and rounds and all(isinstance(r, Round) for r in rounds)):
+            raise UnperturbError(f"a purifier needs a list of one or more Rounds, not {rounds!r}")
+        self.denoiser = denoiser
+        self.rounds = tuple(rounds)
+
+    @property
+    def sigma(self) -> float:
+        """The highest noise level added, for pixels in [-1, 1]."""
+        return max(round_.sigmas[0] for round_ in self.rounds)
+
+    @property
+    def calls(self) -> int:
+        """Denoiser calls for one image. A solver states its calls a step as `calls`; the last step has one."""
+        return sum(
+            (len(round_.sigmas) - 2) * getattr(round_.solver, "calls", 1) + 1 for round_ in self.rounds
+        )
+
+    def extra_repr(self) -> str:
+        return f"sigma={self.sigma:.4g}, calls={self.calls}"
+
+    def forward(self, images: Tensor, key: Key | None = None) -> Tensor:
+        """Purify a float NCHW batch in [0, 1]. Without a key, each call draws fresh noise."""
+        check_images(images)
+        if key is None:
+            key = Key()
+        elif not isinstance(key, Key):
+            raise UnperturbError(f"key must be an unperturb.Key, such as Key(0), not {key!r}")
+        if len(images) == 0:
+            return images.clone()
+        grey = images.shape[1] == 1
+        reference = (2 * at_least_float32(images).to(device_of(self))).sub_(1).contiguous()
+        if grey:
+            reference = reference.expand(-1, getattr(self.denoiser, "channels", 1), -1, -1)
+
+        x = reference
+        for number, round_ in enumerate(self.rounds):
+            round_key = key.fold(number)
+            x = _recomputed(self._add_noise, x, round_, round_key.fold("noise"))
+            for index in range(len(round_.sigmas) - 1):
+                x = _recomputed(self._step, x, reference, round_, index, round_key.fold(index))
+
+        if not all(bound.isfinite() for bound in x.detach().aminmax()):
+            raise UnperturbError("purification gave NaN or infinity: check the denoiser and its precision")
+        if grey:
+            x = x.mean(1, keepdim=True)
+        return (x + 1).div_(2).clamp(0, 1).to(images)
+
+    def _add_noise(self, x: Tensor, round_: Round, key: Key) -> Tensor:
+        return x.add(round_.noise(x, key), alpha=round_.sigmas[0])
+
+    def _step(self, x: Tensor, reference: Tensor, round_: Round, index: int, key: Key) -> Tensor:
+        sigma, sigma_next = round_.sigmas[index : index + 2]
+        step = Step(
+            x=x,
+            estimate=self._denoise(x, sigma),
+            sigma=sigma,
+            sigma_next=sigma_next,
+            reference=reference,
+            denoiser=self._denoise,
+            key=key.fold("solver"),
+        )
+        x = round_.solver(step)
+        for number, guide in enumerate(round_.guides):
+            x = x + guide(replace(step, key=key.fold(number)))
+        return x
+
+    def _denoise(self, x: Tensor, sigma: float) -> Tensor:
+        estimate = self.denoiser(x, sigma)
+        if not isinstance(estimate, Tensor) or estimate.shape != x.shape:
+            found = tuple(estimate.shape) if isinstance(estimate, Tensor) else type(estimate).__name__
+            raise UnperturbError(f"the denoiser must return a tensor of shape {tuple(x.shape)}, not {found}")
+        return estimate.to(x.dtype)
+
+
+def _recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Call `function`, keeping only its arguments for backpropagation. Keyed noise makes the rerun exact."""
+    if torch.is_grad_enabled():
+        return checkpoint(function, *arguments, use_reentrant=False)
+    return function(*arguments)

@@ -1,0 +1,89 @@
+"""Each method as a function from its settings to its rounds. docs/methods.md gives the sources."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from unperturb.diffusion.processes import EDM, VE, VP, Process
+from unperturb.diffusion.sigmas import ddpm_sigma, ddpm_sigmas, ddpm_step, vp_sigmas
+from unperturb.diffusion.solvers import Exponential, Heun, VPEulerMaruyama
+from unperturb.errors import UnperturbError
+from unperturb.purification.guides import Recombination
+from unperturb.purification.noises import ManiNoise
+from unperturb.purification.purifier import Round
+
+Recipe = Callable[..., Sequence[Round]]
+Sigma = Annotated[float, Field(ge=1e-4, le=ddpm_sigma(1000))] | None
+DdpmStep = Annotated[int, Field(ge=1, le=1000)] | None
+Steps = Annotated[int, Field(ge=1, le=10_000)]
+
+_PROCESSES: dict[str, Process] = {"edm": EDM(), "ve": VE(), "vp": VP()}
+_T100 = ddpm_sigma(100)
+
+
+def one_shot(*, sigma: Sigma = None, t: DdpmStep = None) -> list[Round]:
+    return [Round([_level(sigma, t, default=0.25), 0])]
+
+
+def diffpure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps | None = None) -> list[Round]:
+    start = _level(sigma, t, default=_T100)
+    return [Round(vp_sigmas(start, steps or max(1, round(ddpm_step(start)))), solver=VPEulerMaruyama())]
+
+
+def ddpm(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 5) -> list[Round]:
+    return [Round(ddpm_sigmas(_level(sigma, t, default=_T100), steps))]
+
+
+def purify_plus_plus(
+    *,
+    sigma: Sigma = None,
+    t: DdpmStep = None,
+    steps: Steps | None = None,
+    total_steps: Steps | None = None,
+    process: Literal["edm", "ve", "vp"] | Process = "edm",
+) -> list[Round]:
+    clock = _PROCESSES[process] if isinstance(process, str) else process
+    if total_steps is None:
+        sigmas = clock.sigmas_from(_level(sigma, t, default=EDM().sigmas(25, 8)[0]), steps or 8)
+    elif steps is None or sigma is not None or t is not None:
+        raise UnperturbError("total_steps (T) goes with steps (t*); they fix the noise, so omit sigma and t")
+    else:
+        sigmas = clock.sigmas(total_steps, steps)
+    return [Round(sigmas, solver=Heun(lam=0.75))]
+
+
+def freqpure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 50) -> list[Round]:
+    sigmas = ddpm_sigmas(_level(sigma, t, default=_T100), steps)
+    return [Round(sigmas, solver=Exponential(lam=0), guides=[Recombination()])]
+
+
+def mani_pure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 5) -> list[Round]:
+    sigmas = ddpm_sigmas(_level(sigma, t, default=_T100), steps)
+    return [Round(sigmas, noise=ManiNoise(), guides=[Recombination()])]
+
+
+RECIPES: dict[str, Recipe] = {
+    "one-shot": one_shot,
+    "diffpure": diffpure,
+    "ddpm": ddpm,
+    "purify++": purify_plus_plus,
+    "freqpure": freqpure,
+    "mani-pure": mani_pure,
+}
+
+
+def _level(sigma: float | None, t: int | None, default: float) -> float:
+    """The starting sigma, from whichever unit it was given in."""
+    if sigma is None:
+        return default if t is None else ddpm_sigma(t)
+    if t is not None:
+        raise UnperturbError("give the noise level as sigma or as the DDPM step t, not both")
+    if sigma > 2:
+        warnings.warn(
+            f"sigma {sigma:g} erases an image whose pixels span [-1, 1]; usual values are 0.1 to 0.5. "
+            "For a DDPM step, give t instead.",
+            stacklevel=2,
+        )
+    return sigma

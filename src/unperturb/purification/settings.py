@@ -1,0 +1,86 @@
+"""Applies a user's settings to any recipe, built in or not.
+
+A setting goes to the recipe if the recipe names it. Otherwise `noise`, `solver` and `guides` replace that
+part of every round, and any other name sets the field of that name in the parts, such as a solver's `lam`.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pydantic
+
+from unperturb.diffusion.solvers import EulerMaruyama, Exponential, Heun, LamSolver, VPEulerMaruyama
+from unperturb.errors import UnperturbError
+from unperturb.purification.noises import ManiNoise, WhiteNoise
+from unperturb.purification.purifier import Round
+from unperturb.purification.recipes import Recipe
+
+_NOISES = {"white": WhiteNoise, "mani": ManiNoise}
+_SOLVERS = {"euler": EulerMaruyama, "heun": Heun, "exponential": Exponential, "vp-euler": VPEulerMaruyama}
+_PARTS = ("noise", "solver", "guides")
+
+
+def build_rounds(recipe: Recipe, settings: Mapping[str, Any]) -> list[Round]:
+    parameters = inspect.signature(recipe).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    own = {name: value for name, value in settings.items() if takes_all or name in parameters}
+    rest = {name: value for name, value in settings.items() if name not in own and value is not None}
+    try:
+        rounds = [_swap_parts(round_, rest) for round_ in _call(recipe, own)]
+        known = {*parameters, *_PARTS, *(name for round_ in rounds for name in _part_fields(round_))}
+        if unknown := sorted(rest.keys() - known):
+            hint = " MANI's settings need noise='mani'." if {*unknown} & {*_fields(ManiNoise())} else ""
+            raise UnperturbError(
+                f"this method has no setting {unknown[0]!r}; it has {', '.join(sorted(known))}.{hint}"
+            )
+        return [_set_fields(round_, rest) for round_ in rounds]
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        given = "" if problem["type"].startswith("missing") else f" = {problem['input']!r}"
+        raise UnperturbError(f"setting {problem['loc'][0]}{given}: {problem['msg']}") from None
+
+
+def _call(recipe: Recipe, settings: Mapping[str, Any]) -> Sequence[Round]:
+    if inspect.isfunction(recipe):
+        recipe = pydantic.validate_call(config={"arbitrary_types_allowed": True})(recipe)
+    rounds = recipe(**settings)
+    if not (isinstance(rounds, Sequence) and rounds and all(isinstance(item, Round) for item in rounds)):
+        raise UnperturbError(f"a recipe must return a list of one or more Rounds, not {rounds!r}")
+    return rounds
+
+
+def _swap_parts(round_: Round, settings: Mapping[str, Any]) -> Round:
+    noise = _part("noise", settings.get("noise", round_.noise), _NOISES)
+    solver = _part("solver", settings.get("solver", round_.solver), _SOLVERS)
+    if isinstance(settings.get("solver"), str) and isinstance(round_.solver, LamSolver):
+        solver = dataclasses.replace(solver, lam=round_.solver.lam)
+    guides = settings.get("guides", round_.guides)
+    if not (isinstance(guides, list | tuple) and all(map(callable, guides))):
+        raise UnperturbError(f"guides must be a list of functions of a step, not {guides!r}")
+    return Round(round_.sigmas, noise, solver, guides)
+
+
+def _part(kind: str, choice: Any, named: Mapping[str, Callable[[], Any]]) -> Any:
+    if callable(choice):
+        return choice
+    if isinstance(choice, str) and choice in named:
+        return named[choice]()
+    raise UnperturbError(f"{kind} must be one of {', '.join(named)}, or a function, not {choice!r}")
+
+
+def _fields(part: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(part)] if dataclasses.is_dataclass(part) else []
+
+
+def _part_fields(round_: Round) -> list[str]:
+    return [name for part in (round_.noise, round_.solver, *round_.guides) for name in _fields(part)]
+
+
+def _set_fields(round_: Round, settings: Mapping[str, Any]) -> Round:
+    def tuned(part: Any) -> Any:
+        changes = {name: settings[name] for name in _fields(part) if name in settings}
+        return dataclasses.replace(part, **changes) if changes else part
+
+    return Round(round_.sigmas, tuned(round_.noise), tuned(round_.solver), [*map(tuned, round_.guides)])
