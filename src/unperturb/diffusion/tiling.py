@@ -41,8 +41,8 @@ def _cover(length: int, tile: int, like: Tensor) -> _Cover:
     else:
         starts = torch.linspace(0, length - tile, _tile_count(length, tile), dtype=torch.float64)
         pixels = starts.round().long()[:, None] + offsets
-        # A tile is least reliable at its edge, where its weight falls smoothly to nearly nothing.
-        weights = torch.sin(math.pi * (offsets.double() + 0.5) / tile).square().expand_as(pixels)
+        # Tents, which make a linear cross-fade over the whole of each overlap.
+        weights = (torch.minimum(offsets, tile - 1 - offsets).double() + 0.5).expand_as(pixels)
         weights = weights / pixels.flatten().bincount(weights.flatten())[pixels]
     return _Cover(pixels.to(like.device), weights.to(like))
 

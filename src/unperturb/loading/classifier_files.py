@@ -2,6 +2,7 @@
 
 import pickle
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -29,9 +30,7 @@ def from_weights_file(path: Path) -> Loaded:
             "transformers folder, or a factory (package.module:function) that builds the model"
         )
     network.load_state_dict(weights, strict=False)
-    return Loaded(
-        network, _CIFAR_PREPROCESSING, _CIFAR10_LABELS if network.linear.out_features == 10 else None
-    )
+    return Loaded(network, _CIFAR_PREPROCESSING, _CIFAR10_LABELS if network.linear.out_features == 10 else None)
 
 
 def _shapes(weights: dict[str, Tensor]) -> dict[str, torch.Size]:
@@ -41,6 +40,7 @@ def _shapes(weights: dict[str, Tensor]) -> dict[str, torch.Size]:
 def _read_tensors(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"  # the header's length, then JSON
+    stored: Any
     try:
         if is_safetensors:
             stored = safetensors.torch.load_file(path)
@@ -51,6 +51,4 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
     except Exception as error:
         raise UnperturbError(f"it is not a whole safetensors or PyTorch file ({summary(error)})") from error
     stored = stored.get("state_dict", stored) if isinstance(stored, dict) else {}
-    return {
-        name.removeprefix("module."): value for name, value in stored.items() if isinstance(value, Tensor)
-    }
+    return {name.removeprefix("module."): value for name, value in stored.items() if isinstance(value, Tensor)}

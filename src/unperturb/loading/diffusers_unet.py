@@ -50,11 +50,13 @@ def load_diffusers_unet(repository: Repository, dtype: torch.dtype, device: torc
             "on DDPM's linear schedule. Save its scheduler in the same folder if not.",
             stacklevel=2,
         )
-    unet, loading_info = UNet2DModel.from_pretrained(
-        repository.name,
-        subfolder="unet" if repository.config("unet/config.json") else None,
-        output_loading_info=True,
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="huggingface_hub")  # about arguments that diffusers passes it
+        unet, loading_info = UNet2DModel.from_pretrained(
+            repository.name,
+            subfolder="unet" if repository.config("unet/config.json") else None,
+            output_loading_info=True,
+        )
     require_all_weights(loading_info)
     denoiser = _denoiser(_fast(unet, dtype, device), scheduler or {}, unet.config.time_embedding_type)
     return Tiled(denoiser, _tile_size(unet.config), unet.config.in_channels)

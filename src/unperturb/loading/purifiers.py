@@ -39,9 +39,7 @@ def load_purifier(
     # Settings first: a mistake in them should not wait for a download.
     rounds = build_rounds(_recipe(DEFAULT_METHOD if method is None else method), settings)
     if callable(denoiser):
-        return Purifier(
-            placed(denoiser, precision, None if device is None else choose_device(device)), rounds
-        )
+        return Purifier(placed(denoiser, precision, None if device is None else choose_device(device)), rounds)
     return Purifier(load_denoiser(denoiser, precision=precision, device=device), rounds).eval()
 
 
@@ -55,6 +53,4 @@ def _recipe(method: str | Recipe) -> Recipe:
             if not callable(recipe):
                 raise UnperturbError("it is not a function")
             return recipe
-    raise UnperturbError(
-        f"there is no method {method!r}: use {', '.join(RECIPES)} or package.module:function"
-    )
+    raise UnperturbError(f"there is no method {method!r}: use {', '.join(RECIPES)} or package.module:function")

@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
+
 from unperturb.errors import UnperturbError, summary
 
 Spec = str | os.PathLike[str]
@@ -59,6 +62,13 @@ class Repository:
         return None if path is None else dict(json.loads(path.read_bytes()))
 
 
+class _Silent(tqdm):
+    """A few small files, usually cached, need no progress bars."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
 def locate(spec: Spec) -> Path | Repository:
     """A lone file, or a folder of configs and weights. Of a hub model, only the configs are fetched."""
     path = Path(spec).expanduser()
@@ -71,10 +81,8 @@ def locate(spec: Spec) -> Path | Repository:
             "there is no such file or folder, and it is neither a hub id (owner/name) "
             "nor a factory (package.module:function)"
         )
-    from huggingface_hub import snapshot_download
-
     try:
-        folder = snapshot_download(spec, allow_patterns=["*config.json", "model_index.json"])
+        folder = snapshot_download(spec, allow_patterns=["*config.json", "model_index.json"], tqdm_class=_Silent)
     except Exception as error:
         raise UnperturbError(f"there is no such folder here, and the hub says: {summary(error)}") from error
     return Repository(spec, Path(folder), is_local=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -38,9 +39,7 @@ class Preprocessing:
 class Classifier(nn.Module):
     """Grey or colour images of any size, in [0, 1], to logits. `labels` names the classes, if known."""
 
-    def __init__(
-        self, network: nn.Module, preprocessing: Preprocessing, labels: Sequence[str] | None
-    ) -> None:
+    def __init__(self, network: nn.Module, preprocessing: Preprocessing, labels: Sequence[str] | None) -> None:
         super().__init__()
         self.network = network
         self.preprocessing = preprocessing
@@ -56,9 +55,7 @@ class Classifier(nn.Module):
             images = _centre_crop(images, (_WIDEST * short, _WIDEST * short))
             target = (target * images.shape[2] // short, target * images.shape[3] // short)
         target = (max(target[0], size[0]), max(target[1], size[1]))
-        resized = functional.interpolate(
-            images, target, mode=self.preprocessing.interpolation, antialias=True
-        )
+        resized = functional.interpolate(images, target, mode=self.preprocessing.interpolation, antialias=True)
         return _centre_crop(resized, size).clamp(0, 1)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -77,3 +74,25 @@ class Classifier(nn.Module):
 def _centre_crop(images: Tensor, size: tuple[int, int]) -> Tensor:
     top, left = (max(0, round((have - want) / 2)) for have, want in zip(images.shape[2:], size, strict=True))
     return images[:, :, top : top + size[0], left : left + size[1]]
+
+
+class Prediction(NamedTuple):
+    label: str
+    confidence: float
+
+    def __str__(self) -> str:
+        return f"{self.label} ({self.confidence:.0%})"
+
+
+@torch.no_grad()
+def predict(classifier: nn.Module, images: Tensor) -> list[Prediction]:
+    """Each image's likeliest class: its first name in the classifier's `labels`, or else its index."""
+    logits = classifier(images.to(device_of(classifier)))
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(images):
+        raise UnperturbError("the classifier must return a tensor of logits, one row an image")
+    names = getattr(classifier, "labels", None) or range(logits.shape[1])
+    confidences, classes = logits.float().softmax(1).max(1)
+    return [
+        Prediction(str(names[index]).split(",")[0], confidence)
+        for index, confidence in zip(classes.tolist(), confidences.tolist(), strict=True)
+    ]

@@ -10,12 +10,13 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from unperturb.diffusion.step import Step
-from unperturb.purification.spectra import EDGE_TOLERANCE, frequency_radius
+from unperturb.purification.spectra import frequency_radius
 
 Guide = Callable[[Step], Tensor]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 _RADIUS_PIXELS = 32  # radii are cycles per this many pixels, which on CIFAR-10 are the papers' bins
+_ON_EDGE = 1e-12  # a coefficient exactly on a disc's edge is inside it, whatever the rounding
 _NO_PHASE = 1e-5  # a smaller coefficient is rounding error; 8-bit quantisation alone gives 2e-3
 
 
@@ -40,7 +41,7 @@ class Recombination:
         height, width = step.x.shape[2:]
         reach = max(self.amplitude_radius, self.phase_radius) / _RADIUS_PIXELS
         columns = min(math.ceil(reach * width), width // 2) + 1
-        radius = frequency_radius(height, width, step.x.device, columns) * (1 - EDGE_TOLERANCE)
+        radius = frequency_radius(height, width, step.x.device, columns) * (1 - _ON_EDGE)
         estimate, reference = _low_spectrum(step.estimate, columns), _low_spectrum(step.reference, columns)
         change = self._recombine(estimate, reference, radius * _RADIUS_PIXELS) - estimate
         return torch.fft.irfft(torch.fft.ifft(change, dim=2, norm="ortho"), n=width, norm="ortho")

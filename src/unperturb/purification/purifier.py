@@ -68,9 +68,7 @@ class Purifier(nn.Module):
     @property
     def calls(self) -> int:
         """Denoiser calls for one image. A solver states its calls a step as `calls`; the last step has one."""
-        return sum(
-            (len(round_.sigmas) - 2) * getattr(round_.solver, "calls", 1) + 1 for round_ in self.rounds
-        )
+        return sum((len(round_.sigmas) - 2) * getattr(round_.solver, "calls", 1) + 1 for round_ in self.rounds)
 
     def extra_repr(self) -> str:
         return f"sigma={self.sigma:.4g}, calls={self.calls}"

@@ -3,15 +3,14 @@
 import torch
 from torch import Tensor
 
-# Coefficients that lie exactly on an edge must fall on the same side of it whatever the rounding.
-EDGE_TOLERANCE = 1e-12
-
 
 def frequency_radius(height: int, width: int, device: torch.device, columns: int | None = None) -> Tensor:
     """The radius of each coefficient of `rfft2`, or of those in its first `columns` columns."""
-    vertical = torch.fft.fftfreq(height, dtype=torch.float64, device=device)
-    horizontal = torch.fft.rfftfreq(width, dtype=torch.float64, device=device)[:columns]
-    return torch.hypot(vertical[:, None], horizontal)
+    # Whole numbers up to the root, so that every device rounds a coefficient on a ring's edge alike.
+    rows = torch.arange(height, dtype=torch.float64, device=device)
+    vertical = torch.minimum(rows, height - rows) * width
+    horizontal = torch.arange(width // 2 + 1, dtype=torch.float64, device=device)[:columns] * height
+    return (vertical[:, None] ** 2 + horizontal**2).sqrt_().div_(height * width)
 
 
 class Rings:
@@ -19,8 +18,7 @@ class Rings:
 
     def __init__(self, height: int, width: int, count: int, device: torch.device) -> None:
         radius = frequency_radius(height, width, device)
-        edges = torch.arange(1, count, device=device) * (radius.max() / count)
-        self.index = torch.bucketize(radius, edges * (1 - EDGE_TOLERANCE))
+        self.index = (count * radius / radius.max().clamp_min(1e-9)).long().clamp_max_(count - 1)
         self._count = count
         # rfft2 leaves out the mirror image of these columns.
         self._multiplicity = radius.new_ones(radius.shape[1])

@@ -1,0 +1,124 @@
+"""The fast path against a plain float32 diffusers loop, as ratios within one run.
+
+python benchmarks/speed.py
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import cyclopts
+import skimage.data
+import torch
+from diffusers import DDPMScheduler, UNet2DModel
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+from torchvision.transforms.functional import to_tensor
+
+from unperturb import Key, Purifier, load_denoiser, load_purifier
+from unperturb.loading.denoisers import DEFAULT_DENOISER
+from unperturb.networks.precision import Frozen, choose_device
+from unperturb.purification.recipes import RECIPES
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def seconds(function: Callable[[], object]) -> float:
+    start = now()
+    function()
+    return now() - start
+
+
+def plain_loop(unet: UNet2DModel, images: Tensor, steps: int) -> Tensor:
+    """Purification from t = 100 as diffusers' documentation would have it written."""
+    scheduler = DDPMScheduler(timestep_spacing="trailing", clip_sample=False)
+    scheduler.set_timesteps(10 * steps)
+    x = scheduler.add_noise(2 * images - 1, torch.randn_like(images), torch.tensor([99]))
+    for index in scheduler.timesteps[-steps:]:
+        x = scheduler.step(unet(x, index).sample, index, x).prev_sample
+    return ((x + 1) / 2).clamp(0, 1)
+
+
+def matmul_peak(dtype: torch.dtype, device: torch.device) -> float:
+    """The best FLOP a second of a square matrix product, over several sizes."""
+    best = 0.0
+    for size in (1024, 2048, 4096) if device.type == "cpu" else (4096, 8192):
+        a = torch.randn(size, size, device=device, dtype=dtype)
+        best = max(best, 2 * size**3 / min(seconds(lambda a=a: a @ a) for _ in range(5)))
+    return best
+
+
+def timed(purifier: Purifier, network: nn.Module, images: Tensor) -> tuple[float, float, int]:
+    """Seconds in all, seconds inside the network, and the images or tiles that it was called on."""
+    starts, ends, counts = [], [], []
+
+    def enter(_module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        counts.append(len(inputs[0]))
+        starts.append(now())
+
+    with network.register_forward_pre_hook(enter), network.register_forward_hook(lambda *_: ends.append(now())):
+        total = seconds(lambda: purifier(images))
+    return total, sum(ends) - sum(starts), sum(counts)
+
+
+def psnr(estimate: Tensor, clean: Tensor) -> float:
+    return -10 * (estimate - clean).square().mean().log10().item()
+
+
+@torch.no_grad()
+def main(*, batch: int = 16, repeats: int = 7, device: str = "auto") -> None:
+    target = choose_device(device)
+    unet = UNet2DModel.from_pretrained(DEFAULT_DENOISER).eval().to(target)
+    denoiser = load_denoiser(device=target)
+    network = next(module for module in denoiser.modules() if isinstance(module, Frozen))
+    photo = to_tensor(skimage.data.astronaut()).to(target)[None]
+    small = nn.functional.avg_pool2d(photo, 4)[0]
+    crops = small.unfold(1, 32, 32).unfold(2, 32, 32).flatten(1, 2).transpose(0, 1)
+    images = crops[torch.arange(batch) % len(crops)]
+
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        unet(images[:1], 99)
+    flop = counter.get_total_flops()
+
+    # The two take turns, so that a busy moment on the machine slows both. The first turn warms up.
+    ours = load_purifier("ddpm", denoiser)
+    pairs = [
+        (seconds(lambda: plain_loop(unet, images, 5)), seconds(lambda: ours(images))) for _ in range(repeats + 1)
+    ]
+    ratios = sorted(plain / fast for plain, fast in pairs[1:])
+    plain_rate, fast_rate = (5 * batch / statistics.median(times) for times in zip(*pairs[1:], strict=True))
+    peak = matmul_peak(network.dtype, target)
+    exact = load_purifier("ddpm", precision="float32", device=target)
+    print(
+        f"{target}, {torch.get_num_threads()} threads, {network.dtype}, batch {batch}, {flop / 1e9:.1f} GFLOP a call"
+    )
+    print(f"Calls a second: plain {plain_rate:.1f}, fast path {fast_rate:.1f}")
+    print(f"Ratio: {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f} over {repeats} pairs)")
+    print(f"Share of the matrix-multiply peak ({peak / 1e9:.0f} GFLOP/s): {fast_rate * flop / peak:.0%}")
+    print(
+        "PSNR of ddpm: float32 {:.2f} dB, fast path {:.2f} dB".format(
+            *(psnr(p(images, key=Key(0)), images) for p in (exact, ours))
+        )
+    )
+
+    print("\n| Method | Pixels | Calls an image | Images a second | Against the plain loop | Outside the network |")
+    print("|---|---|---|---|---|---|")
+    cases = [(name, images) for name in RECIPES]
+    cases += [(name, photo[..., :224, :224]) for name in ("one-shot", "mani-pure", "purify++")]
+    for name, inputs in cases:
+        plain_call = seconds(lambda: plain_loop(unet, images, 2)) / (2 * batch)
+        total, inside, calls = timed(load_purifier(name, denoiser), network, inputs)
+        print(
+            f"| `{name}` | {inputs.shape[3]} | {calls // len(inputs):,} | {len(inputs) / total:.3g} "
+            f"| {plain_call * calls / total:.1f}× a call | {1 - inside / total:.1%} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)

@@ -1,0 +1,57 @@
+"""`unperturb demo`."""
+
+from pathlib import Path
+
+from unperturb.cli.options import Flag, PurifierOptions
+from unperturb.cli.terminal import note, progress_bar, result
+from unperturb.errors import UnperturbError
+
+
+def demo(
+    *,
+    out: Path = Path("demo.png"),
+    classifier: str = "timm/resnet50.a1_in1k",
+    seed: int = 0,
+    overwrite: Flag = False,
+    options: PurifierOptions | None = None,
+) -> None:
+    """Attack three sample photos, purify them, and draw the result.
+
+    The first run downloads the denoiser and the classifier, about 250 MB.
+
+    Args:
+        out: The PNG to write, or a folder for demo.png.
+        classifier: The classifier to attack.
+        seed: Seeds the attack and the purifier.
+        overwrite: Replace the output even if unperturb did not write it.
+    """
+    from unperturb.pictures.plan import check_replaceable
+
+    options, out = options or PurifierOptions(), out.expanduser()
+    if out.is_dir() or not out.suffix:
+        out /= "demo.png"
+    if out.suffix.lower() != ".png":
+        raise UnperturbError(f"--out must be a .png file or a folder, not {out}")
+    check_replaceable(out, overwrite=overwrite)
+
+    purifier = options.load()
+    from unperturb.demo import ATTACK, CAVEAT, PHOTOS, attack_and_purify, draw
+    from unperturb.loading.classifiers import load_classifier
+
+    model = load_classifier(classifier, device=options.device)
+    title = f"{classifier} under {ATTACK}, then {options.describe(purifier)}"
+    note(title)
+    rows = []
+    with progress_bar() as progress:
+        for photo in progress.track(PHOTOS, description="Attacking and purifying"):
+            row = attack_and_purify(photo, purifier, model, seed)
+            result(
+                photo,
+                f"clean: {row.clean.prediction}",
+                f"attacked: {row.attacked.prediction}",
+                f"purified: {row.purified.prediction}",
+            )
+            rows.append(row)
+    draw(rows, title, out)
+    for line in (*CAVEAT.splitlines(), f"Wrote {out}"):
+        result(line)

@@ -1,0 +1,80 @@
+"""Attacks scikit-image's sample photos, purifies them, and draws what the classifier says of each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import skimage.data
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+from torch.nn import functional
+
+from unperturb.attacks.pgd import pgd
+from unperturb.files import atomic_write
+from unperturb.keys import Key
+from unperturb.networks.classifier import Classifier, Prediction, predict
+from unperturb.pictures.codec import SOFTWARE
+from unperturb.tensors import device_of
+
+PHOTOS = ("chelsea", "coffee", "motorcycle")
+EPS_LEVELS, ATTACK_STEPS = 4, 20
+ATTACK = f"PGD-{ATTACK_STEPS} at ℓ∞ {EPS_LEVELS}/255"
+CAVEAT = (
+    "This attack did not know of the defence: it was made against the bare classifier.\n"
+    "An attacker who differentiates through the purifier does far more damage."
+)
+
+
+@dataclass(frozen=True)
+class Panel:
+    image: Tensor
+    prediction: Prediction
+
+
+@dataclass(frozen=True)
+class Row:
+    clean: Panel
+    attacked: Panel
+    perturbation: Panel
+    purified: Panel
+
+
+def attack_and_purify(photo: str, purifier: nn.Module, classifier: nn.Module, seed: int) -> Row:
+    key = Key(seed, ids=[photo])
+    clean = _sample(photo, classifier)
+    with torch.no_grad():
+        label = classifier(clean).argmax(1)
+        attacked = pgd(classifier, clean, label, eps=EPS_LEVELS / 255, steps=ATTACK_STEPS, key=key.fold("attack"))
+        purified = purifier(attacked, key=key.fold("defence"))
+    magnified = (0.5 + (attacked - clean) * 255 / (2 * EPS_LEVELS)).clamp(0, 1)
+    images = torch.cat([clean, attacked, magnified, purified])
+    return Row(*map(Panel, images.cpu(), predict(classifier, images)))
+
+
+def _sample(photo: str, classifier: nn.Module) -> Tensor:
+    """The photo at the size that the classifier sees, which is where an attack is made and undone."""
+    pixels = skimage.data.stereo_motorcycle()[0] if photo == "motorcycle" else getattr(skimage.data, photo)()
+    image = (torch.from_numpy(pixels).permute(2, 0, 1)[None] / 255).to(device_of(classifier))
+    if isinstance(classifier, Classifier):
+        return classifier.resize(image)
+    return functional.interpolate(image, (224, 224), mode="bilinear", antialias=True)
+
+
+def draw(rows: Sequence[Row], title: str, path: Path) -> None:
+    figure = Figure(figsize=(10, 2.65 * len(rows) + 1.2), layout="constrained")
+    figure.suptitle(title, fontsize=12, parse_math=False)
+    figure.supxlabel(CAVEAT, fontsize=11)
+    headings = ("Clean", "Attacked", f"Perturbation, ×{255 / (2 * EPS_LEVELS):.0f}", "Purified")
+    grid = figure.subplots(len(rows), 4, squeeze=False)
+    for heading, axes in zip(headings, grid[0], strict=True):
+        axes.set_title(heading, fontweight="bold")
+    for row, row_axes in zip(rows, grid, strict=True):
+        for panel, axes in zip((row.clean, row.attacked, row.perturbation, row.purified), row_axes, strict=True):
+            unchanged = panel.prediction.label == row.clean.prediction.label
+            colour = "#555555" if panel is row.perturbation else "#11692d" if unchanged else "#b3261e"
+            axes.imshow(panel.image.permute(1, 2, 0).numpy(), interpolation="nearest")
+            axes.set(xticks=[], yticks=[], frame_on=False)
+            axes.set_xlabel(str(panel.prediction), color=colour, fontsize=12, parse_math=False)
+    with atomic_write(path) as file:
+        figure.savefig(file, format="png", dpi=100, metadata={"Software": SOFTWARE})

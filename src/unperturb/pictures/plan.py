@@ -1,0 +1,134 @@
+"""Which pictures a command's paths hold, and where the result of each goes."""
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from unperturb.errors import UnperturbError, summary
+from unperturb.pictures.codec import SUFFIXES, UNSUPPORTED_SUFFIXES, Shape, is_our_output, read_shape
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """`name` is the result's path inside the output folder."""
+
+    source: Path
+    name: str
+    shape: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    source: Path
+    reason: str
+
+
+@dataclass
+class Plan:
+    tasks: list[Task] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    strays: list[Path] = field(default_factory=list)
+
+
+def make_plan(paths: Sequence[Path], out: Path, *, overwrite: bool = False) -> Plan:
+    """Reads headers only, and writes nothing. Results keep their place below the paths' common folder."""
+    _check_paths(paths, out)
+    plan = Plan()
+    found = [file for path in paths for file in (_walk(path, out, plan) if path.is_dir() else [path])]
+    sources = {_absolute(file): file for file in found}
+    if not sources and not plan.failures:
+        raise UnperturbError(f"there are no pictures in {', '.join(map(str, paths))}")
+    root = os.path.commonpath([_absolute(path if path.is_dir() else path.parent) for path in paths])
+    names = _output_names([absolute.relative_to(root) for absolute in sources])
+    inputs = {_identity(source) for source in sources.values() if os.path.exists(source)}
+    for source, name in zip(sources.values(), names, strict=True):
+        try:
+            plan.tasks.append(Task(source, name, read_shape(source)))
+        except UnperturbError as error:
+            plan.failures.append(Failure(source, str(error)))
+            continue
+        if os.path.exists(out / name) and _identity(out / name) in inputs:
+            raise UnperturbError(f"{out / name} is an input and would be overwritten: choose another --out")
+        check_replaceable(out / name, overwrite=overwrite)
+    return plan
+
+
+def check_replaceable(path: Path, *, overwrite: bool) -> None:
+    """An earlier result may be replaced; anything else of the user's only when they say so."""
+    if os.path.exists(path) and not overwrite and not is_our_output(path):
+        raise UnperturbError(
+            f"{path} exists, and unperturb did not write it: choose another --out, or pass --overwrite"
+        )
+
+
+def _check_paths(paths: Sequence[Path], out: Path) -> None:
+    if not paths:
+        raise UnperturbError("name at least one picture or folder")
+    if out.exists() and not out.is_dir():
+        raise UnperturbError(f"--out must be a folder, and {out} is a file")
+    for path in paths:
+        if not path.exists():
+            raise UnperturbError(f"there is no file or folder {path}")
+        if out.exists() and path.samefile(out):
+            raise UnperturbError(f"{out} is the input folder: choose another --out")
+
+
+def _walk(top: Path, out: Path, plan: Plan) -> Iterator[Path]:
+    """The pictures below `top`, in order. Hidden files and the output folder are left out."""
+
+    def unreadable(error: OSError) -> None:
+        plan.failures.append(Failure(Path(error.filename), summary(error)))
+
+    real_out = os.path.realpath(out)
+    for name, folders, files in os.walk(top, onerror=unreadable, followlinks=True):
+        folder = Path(name)
+        # A link to a folder that leads here would never end.
+        route = [folder, *folder.parents[: len(folder.parts) - len(top.parts)]]
+        closed = {real_out, *(str(parent) for step in route for parent in _lineage(step))}
+        folders[:] = sorted(
+            child for child in folders if child[0] != "." and os.path.realpath(folder / child) not in closed
+        )
+        for file in sorted(folder / child for child in files if child[0] != "."):
+            if file.suffix.lower() in SUFFIXES or file.suffix.lower() in UNSUPPORTED_SUFFIXES:
+                yield file
+            else:
+                plan.strays.append(file)
+
+
+def _lineage(folder: Path) -> list[Path]:
+    real = folder.resolve()
+    return [real, *real.parents]
+
+
+def _output_names(sources: Sequence[Path]) -> list[str]:
+    """cat.jpg gives cat.png. Beside cat.webp it gives cat.jpg.png; whatever still clashes is numbered."""
+    claims = Counter(_folded(source.with_suffix(".png")) for source in sources)
+    taken = {_folded(folder) for source in sources for folder in source.parents}
+    names = []
+    for source in sources:
+        keeps_stem = source.suffix.lower() == ".png" or claims[_folded(source.with_suffix(".png"))] == 1
+        stem = source.stem if keeps_stem else source.name
+        name, number = source.with_name(f"{stem}.png"), 1
+        while _folded(name) in taken:
+            number += 1
+            name = source.with_name(f"{stem}-{number}.png")
+        taken.add(_folded(name))
+        names.append(name.as_posix())
+    return names
+
+
+def _folded(path: Path) -> str:
+    """Names that macOS or Windows would take for one are equal here."""
+    return unicodedata.normalize("NFC", path.as_posix()).casefold()
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path))
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino

@@ -1,0 +1,168 @@
+import io
+import os
+
+import pyarrow.parquet
+import pytest
+import safetensors.torch
+import skimage.data
+import timm
+import torch
+import torchvision
+import transformers
+from models import SHARED, needs_shared
+from PIL import Image
+from torchvision.transforms.functional import to_tensor
+
+from unperturb import UnperturbError, load_classifier
+from unperturb.networks.cifar_resnet import CifarResNet
+from unperturb.networks.classifier import Classifier, Preprocessing, predict
+
+PHOTO = Image.fromarray(skimage.data.chelsea())
+
+
+def assert_same_model(classifier, network, expected_input):
+    """Our preprocessing gives the library's, up to its 8-bit rounding, and our weights are the library's."""
+    seen = []
+    classifier.network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    image = to_tensor(PHOTO)[None].requires_grad_()
+    logits = classifier(image)
+    assert (seen[0].cpu() - expected_input).abs().mean() < 0.01
+    torch.testing.assert_close(logits, network(seen[0].cpu()))
+    assert torch.autograd.grad(logits[0, 0], image)[0].any()
+
+
+def test_timm_folder(tmp_path):
+    network = timm.create_model("test_resnet", num_classes=3).eval()
+    timm.models._hub.save_for_hf(network, tmp_path, {"label_names": ["a", "b", "c"]}, safe_serialization=True)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    classifier = load_classifier(tmp_path)
+    assert_same_model(classifier, network, transform(PHOTO)[None])
+    assert classifier.labels == ["a", "b", "c"]
+
+
+def test_torchvision_name(tmp_path, monkeypatch):
+    network, weights = torchvision.models.resnet18().eval(), torchvision.models.ResNet18_Weights.DEFAULT
+    cache = tmp_path / "hub" / "checkpoints"
+    cache.mkdir(parents=True)
+    torch.save(network.state_dict(), cache / os.path.basename(weights.url))
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    classifier = load_classifier("torchvision/resnet18.imagenet1k_v1")
+    assert_same_model(classifier, network, weights.transforms()(PHOTO)[None])
+    assert classifier.labels[1] == "goldfish"
+
+
+@pytest.mark.parametrize(
+    ("processor", "settings"),
+    [
+        ("ViTImageProcessor", {}),
+        ("ConvNextImageProcessor", {"size": {"shortest_edge": 224}}),
+        ("ConvNextImageProcessor", {"size": {"shortest_edge": 384}}),
+        ("BitImageProcessor", {"size": {"shortest_edge": 256}}),
+        ("DeiTImageProcessor", {}),
+        ("MobileViTImageProcessor", {"size": {"shortest_edge": 288}}),
+    ],
+    ids=str,
+)
+def test_transformers_folder(tmp_path, processor, settings):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], id2label={0: "a", 1: "b"})
+    network = transformers.ResNetForImageClassification(config).eval()
+    processor = getattr(transformers, processor)(**settings)
+    network.save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    classifier = load_classifier(tmp_path)
+    assert_same_model(classifier, lambda x: network(x).logits, processor(PHOTO, return_tensors="pt").pixel_values)
+    assert classifier.labels == ["a", "b"]
+
+
+def test_a_transformers_model_without_a_head_is_refused(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+    transformers.ResNetModel(config).save_pretrained(tmp_path)
+    with pytest.raises(UnperturbError, match="weights lack"):
+        load_classifier(tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["safetensors", "checkpoint"])
+def test_cifar_resnet_files_are_recognised_by_content(tmp_path, layout):
+    network, path, images = CifarResNet(2).eval(), tmp_path / "model.dat", torch.rand(2, 3, 32, 32)
+    if layout == "safetensors":
+        safetensors.torch.save_file(network.state_dict(), path)
+    else:
+        torch.save({"state_dict": {f"module.{k}": v for k, v in network.state_dict().items()}, "best": 1}, path)
+    normalise = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    torch.testing.assert_close(load_classifier(path)(images), network(normalise(images)))
+
+
+@needs_shared
+def test_resnet56_has_its_known_accuracy():
+    rows = pyarrow.parquet.read_table(SHARED / "cifar10/test-00000-of-00001.parquet").slice(0, 512).to_pylist()
+    images = torch.stack([to_tensor(Image.open(io.BytesIO(row["img"]["bytes"]))) for row in rows])
+    guesses = load_classifier(SHARED / "classifiers/resnet56.safetensors")(images).argmax(1)
+    assert (guesses == torch.tensor([row["label"] for row in rows])).float().mean() == pytest.approx(
+        0.941, abs=0.003
+    )
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_code_in_a_file_is_not_run(tmp_path):
+    torch.save({"conv1.weight": Trap(tmp_path / "ran")}, tmp_path / "model.pt")
+    with pytest.raises(UnperturbError, match="never run"):
+        load_classifier(tmp_path / "model.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "not a whole"),
+        (safetensors.torch.save({"w": torch.ones(99)})[:200], "not a whole"),
+        (safetensors.torch.save({"w": torch.ones(1)}), "not those of a CIFAR ResNet"),
+    ],
+    ids=["empty", "truncated", "other"],
+)
+def test_other_files_are_named_with_the_cause(tmp_path, content, message):
+    (tmp_path / "model").write_bytes(content)
+    with pytest.raises(UnperturbError, match=f"model: .*{message}"):
+        load_classifier(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("torchvision.models:resnet18", "random weights; use torchvision/resnet18"),
+        ("torchvision/resnet19", "no image classifier"),
+        ("torchvision/resnet18.v9", "IMAGENET1K_V1"),
+        ("resnet50", "owner/name"),
+    ],
+)
+def test_bad_specs(spec, message):
+    with pytest.raises(UnperturbError, match=message):
+        load_classifier(spec)
+
+
+def test_a_factorys_labels_are_used():
+    dark, light = predict(load_classifier("models:brightness"), torch.tensor([0.0, 1]).reshape(2, 1, 1, 1))
+    assert (str(dark), light.label) == ("dark (100%)", "[bold]light")
+
+
+def unnormalised(channels):
+    preprocessing = Preprocessing(size=(8, 8), resize=10, mean=[0] * channels, std=[1] * channels)
+    return Classifier(torch.nn.Identity(), preprocessing, None)
+
+
+def test_an_image_of_the_right_size_is_not_resampled():
+    images = torch.rand(1, 3, 8, 8)
+    assert torch.equal(unnormalised(3)(images), images)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 50_000), (300, 7)])
+def test_any_shape_and_either_colouring(size):
+    torch.testing.assert_close(unnormalised(3)(torch.full((1, 1, *size), 0.4)), torch.full((1, 3, 8, 8), 0.4))
+    red = torch.tensor([1.0, 0, 0]).reshape(1, 3, 1, 1).expand(1, 3, *size)
+    torch.testing.assert_close(unnormalised(1)(red), torch.full((1, 1, 8, 8), 0.299))
