@@ -53,6 +53,7 @@ def main(
     eps: str,
     count: int = 256,
     method: tuple[str, ...] = ("one-shot", "ddpm", "mani-pure", "purify++"),
+    clean: bool = True,
     precision: str = "auto",
     attack_steps: int = 40,
     seed: int = 0,
@@ -71,8 +72,8 @@ def main(
     for name in ("none", *method):
         model = bare if name == "none" else Defended(load_purifier(name, denoiser), bare)
         calls = 0 if name == "none" else model.purifier.calls
-        cells = [accuracy(model, inputs, labels, seed) for inputs in (images, attacked)]
-        print(f"| `{name}` | {calls} | {' | '.join(cells)} |", flush=True)
+        before = accuracy(model, images, labels, seed) if clean or name == "none" else "not measured"
+        print(f"| `{name}` | {calls} | {before} | {accuracy(model, attacked, labels, seed)} |", flush=True)
 
 
 if __name__ == "__main__":

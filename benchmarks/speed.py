@@ -71,7 +71,7 @@ def psnr(estimate: Tensor, clean: Tensor) -> float:
 
 
 @torch.no_grad()
-def main(*, batch: int = 16, repeats: int = 7, device: str = "auto") -> None:
+def main(*, batch: int = 16, repeats: int = 15, device: str = "auto") -> None:
     target = choose_device(device)
     unet = UNet2DModel.from_pretrained(DEFAULT_DENOISER).eval().to(target)
     denoiser = load_denoiser(device=target)
@@ -82,7 +82,7 @@ def main(*, batch: int = 16, repeats: int = 7, device: str = "auto") -> None:
     images = crops[torch.arange(batch) % len(crops)]
 
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        unet(images[:1], 99)
+        denoiser(images[:1], 0.3)
     flop = counter.get_total_flops()
 
     # The two take turns, so that a busy moment on the machine slows both. The first turn warms up.
@@ -106,16 +106,15 @@ def main(*, batch: int = 16, repeats: int = 7, device: str = "auto") -> None:
         )
     )
 
-    print("\n| Method | Pixels | Calls an image | Images a second | Against the plain loop | Outside the network |")
-    print("|---|---|---|---|---|---|")
+    print("\n| Method | Pixels | Calls an image | Images a second | Outside the network |")
+    print("|---|---|---|---|---|")
     cases = [(name, images) for name in RECIPES]
     cases += [(name, photo[..., :224, :224]) for name in ("one-shot", "mani-pure", "purify++")]
     for name, inputs in cases:
-        plain_call = seconds(lambda: plain_loop(unet, images, 2)) / (2 * batch)
         total, inside, calls = timed(load_purifier(name, denoiser), network, inputs)
         print(
             f"| `{name}` | {inputs.shape[3]} | {calls // len(inputs):,} | {len(inputs) / total:.3g} "
-            f"| {plain_call * calls / total:.1f}× a call | {1 - inside / total:.1%} |",
+            f"| {1 - inside / total:.1%} |",
             flush=True,
         )
 

@@ -60,13 +60,13 @@ def two_rounds(sigma: float = 0.2):
     return [Round([sigma, sigma / 2, 0]), Round([sigma / 2, 0])]
 
 
-def make_step(x, denoiser, sigma, sigma_next, reference=None):
+def make_step(x, denoiser, sigma, sigma_next, image=None):
     return Step(
         x=x,
         estimate=denoiser(x, sigma),
         sigma=sigma,
         sigma_next=sigma_next,
-        reference=x if reference is None else reference,
+        image=(x + 1) / 2 if image is None else image,
         denoiser=denoiser,
         key=Key(1),
     )

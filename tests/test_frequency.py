@@ -68,7 +68,7 @@ def test_a_constant_image_gets_white_noise(reading, shape):
 
 def edit(guide, estimate, reference):
     """The edited estimate, on the [0, 1] scale."""
-    step = make_step(2 * estimate - 1, lambda x, sigma: x, 0.3, 0.2, reference=2 * reference - 1)
+    step = make_step(2 * estimate - 1, lambda x, sigma: x, 0.3, 0.2, image=reference)
     return estimate + guide(step) / 2
 
 

@@ -29,6 +29,8 @@ def saved(folder, unet, scheduler, precision="float32"):
     ("unet", "scheduler"),
     [
         ({}, {}),
+        ({"attention_head_dim": None, "mid_block_scale_factor": 2}, {}),
+        ({"upsample_type": "resnet", "downsample_type": "resnet", "resnet_time_scale_shift": "scale_shift"}, {}),
         ({}, {"prediction_type": "v_prediction", "beta_schedule": "squaredcos_cap_v2"}),
         ({}, {"prediction_type": "v_prediction", "rescale_betas_zero_snr": True}),
         ({}, {"prediction_type": "sample", "beta_schedule": "scaled_linear", "num_train_timesteps": 400}),

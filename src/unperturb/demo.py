@@ -7,6 +7,7 @@ from pathlib import Path
 import skimage.data
 import torch
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -44,12 +45,23 @@ def attack_and_purify(photo: str, purifier: nn.Module, classifier: nn.Module, se
     key = Key(seed, ids=[photo])
     clean = _sample(photo, classifier)
     with torch.no_grad():
-        label = classifier(clean).argmax(1)
-        attacked = pgd(classifier, clean, label, eps=EPS_LEVELS / 255, steps=ATTACK_STEPS, key=key.fold("attack"))
+        attacked = _attack(classifier, clean, key.fold("attack"))
         purified = purifier(attacked, key=key.fold("defence"))
     magnified = (0.5 + (attacked - clean) * 255 / (2 * EPS_LEVELS)).clamp(0, 1)
     images = torch.cat([clean, attacked, magnified, purified])
     return Row(*map(Panel, images.cpu(), predict(classifier, images)))
+
+
+def _attack(classifier: nn.Module, clean: Tensor, key: Key) -> Tensor:
+    """PGD away from the likeliest 1% of the classes together: one kind of cat for another is no mistake."""
+    ranking = classifier(clean)[0].argsort(descending=True)
+    groups = ranking.tensor_split([max(1, len(ranking) // 100)])
+
+    def near_or_far(images: Tensor) -> Tensor:
+        logits = classifier(images)
+        return torch.stack([logits[:, group].logsumexp(1) for group in groups], dim=1)
+
+    return pgd(near_or_far, clean, ranking.new_zeros(1), eps=EPS_LEVELS / 255, steps=ATTACK_STEPS, key=key)
 
 
 def _sample(photo: str, classifier: nn.Module) -> Tensor:
@@ -62,7 +74,7 @@ def _sample(photo: str, classifier: nn.Module) -> Tensor:
 
 
 def draw(rows: Sequence[Row], title: str, path: Path) -> None:
-    figure = Figure(figsize=(10, 2.65 * len(rows) + 1.2), layout="constrained")
+    figure = Figure(figsize=(10, 2.8 * len(rows) + 1.3), layout=ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.05))
     figure.suptitle(title, fontsize=12, parse_math=False)
     figure.supxlabel(CAVEAT, fontsize=11)
     headings = ("Clean", "Attacked", f"Perturbation, ×{255 / (2 * EPS_LEVELS):.0f}", "Purified")

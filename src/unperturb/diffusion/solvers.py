@@ -44,8 +44,9 @@ class LamSolver(ABC):
 
 def _move(step: Step, pull: float, deviation: float) -> Tensor:
     """x + pull·(D − x) + deviation·z, as a fresh tensor."""
-    x = torch.lerp(step.x, step.estimate, pull)
-    return x.add_(step.key.normal(x), alpha=deviation) if deviation else x
+    if not deviation:
+        return torch.lerp(step.x, step.estimate, pull)
+    return step.key.normal(step.x).mul_(deviation).add_(step.x, alpha=1 - pull).add_(step.estimate, alpha=pull)
 
 
 class EulerMaruyama(LamSolver):
@@ -65,7 +66,8 @@ class Heun(EulerMaruyama):
         trial = super()._advance(step, lam)
         half = (1 + lam**2) * (step.sigma - step.sigma_next) / 2
         # Take half a step with the trial's slope, and undo half of the step with the first slope.
-        x = torch.lerp(trial, step.denoiser(trial, step.sigma_next), half / step.sigma_next)
+        lerp = Tensor.lerp if torch.is_grad_enabled() else Tensor.lerp_
+        x = lerp(trial, step.denoiser(trial, step.sigma_next), half / step.sigma_next)
         return x.add_(step.x, alpha=half / step.sigma).sub_(step.estimate, alpha=half / step.sigma)
 
 

@@ -12,14 +12,14 @@ Denoiser = Callable[[Tensor, float], Tensor]
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """One step down from `sigma` to `sigma_next`. Images are NCHW, with clean pixels in [-1, 1].
+    """One step down from `sigma` to `sigma_next`. Tensors are NCHW; clean pixels are in [-1, 1], except in `image`.
 
     Attributes:
         x: The state, at noise level `sigma`.
         estimate: `denoiser(x, sigma)`, already computed.
         sigma: The level that the step leaves.
         sigma_next: The level that it reaches; 0 on the last step.
-        reference: The image that the purifier was given, without added noise.
+        image: What the purifier was given, in [0, 1].
         denoiser: For further calls.
         key: Noise for this solver or guide alone, on this step alone.
     """
@@ -28,6 +28,11 @@ class Step:
     estimate: Tensor
     sigma: float
     sigma_next: float
-    reference: Tensor
+    image: Tensor
     denoiser: Denoiser
     key: Key
+
+    @property
+    def reference(self) -> Tensor:
+        """`image` in [-1, 1], to compare with `x` and `estimate`. Made on demand, to save a photo's memory."""
+        return (2 * self.image).sub_(1)

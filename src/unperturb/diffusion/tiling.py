@@ -14,8 +14,8 @@ from unperturb.tensors import at_least_float32, device_of
 # Pixels in one network call. A CPU slows down once activations leave its cache; a GPU needs filling.
 _CPU_CALL_PIXELS = 16 * 32 * 32
 _GPU_CALL_PIXELS = 512 * 32 * 32
-# Pixels cut into tiles at a time, which bounds the memory beside the input and the output.
-_BAND_PIXELS = 1024 * 32 * 32
+# Calls' worth of tiles cut at a time, which bounds the memory beside the input and the output.
+_BAND_CALLS = 8
 
 
 class _Cover(NamedTuple):
@@ -94,7 +94,7 @@ class Tiled(nn.Module):
         if x.shape[2:] == self.size:
             return self._denoise(x, sigma, recompute=False)
         rows, columns = _cover(x.shape[2], self.size[0], x), _cover(x.shape[3], self.size[1], x)
-        tile_rows = max(1, _BAND_PIXELS // (len(x) * self.size[0] * columns.pixels.numel()))
+        tile_rows = max(1, _BAND_CALLS * self._tiles_a_call(x) // (len(x) * len(columns.pixels)))
         estimate = torch.zeros_like(x)
         for pixels, weights in zip(rows.pixels.split(tile_rows), rows.weights.split(tile_rows), strict=True):
             band = self._denoise_band(x.index_select(2, pixels.flatten()), sigma, columns)
@@ -114,9 +114,11 @@ class Tiled(nn.Module):
 
     def _denoise(self, tiles: Tensor, sigma: Tensor, *, recompute: bool) -> Tensor:
         """With `recompute`, backpropagation holds one call's activations however many tiles a photo has."""
-        call_pixels = _CPU_CALL_PIXELS if tiles.is_cpu else _GPU_CALL_PIXELS
-        count = max(1, call_pixels // math.prod(self.size))
+        count = self._tiles_a_call(tiles)
         calls = zip(tiles.split(count), sigma.to(tiles).split(count), strict=True)
         if recompute and tiles.requires_grad:
             return torch.cat([checkpoint(self.denoiser, *call, use_reentrant=False) for call in calls])
         return torch.cat([self.denoiser(*call) for call in calls])
+
+    def _tiles_a_call(self, x: Tensor) -> int:
+        return max(1, (_CPU_CALL_PIXELS if x.is_cpu else _GPU_CALL_PIXELS) // math.prod(self.size))

@@ -5,7 +5,6 @@ from typing import Any, get_args
 
 import torch
 from diffusers import DDPMScheduler, UNet2DModel
-from diffusers.models.attention_processor import Attention
 from torch import Tensor, nn
 
 from unperturb.diffusion.denoisers import DiscreteDenoiser, EDMDenoiser, Prediction, ScoreDenoiser
@@ -13,6 +12,7 @@ from unperturb.diffusion.tiling import Tiled
 from unperturb.errors import UnperturbError
 from unperturb.loading.specs import Repository, require_all_weights
 from unperturb.networks.precision import Frozen
+from unperturb.networks.unet_rewrites import rewrite
 
 _SCHEDULER_FILES = (
     "scheduler_config.json",
@@ -77,22 +77,14 @@ def _check_architecture(repository: Repository) -> None:
 
 
 def _fast(unet: UNet2DModel, dtype: torch.dtype, device: torch.device) -> Frozen:
-    # Fourier time features multiply their weights by up to a hundred, so half precision scrambles them.
+    rewrite(unet)
     time_weights = [(weight, weight.data) for weight in unet.time_proj.parameters()]
     network = Frozen(_UNet(unet), dtype, device)
-    if dtype.itemsize == 2:
-        if unet.config.time_embedding_type == "fourier":
-            for weight, exact in time_weights:
-                weight.data = exact.to(device)
-        for module in unet.modules():
-            if isinstance(module, Attention) and module.group_norm is not None:
-                module.group_norm.register_forward_hook(_tokens_in_rows)
+    if dtype.itemsize == 2 and unet.config.time_embedding_type == "fourier":
+        # These weights are frequencies of up to hundreds of radians, which half precision would scramble.
+        for weight, exact in time_weights:
+            weight.data = exact.to(device)
     return network
-
-
-def _tokens_in_rows(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-    """Attention's three projections are each one matrix product only if its tokens are contiguous."""
-    return output.mT.contiguous().mT
 
 
 def _denoiser(network: Frozen, scheduler: dict[str, Any], time_embedding: str) -> nn.Module:

@@ -17,7 +17,7 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 _RADIUS_PIXELS = 32  # radii are cycles per this many pixels, which on CIFAR-10 are the papers' bins
 _ON_EDGE = 1e-12  # a coefficient exactly on a disc's edge is inside it, whatever the rounding
-_NO_PHASE = 1e-5  # a smaller coefficient is rounding error; 8-bit quantisation alone gives 2e-3
+_NO_PHASE = 1e-5  # a smaller coefficient is rounding error; 8-bit quantisation alone gives 1e-3
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,18 @@ class Recombination:
 
     def __call__(self, step: Step) -> Tensor:
         height, width = step.x.shape[2:]
-        reach = max(self.amplitude_radius, self.phase_radius) / _RADIUS_PIXELS
-        columns = min(math.ceil(reach * width), width // 2) + 1
-        radius = frequency_radius(height, width, step.x.device, columns) * (1 - _ON_EDGE)
-        estimate, reference = _low_spectrum(step.estimate, columns), _low_spectrum(step.reference, columns)
-        change = self._recombine(estimate, reference, radius * _RADIUS_PIXELS) - estimate
-        return torch.fft.irfft(torch.fft.ifft(change, dim=2, norm="ortho"), n=width, norm="ortho")
+        reach = max(self.amplitude_radius, self.phase_radius)
+        columns = min(math.ceil(reach * width / _RADIUS_PIXELS), width // 2) + 1
+        radius = frequency_radius(height, width, step.x.device, columns) * (_RADIUS_PIXELS * (1 - _ON_EDGE))
+        disc = radius <= reach
+        displacement = torch.empty_like(step.estimate)
+        # One channel at a time, to keep a photo's spectra small. The edit is made on the [0, 1] scale,
+        # because on [-1, 1] the phase of the mean would flip with its sign.
+        for channel in range(displacement.shape[1]):
+            estimate = _coefficients((step.estimate[:, channel] + 1).div_(2), disc)
+            edited = self._recombine(estimate, _coefficients(step.image[:, channel], disc), radius[disc])
+            displacement[:, channel] = _plane(2 * (edited - estimate), disc, width)
+        return displacement
 
     def _recombine(self, estimate: Tensor, reference: Tensor, radius: Tensor) -> Tensor:
         # Where one spectrum has no phase it borrows the other's, which also keeps gradients finite.
@@ -56,11 +62,16 @@ class Recombination:
         return amplitude * torch.where(radius <= self.phase_radius, projected, phase)
 
 
-def _low_spectrum(image: Tensor, columns: int) -> Tensor:
-    """The first columns of rfft2(image + 1). On [-1, 1] the mean's phase would flip with its sign."""
-    spectrum = torch.fft.fft(torch.fft.rfft(image, norm="ortho")[..., :columns], dim=2, norm="ortho")
-    spectrum[..., 0, 0] += math.sqrt(image.shape[2] * image.shape[3])
-    return spectrum
+def _coefficients(plane: Tensor, disc: Tensor) -> Tensor:
+    """rfft2(plane) within `disc`, a mask of its first columns. The other columns are never transformed."""
+    return torch.fft.fft(torch.fft.rfft(plane, norm="ortho")[..., : disc.shape[1]], dim=1, norm="ortho")[:, disc]
+
+
+def _plane(coefficients: Tensor, disc: Tensor, width: int) -> Tensor:
+    """The image whose only coefficients are these."""
+    spectrum = coefficients.new_zeros(len(coefficients), *disc.shape)
+    spectrum[:, disc] = coefficients
+    return torch.fft.irfft(torch.fft.ifft(spectrum, dim=1, norm="ortho"), n=width, norm="ortho")
 
 
 def _unit(spectrum: Tensor, fallback: Tensor) -> Tensor:

@@ -48,20 +48,25 @@ class ManiNoise:
 
     def __call__(self, image: Tensor, key: Key) -> Tensor:
         rings = Rings(image.shape[2], image.shape[3], self.bands, image.device)
+        noise = key.normal(image)
         # One channel at a time, to keep a photo's spectra small.
-        planes = zip(image.unbind(1), key.normal(image).unbind(1), strict=True)
-        return torch.stack([self._shape(white, (plane + 1) / 2, rings) for plane, white in planes], dim=1)
+        for channel in range(image.shape[1]):
+            plane = image[:, channel]
+            flat = plane.amax(_PIXELS, keepdim=True) - plane.amin(_PIXELS, keepdim=True) < _FLAT
+            white = noise[:, channel].detach().clone()
+            noise[:, channel] = torch.where(flat, white, self._shape(white, plane, flat, rings))
+        return noise
 
-    def _shape(self, white: Tensor, plane: Tensor, rings: Rings) -> Tensor:
-        flat = plane.amax(_PIXELS, keepdim=True) - plane.amin(_PIXELS, keepdim=True) < _FLAT
-        spectrum = torch.fft.rfft2(plane)
-        ring_weights = self._weights(rings.mean(spectrum.abs()))
-        weights = ring_weights[:, rings.index]
+    def _shape(self, white: Tensor, plane: Tensor, flat: Tensor, rings: Rings) -> Tensor:
+        spectrum = torch.fft.rfft2((plane + 1).div_(2))
+        weights = self._weights(rings.mean(spectrum.abs()))
         if self.reading == "C":
-            power = ring_weights.double().square() @ (rings.sizes / rings.sizes.sum())
-            shaped = torch.fft.irfft2(weights * torch.fft.rfft2(white), s=plane.shape[1:])
-            return torch.where(flat, white, shaped / power.sqrt().to(plane)[:, None, None])
-        filtered = torch.fft.irfft2(weights * spectrum, s=plane.shape[1:])
+            power = weights.double().square() @ (rings.sizes / rings.sizes.sum())
+            spectrum = torch.fft.rfft2(white) * (weights / power.sqrt().to(weights)[:, None])[:, rings.index]
+            return torch.fft.irfft2(spectrum, s=plane.shape[1:])
+        spectrum = spectrum * weights[:, rings.index]
+        filtered = torch.fft.irfft2(spectrum, s=plane.shape[1:])
+        del spectrum
         return white * self._map(filtered, flat)
 
     def _weights(self, magnitudes: Tensor) -> Tensor:

@@ -83,16 +83,16 @@ class Purifier(nn.Module):
         if len(images) == 0:
             return images.clone()
         grey = images.shape[1] == 1
-        reference = (2 * at_least_float32(images).to(device_of(self))).sub_(1).contiguous()
+        image = at_least_float32(images).to(device_of(self)).contiguous()
         if grey:
-            reference = reference.expand(-1, getattr(self.denoiser, "channels", 1), -1, -1)
+            image = image.expand(-1, getattr(self.denoiser, "channels", 1), -1, -1)
 
-        x = reference
+        x = (2 * image).sub_(1)
         for number, round_ in enumerate(self.rounds):
             round_key = key.fold(number)
             x = _recomputed(self._add_noise, x, round_, round_key.fold("noise"))
             for index in range(len(round_.sigmas) - 1):
-                x = _recomputed(self._step, x, reference, round_, index, round_key.fold(index))
+                x = _recomputed(self._step, x, image, round_, index, round_key.fold(index))
 
         if not all(bound.isfinite() for bound in x.detach().aminmax()):
             raise UnperturbError("purification gave NaN or infinity: check the denoiser and its precision")
@@ -103,21 +103,22 @@ class Purifier(nn.Module):
     def _add_noise(self, x: Tensor, round_: Round, key: Key) -> Tensor:
         return x.add(round_.noise(x, key), alpha=round_.sigmas[0])
 
-    def _step(self, x: Tensor, reference: Tensor, round_: Round, index: int, key: Key) -> Tensor:
+    def _step(self, x: Tensor, image: Tensor, round_: Round, index: int, key: Key) -> Tensor:
         sigma, sigma_next = round_.sigmas[index : index + 2]
         step = Step(
             x=x,
             estimate=self._denoise(x, sigma),
             sigma=sigma,
             sigma_next=sigma_next,
-            reference=reference,
+            image=image,
             denoiser=self._denoise,
             key=key.fold("solver"),
         )
+        # In this order a step holds at most five copies of a photo.
+        displacements = [guide(replace(step, key=key.fold(number))) for number, guide in enumerate(round_.guides)]
         x = round_.solver(step)
-        for number, guide in enumerate(round_.guides):
-            x = x + guide(replace(step, key=key.fold(number)))
-        return x
+        del step
+        return sum(displacements, start=x)
 
     def _denoise(self, x: Tensor, sigma: float) -> Tensor:
         estimate = self.denoiser(x, sigma)
