@@ -94,9 +94,7 @@ def main(*, batch: int = 16, repeats: int = 15, device: str = "auto") -> None:
     plain_rate, fast_rate = (5 * batch / statistics.median(times) for times in zip(*pairs[1:], strict=True))
     peak = matmul_peak(network.dtype, target)
     exact = load_purifier("ddpm", precision="float32", device=target)
-    print(
-        f"{target}, {torch.get_num_threads()} threads, {network.dtype}, batch {batch}, {flop / 1e9:.1f} GFLOP a call"
-    )
+    print(f"{target}, {torch.get_num_threads()} threads, {network.dtype}, batch {batch}, {flop / 1e9:.1f} GFLOP")
     print(f"Calls a second: plain {plain_rate:.1f}, fast path {fast_rate:.1f}")
     print(f"Ratio: {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f} over {repeats} pairs)")
     print(f"Share of the matrix-multiply peak ({peak / 1e9:.0f} GFLOP/s): {fast_rate * flop / peak:.0%}")

@@ -56,6 +56,10 @@ def brightness():
     return Brightness()
 
 
+def broken():
+    return nn.Linear(5, 2)
+
+
 def two_rounds(sigma: float = 0.2):
     return [Round([sigma, sigma / 2, 0]), Round([sigma / 2, 0])]
 

@@ -217,3 +217,21 @@ def test_help_does_not_import_torch(arguments):
     imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert "cyclopts" in imported
     assert not imported & {"torch", "numpy"}
+
+
+def test_a_failing_classifier_does_not_cost_the_picture(capsys):
+    save("a.png")
+    assert (purify("a.png", "--classifier", "models:broken"), written()) == (1, {"a.png"})
+    assert "No label for a.png" in capsys.readouterr().err
+    assert purify("a.png") == 0
+    assert "Replacing 1 file" in capsys.readouterr().err
+
+
+def test_a_closed_pipe_does_not_stop_the_job(monkeypatch):
+    save("in/a.png")
+    save("in/b.png", size=(5, 5))
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert (purify("in"), written()) == (0, {"a.png", "b.png"})

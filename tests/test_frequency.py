@@ -100,3 +100,10 @@ def test_the_same_detail_is_kept_at_any_size(shape, axis):
     coarse, fine = (0.2 * torch.cos(2 * torch.pi * position / period).expand(1, 1, *shape) for period in (16, 8))
     grey = torch.full_like(coarse, 0.5)
     torch.testing.assert_close(edit(Recombination(), grey, grey + coarse + fine), grey + coarse)
+
+
+@pytest.mark.parametrize("reading", ["A", "B", "C"])
+def test_empty_rings_do_not_magnify_rounding_error(reading):
+    wave = torch.cos(torch.arange(32, dtype=torch.float64) * torch.pi / 4).expand(1, 1, 32, 32) / 2
+    single, double = (ManiNoise(reading)(image, Key(0)) for image in (wave.float(), wave))
+    torch.testing.assert_close(single, double.float(), atol=1e-3, rtol=0)

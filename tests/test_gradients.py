@@ -45,7 +45,7 @@ def test_gradient_is_finite_on_constant_and_striped_images(method, settings, dty
     images[4, :, ::2] = 1
     purified = load_purifier(method, Nonlinear(), **settings)(images.requires_grad_(), key=Key(0))
     (gradient,) = torch.autograd.grad(purified.square().sum(), images)
-    assert gradient.isfinite().all()
+    assert gradient.abs().max() < 1e4
     assert gradient.flatten(1).any(1).all()
 
 

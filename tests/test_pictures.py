@@ -150,3 +150,37 @@ def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         interrupted()
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a": b"old"}
+
+
+@pytest.mark.parametrize("mode", ["L", "RGBA", "CMYK", "P"])
+def test_a_rotated_uncompressed_tiff(tmp_path, mode):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright = Image.fromarray(RGB).convert(mode)
+    turned = reread(tmp_path / "a.tif", upright.transpose(Image.Transpose.ROTATE_90), exif=exif)
+    assert np.array_equal(turned.pixels, reread(tmp_path / "b.tif", upright).pixels)
+
+
+def test_tiffs_from_scanners_and_cameras(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", ~DEEP, photometric="miniswhite")
+    assert np.array_equal(read_picture(tmp_path / "a.tif").pixels[..., 0], DEEP)
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        file.write(RGB)
+        file.write(RGB[::4, ::4], subfiletype=1)
+    assert np.array_equal(read_picture(tmp_path / "a.tif").pixels, RGB)
+    with pytest.raises(UnperturbError, match="convert it to PNG"):
+        read_picture((tmp_path / "a.tif").rename(tmp_path / "a.NEF"))
+    planes = RGB.transpose(2, 0, 1).astype(np.uint16) * 257
+    tifffile.imwrite(tmp_path / "a.tif", planes, photometric="rgb", planarconfig="separate")
+    with pytest.raises(UnperturbError, match="separate planes"):
+        read_picture(tmp_path / "a.tif")
+
+
+def test_faulty_metadata_does_not_cost_the_picture(tmp_path):
+    image = Image.fromarray(RGB)
+    assert np.array_equal(reread(tmp_path / "a.png", image, exif=b"Exif\0\0garbage!").pixels, RGB)
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    for profile in (srgb, b"damaged"):
+        assert np.array_equal(reread(tmp_path / "a.tif", image.convert("CMYK"), icc_profile=profile).pixels, RGB)
+    write_picture(reread(tmp_path / "a.tif", image, icc_profile=bytes(2_000_000)), tmp_path / "b.png")
+    assert np.array_equal(read_picture((tmp_path / "b.png").read_bytes()).pixels, RGB)

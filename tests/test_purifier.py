@@ -5,7 +5,7 @@ import pytest
 import torch
 from models import Brightness, Nonlinear, smooth_images, two_rounds
 
-from unperturb import Defended, Key, Purifier, UnperturbError, load_denoiser, load_purifier
+from unperturb import Defended, Key, Purifier, UnperturbError, load_denoiser, load_purifier, parts
 from unperturb.parts import EDM, EulerMaruyama, GaussianDenoiser, ManiNoise, Recombination, Round
 from unperturb.purification.recipes import RECIPES
 
@@ -210,3 +210,40 @@ def test_defended_classifies_the_purified_image_and_can_be_copied(unet_folder):
     for twin in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         with torch.inference_mode():
             assert torch.equal(twin(images, key=Key(0)), expected)
+
+
+@pytest.mark.parametrize("part", [parts.Heun, parts.ManiNoise, parts.WhiteNoise, parts.Recombination])
+def test_a_part_refuses_a_misspelt_setting(part):
+    with pytest.raises(UnperturbError, match="no setting 'lamda'"):
+        part(lamda=0)
+    with pytest.raises(UnperturbError, match="not the class"):
+        parts.Round([1, 0], solver=part)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"lam": 2}, "unstable"), ({"total_steps": 25, "steps": 20}, "erases")]
+)
+def test_destructive_settings_warn(settings, message):
+    with pytest.warns(UserWarning, match=message):
+        load_purifier("purify++", parts.GaussianDenoiser(), **settings)
+
+
+def test_a_recipe_that_takes_any_keyword_still_gets_its_parts_set():
+    purifier = load_purifier(
+        lambda **_: [parts.Round([1, 0])], parts.GaussianDenoiser(), noise="mani", lam=0.5, x=1
+    )
+    assert purifier.rounds == (parts.Round([1, 0], parts.ManiNoise(), parts.Exponential(0.5)),)
+
+
+@pytest.mark.parametrize("precision", ["float64", "float32", "bfloat16"])
+def test_a_precision_leaves_the_callers_module_alone(precision):
+    class Own(torch.nn.Conv2d):
+        channels = 3
+
+        def forward(self, x, sigma):
+            return super().forward(x)
+
+    own, grey = Own(3, 3, 1), torch.rand(1, 1, 4, 4)
+    purified = load_purifier("one-shot", own, precision=precision)(grey, key=Key(0))
+    assert (own.weight.dtype, own.weight.requires_grad) == (torch.float32, True)
+    torch.testing.assert_close(purified, load_purifier("one-shot", own)(grey, key=Key(0)), atol=0.01, rtol=0)

@@ -26,8 +26,9 @@ _CPU_BATCH, _GPU_BATCH = 16, 256
 class Purified:
     source: Path
     target: Path
-    before: Prediction | None
-    after: Prediction | None
+    before: Prediction | None = None
+    after: Prediction | None = None
+    label_error: str | None = None
 
 
 @dataclass
@@ -83,7 +84,7 @@ class FolderJob:
         for group in groups.values():
             try:
                 results = self._purify(group)
-            except (UnperturbError, RuntimeError, MemoryError) as error:  # such as too little memory
+            except Exception as error:  # too little memory, or whatever a user's own model raises
                 yield from (Failure(task.source, summary(error)) for task in group)
                 continue
             for result, picture in results:
@@ -100,17 +101,24 @@ class FolderJob:
         key = Key(self.seed, ids=[task.name for task in group])
         images = self.purifier(_to_images(originals), key=key)
         pictures = [_with_pixels(picture, image) for picture, image in zip(originals, images, strict=True)]
-        # The second label is that of the rounded pixels, which are what the file will hold.
-        rows = zip(group, self._labels(originals), self._labels(pictures), pictures, strict=True)
-        return [
-            (Purified(task.source, self.out / task.name, before, after), picture)
-            for task, before, after, picture in rows
-        ]
+        del images
+        results = [Purified(task.source, self.out / task.name) for task in group]
+        return list(zip(self._labelled(results, originals, pictures), pictures, strict=True))
 
-    def _labels(self, pictures: list[Picture]) -> Sequence[Prediction | None]:
+    def _labelled(
+        self, results: list[Purified], originals: list[Picture], pictures: list[Picture]
+    ) -> list[Purified]:
         if self.classifier is None:
-            return [None] * len(pictures)
-        return predict(self.classifier, _to_images(pictures))
+            return results
+        try:
+            # The second label is that of the rounded pixels, which are what the file will hold.
+            labels = [predict(self.classifier, _to_images(side)) for side in (originals, pictures)]
+        except Exception as error:  # the pictures may have taken minutes, and are still worth writing
+            return [replace(result, label_error=summary(error)) for result in results]
+        return [
+            replace(result, before=before, after=after)
+            for result, before, after in zip(results, *labels, strict=True)
+        ]
 
 
 def _to_images(pictures: list[Picture]) -> Tensor:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from unperturb.folder_job import FolderJob
     from unperturb.pictures.plan import Task
 
+_LARGE_SIDE = 1000
+
 
 def purify(
     paths: Annotated[list[Path], Parameter(name="PATH", negative=())],
@@ -29,7 +31,7 @@ def purify(
     """Purify pictures, and write each as a PNG of the same size.
 
     A picture may have up to 200 megapixels. The exit status is 0 when every picture was purified, 1 when
-    some could not be, and 2 when the command could not start.
+    some could not be purified or labelled, and 2 when the command could not start.
 
     Args:
         paths: Pictures, and folders to search for them.
@@ -47,8 +49,12 @@ def purify(
         note(f"Passing over {plural(len(plan.strays), 'file')} with no picture suffix, such as {plan.strays[0]}")
     for failure in plan.failures:
         note(f"Failed: {failure.source}: {failure.reason}")
+    if plan.replaced:
+        note(f"Replacing {plural(plan.replaced, 'file')} in {out}")
+    if any(min(task.shape[1:]) > _LARGE_SIDE for task in plan.tasks):
+        note("Hint: large photos purify faster, and are better defended, if first shrunk to the classifier's size.")
 
-    done, started = 0, time.monotonic()
+    done, unlabelled, started = 0, 0, time.monotonic()
     if plan.tasks:
         purifier = options.load()
         from unperturb.folder_job import FolderJob
@@ -56,11 +62,11 @@ def purify(
 
         model = None if classifier is None else load_classifier(classifier, device=options.device)
         _check_writable(out)
-        done = _run(FolderJob(purifier, model, out, seed), plan.tasks, options.describe(purifier))
+        done, unlabelled = _run(FolderJob(purifier, model, out, seed), plan.tasks, options.describe(purifier))
     failed = len(plan.failures) + len(plan.tasks) - done
     ending = f"; {failed:,} failed." if failed else "."
     note(f"Purified {plural(done, 'picture')} in {time.monotonic() - started:.0f} s{ending}")
-    return 1 if failed else 0
+    return 1 if failed or unlabelled else 0
 
 
 def _check_writable(out: Path) -> None:
@@ -71,11 +77,11 @@ def _check_writable(out: Path) -> None:
         raise UnperturbError(f"cannot write to {out}: {summary(error)}") from error
 
 
-def _run(job: "FolderJob", tasks: "list[Task]", description: str) -> int:
-    """Prints each outcome, and returns how many pictures were written."""
+def _run(job: "FolderJob", tasks: "list[Task]", description: str) -> tuple[int, int]:
+    """Prints each outcome. Returns how many pictures were written, and how many of those got no label."""
     from unperturb.pictures.plan import Failure
 
-    calls, done = sum(map(job.cost, tasks)), 0
+    calls, done, unlabelled = sum(map(job.cost, tasks)), 0, 0
     note(f"Purifying {plural(len(tasks), 'picture')} with {description}: {plural(calls, 'network call')}.")
     with progress_bar() as progress:
         bar = progress.add_task(f"0/{len(tasks)}", total=calls)
@@ -85,7 +91,10 @@ def _run(job: "FolderJob", tasks: "list[Task]", description: str) -> int:
                 if isinstance(outcome, Failure):
                     note(f"Failed: {outcome.source}: {outcome.reason}")
                     continue
+                if outcome.label_error:
+                    note(f"No label for {outcome.source}: {outcome.label_error}")
+                    unlabelled += 1
                 labels = [] if outcome.before is None else [f"{outcome.before} -> {outcome.after}"]
                 result(outcome.source, outcome.target, *labels)
                 done += 1
-    return done
+    return done, unlabelled

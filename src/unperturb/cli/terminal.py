@@ -1,5 +1,6 @@
 """Results go to standard output; progress, notes and errors to standard error."""
 
+import os
 import sys
 
 from rich.console import Console
@@ -13,8 +14,10 @@ def _inert(text: str) -> str:
 
 def result(*columns: object) -> None:
     line = "\t".join(_inert(str(column)) for column in columns)
-    sys.stdout.write(line + "\n")
-    sys.stdout.flush()
+    try:
+        print(line, flush=True)
+    except BrokenPipeError:  # as after `| head`: the files are still wanted
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def note(text: str) -> None:

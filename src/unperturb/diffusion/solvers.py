@@ -11,9 +11,9 @@ from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 
+from unperturb.checked import checked
 from unperturb.diffusion.processes import VP
 from unperturb.diffusion.step import Step
 from unperturb.errors import UnperturbError
@@ -22,7 +22,7 @@ Solver = Callable[[Step], Tensor]
 Lam = Annotated[float, Field(ge=0, allow_inf_nan=False)] | Callable[[float], float]
 
 
-@dataclass(frozen=True)
+@checked
 class LamSolver(ABC):
     """A solver with a strength of randomness: a constant, or a function of sigma (which is EDM's time)."""
 
@@ -32,11 +32,14 @@ class LamSolver(ABC):
     def __call__(self, step: Step) -> Tensor:
         if step.sigma_next == 0:
             return step.estimate
+        return self._advance(step, self._lam_between(step.sigma, step.sigma_next))
+
+    def _lam_between(self, sigma: float, sigma_next: float) -> float:
         # Read at the midpoint, so that a varying λ leaves Heun at second order.
-        lam = float(self.lam((step.sigma + step.sigma_next) / 2)) if callable(self.lam) else self.lam
+        lam = float(self.lam((sigma + sigma_next) / 2)) if callable(self.lam) else self.lam
         if not 0 <= lam < math.inf:
             raise UnperturbError(f"lam must be finite and not negative, but its function returned {lam}")
-        return self._advance(step, lam)
+        return lam
 
     @abstractmethod
     def _advance(self, step: Step, lam: float) -> Tensor: ...
@@ -51,6 +54,10 @@ def _move(step: Step, pull: float, deviation: float) -> Tensor:
 
 class EulerMaruyama(LamSolver):
     """First order: x′ = x + (1 + λ²)·(σ′ − σ)·(x − D)/σ + λ·√(σ² − σ′²)·z."""
+
+    def is_stable(self, sigma: float, sigma_next: float) -> bool:
+        """A step that overshoots the estimate by more than its distance makes the noise grow."""
+        return sigma_next == 0 or (1 + self._lam_between(sigma, sigma_next) ** 2) * (1 - sigma_next / sigma) <= 2
 
     def _advance(self, step: Step, lam: float) -> Tensor:
         pull = (1 + lam**2) * (1 - step.sigma_next / step.sigma)

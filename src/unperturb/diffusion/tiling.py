@@ -60,6 +60,8 @@ class Tiled(nn.Module):
 
     def __init__(self, denoiser: nn.Module, size: int | tuple[int, int], channels: int = 3) -> None:
         super().__init__()
+        if not isinstance(denoiser, nn.Module):
+            raise UnperturbError(f"Tiled takes a torch.nn.Module, not {type(denoiser).__name__}")
         self.denoiser = denoiser
         self.size = (size, size) if isinstance(size, int) else size
         self.channels = channels

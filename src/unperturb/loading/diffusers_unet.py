@@ -91,6 +91,8 @@ def _denoiser(network: Frozen, scheduler: dict[str, Any], time_embedding: str) -
     name = scheduler.get("_class_name", "")
     if name.startswith("ScoreSdeVe") and time_embedding == "fourier":
         return ScoreDenoiser(network)
+    if time_embedding == "fourier" and not name.startswith("EDM"):
+        raise UnperturbError("it is told sigma, not a step, so it needs its ScoreSdeVe scheduler_config.json")
     prediction = scheduler.get("prediction_type", "epsilon")
     if prediction not in get_args(Prediction):
         raise UnperturbError(f"its scheduler's prediction_type, {prediction!r}, is not supported")

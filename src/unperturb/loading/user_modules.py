@@ -1,13 +1,14 @@
 """Models that the user's own code builds."""
 
+import copy
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from unperturb.errors import UnperturbError
 from unperturb.loading.specs import imported
-from unperturb.networks.precision import Frozen, choose_dtype
+from unperturb.networks.precision import choose_dtype
 
 
 def from_factory(spec: str, precision: str, device: torch.device) -> nn.Module:
@@ -22,10 +23,27 @@ def placed(module: Any, precision: str, device: torch.device | None) -> Any:
     """Moves or casts a user's module only when asked: which of its sums survive half precision is unknown."""
     if not isinstance(module, nn.Module):
         return module
-    if precision != "auto":
-        device = device or next((weight.device for weight in module.parameters()), torch.device("cpu"))
-        dtype = choose_dtype(precision, device)
-        if dtype.itemsize == 2:
-            return Frozen(module, dtype, device)
-        module.to(dtype)
-    return module.to(device)
+    if precision == "auto":
+        return module.to(device)
+    dtype = choose_dtype(precision, device or torch.device("cpu"))
+    weights = [weight for weight in module.state_dict().values() if weight.is_floating_point()]
+    if dtype.itemsize > 2 and any(weight.dtype != dtype for weight in weights):
+        module = copy.deepcopy(module).to(dtype)  # the caller may go on using theirs
+    return (module if dtype == torch.float32 else _InPrecision(module, dtype)).to(device)
+
+
+class _InPrecision(nn.Module):
+    """Half precision by autocast, which leaves the weights alone; float64 by casting the input."""
+
+    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.module, self.dtype = module, dtype
+        for name in ("channels", "labels"):
+            if hasattr(module, name):
+                setattr(self, name, getattr(module, name))
+
+    def forward(self, x: Tensor, *conditions: Any, **options: Any) -> Tensor:
+        if self.dtype == torch.float64:
+            return self.module(x.double(), *conditions, **options).to(x.dtype)
+        with torch.autocast(x.device.type, self.dtype):
+            return self.module(x, *conditions, **options).to(x.dtype)

@@ -87,7 +87,8 @@ class Prediction(NamedTuple):
 @torch.no_grad()
 def predict(classifier: nn.Module, images: Tensor) -> list[Prediction]:
     """Each image's likeliest class: its first name in the classifier's `labels`, or else its index."""
-    logits = classifier(images.to(device_of(classifier)))
+    # Ours shrinks a photo before moving it.
+    logits = classifier(images if isinstance(classifier, Classifier) else images.to(device_of(classifier)))
     if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(images):
         raise UnperturbError("the classifier must return a tensor of logits, one row an image")
     names = getattr(classifier, "labels", None) or range(logits.shape[1])

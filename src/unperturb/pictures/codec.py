@@ -3,14 +3,16 @@
 import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageOps, ImageSequence, PngImagePlugin, UnidentifiedImageError
+from PIL.ExifTags import Base as Tag
+from PIL.TiffImagePlugin import TiffImageFile
 
 from unperturb.errors import UnperturbError, summary
 from unperturb.files import atomic_write
@@ -47,9 +49,12 @@ def read_shape(path: Path) -> Shape:
         return Shape(1 if _is_grey(image) else 3, image.height, image.width)
 
 
-def read_picture(path: Path) -> Picture:
+def read_picture(path: Path | bytes) -> Picture:
+    """Decode a file, or a file's bytes."""
     with _opened(path) as image:
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+        with suppress(Exception):  # cameras write faulty EXIF, which viewers pass over
+            ImageOps.exif_transpose(image, in_place=True)
         profile = image.info.get("icc_profile")
         if image.mode == "F" or image.mode.startswith("I"):
             return Picture(_deep_grey(image)[..., None], icc_profile=profile)
@@ -69,9 +74,11 @@ def write_picture(picture: Picture, path: Path) -> None:
         image.putalpha(picture.alpha)
     text = PngImagePlugin.PngInfo()
     text.add_text("Software", SOFTWARE)
+    # Pillow refuses to open a PNG with a larger profile.
+    profile = picture.icc_profile if len(picture.icc_profile or b"") <= PngImagePlugin.MAX_TEXT_CHUNK else None
     try:
         with atomic_write(path) as file:
-            image.save(file, "PNG", pnginfo=text, icc_profile=picture.icc_profile)
+            image.save(file, "PNG", pnginfo=text, icc_profile=profile)
     except OSError as error:
         raise UnperturbError(f"cannot write {path}: {summary(error)}") from error
 
@@ -85,31 +92,57 @@ def is_our_output(path: Path) -> bool:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path | bytes) -> Iterator[Image.Image]:
     """The picture, not yet decoded. Whatever goes wrong inside the block becomes an `UnperturbError`."""
     too_large = f"it is over the limit of {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} on a side"
     # Pillow warns above this global and refuses above twice it.
     usual_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2
+    suffix = path.suffix if isinstance(path, Path) else ""
+    unsupported = f"{suffix} files cannot be read; convert it to PNG first"
     try:
-        if path.exists() and not path.is_file():
+        if isinstance(path, Path) and path.exists() and not path.is_file():
             raise UnperturbError("it is not a regular file")
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+        # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles one that is rotated.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            path.open("rb") if isinstance(path, Path) else io.BytesIO(path) as file,
+            Image.open(file, formats=_FORMATS) as image,
+        ):
             if max(image.size) > MAX_SIDE:
                 raise UnperturbError(too_large)
-            # An MPO is a phone's JPEG with previews or depth maps behind it.
-            if image.format != "MPO" and getattr(image, "is_animated", False):
+            if isinstance(image, TiffImageFile):
+                if suffix.lower() in UNSUPPORTED_SUFFIXES:  # a raw file, of which Pillow sees the preview
+                    raise UnperturbError(unsupported)
+                if image.tag_v2.get(Tag.PlanarConfiguration) == 2 and _bits(image) > 8 and not _is_grey(image):
+                    raise UnperturbError("16-bit TIFF in separate planes cannot be read; save it interleaved")
+            if _has_several_pictures(image):
                 raise UnperturbError("it has several frames or pages; save each as a picture of its own")
             yield image
     except Image.DecompressionBombError:
         raise UnperturbError(too_large) from None
     except UnidentifiedImageError:
-        if path.suffix.lower() in UNSUPPORTED_SUFFIXES:
-            raise UnperturbError(f"{path.suffix} files cannot be read; convert it to PNG first") from None
+        if suffix.lower() in UNSUPPORTED_SUFFIXES:
+            raise UnperturbError(unsupported) from None
         raise UnperturbError("it is damaged, or is not a picture in a format that can be read") from None
     except Exception as error:  # decoders raise every kind of error on a damaged file
         raise UnperturbError(summary(error)) from error
     finally:
         Image.MAX_IMAGE_PIXELS = usual_limit
+
+
+def _has_several_pictures(image: Image.Image) -> bool:
+    # An MPO is a phone's JPEG with previews or depth maps behind it.
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return False
+    if not isinstance(image, TiffImageFile):
+        return True
+    thumbnails = [image.tag_v2.get(Tag.NewSubfileType, 0) & 1 for _ in ImageSequence.Iterator(image)]
+    image.seek(0)
+    return thumbnails[0] or not all(thumbnails[1:])
+
+
+def _bits(image: TiffImageFile) -> int:
+    return max(image.tag_v2.get(Tag.BitsPerSample, (1,)))
 
 
 def _is_grey(image: Image.Image) -> bool:
@@ -125,11 +158,15 @@ def _deep_grey(image: Image.Image) -> NDArray[np.uint16]:
             f"its values span [{values.min():g}, {values.max():g}], so white is unknown; "
             "save it with 8 or 16 bits, or as floats in [0, 1]"
         )
-    return (np.rint(values * 65535) if image.mode == "F" else values).astype(np.uint16)
+    levels = (np.rint(values * 65535) if image.mode == "F" else values).astype(np.uint16)
+    # Pillow inverts such files only up to 8 bits.
+    white_is_zero = isinstance(image, TiffImageFile) and image.tag_v2.get(Tag.PhotometricInterpretation) == 0
+    return ~levels if white_is_zero else levels
 
 
 def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    if image.mode == "LAB" or not profile:
-        return image.convert("RGB")
-    transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), "CMYK", "RGB")
-    return transform.apply(image)
+    if image.mode == "CMYK" and profile:
+        with suppress(ImageCms.PyCMSError):  # a damaged profile, or one left over from an RGB original
+            srgb = ImageCms.createProfile("sRGB")
+            return ImageCms.buildTransform(io.BytesIO(profile), srgb, "CMYK", "RGB").apply(image)
+    return image.convert("RGB")

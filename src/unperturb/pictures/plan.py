@@ -31,6 +31,7 @@ class Plan:
     tasks: list[Task] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     strays: list[Path] = field(default_factory=list)
+    replaced: int = 0
 
 
 def make_plan(paths: Sequence[Path], out: Path, *, overwrite: bool = False) -> Plan:
@@ -53,6 +54,7 @@ def make_plan(paths: Sequence[Path], out: Path, *, overwrite: bool = False) -> P
         if os.path.exists(out / name) and _identity(out / name) in inputs:
             raise UnperturbError(f"{out / name} is an input and would be overwritten: choose another --out")
         check_replaceable(out / name, overwrite=overwrite)
+        plan.replaced += os.path.exists(out / name)
     return plan
 
 

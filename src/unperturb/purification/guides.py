@@ -6,9 +6,9 @@ from typing import Annotated
 
 import torch
 from pydantic import Field
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 
+from unperturb.checked import checked
 from unperturb.diffusion.step import Step
 from unperturb.purification.spectra import frequency_radius
 
@@ -20,7 +20,7 @@ _ON_EDGE = 1e-12  # a coefficient exactly on a disc's edge is inside it, whateve
 _NO_PHASE = 1e-5  # a smaller coefficient is rounding error; 8-bit quantisation alone gives 1e-3
 
 
-@dataclass(frozen=True)
+@checked
 class Recombination:
     """FreqPure: gives the estimate the input's low frequencies, where an attack has little energy.
 

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 import torch
 from pydantic import BeforeValidator, Field
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 
+from unperturb.checked import checked
 from unperturb.keys import Key
 from unperturb.purification.spectra import Rings
 
@@ -16,10 +16,11 @@ Reading = Annotated[Literal["A", "A'", "B", "C"], BeforeValidator(lambda name: s
 
 _PIXELS = (1, 2)
 _WEIGHT_FLOOR = 1e-8  # the paper's ε₀
+_EMPTY_RING = 1e-5  # a smaller mean modulus, orthonormal, is rounding error; 8-bit quantisation gives 1e-3
 _FLAT = 1e-6  # a channel that varies less than this has no spectrum to adapt to
 
 
-@dataclass(frozen=True)
+@checked
 class WhiteNoise:
     """Independent standard normal noise."""
 
@@ -27,7 +28,7 @@ class WhiteNoise:
         return key.normal(image)
 
 
-@dataclass(frozen=True)
+@checked
 class ManiNoise:
     """Magnitude-adaptive noise (MANI-Pure, §3.2), for each image and channel.
 
@@ -59,7 +60,7 @@ class ManiNoise:
 
     def _shape(self, white: Tensor, plane: Tensor, flat: Tensor, rings: Rings) -> Tensor:
         spectrum = torch.fft.rfft2((plane + 1).div_(2))
-        weights = self._weights(rings.mean(spectrum.abs()))
+        weights = self._weights(rings.mean(spectrum.abs()), pixels=plane[0].numel())
         if self.reading == "C":
             power = weights.double().square() @ (rings.sizes / rings.sizes.sum())
             spectrum = torch.fft.rfft2(white) * (weights / power.sqrt().to(weights)[:, None])[:, rings.index]
@@ -69,9 +70,11 @@ class ManiNoise:
         del spectrum
         return white * self._map(filtered, flat)
 
-    def _weights(self, magnitudes: Tensor) -> Tensor:
-        # The clamp keeps the power's derivative finite at zero when γ < 1.
-        return 1 / (magnitudes.clamp_min(1e-20) ** self.gamma + _WEIGHT_FLOOR)
+    def _weights(self, magnitudes: Tensor, pixels: int) -> Tensor:
+        # An empty ring would get the largest weight, and the map would be magnified rounding error.
+        empty = magnitudes < _EMPTY_RING * pixels**0.5
+        weights = 1 / (torch.where(empty, 1, magnitudes) ** self.gamma + _WEIGHT_FLOOR)
+        return torch.where(empty & ~empty.all(1, keepdim=True), 0, weights)
 
     def _map(self, filtered: Tensor, flat: Tensor) -> Tensor:
         raised = filtered.abs() if self.reading == "B" else filtered - filtered.amin(_PIXELS, keepdim=True)

@@ -40,6 +40,9 @@ class Round:
         falling = all(math.inf > high > low for high, low in itertools.pairwise(sigmas))
         if len(sigmas) < 2 or sigmas[-1] != 0 or not falling:
             raise UnperturbError(f"a round's sigmas must fall strictly and end at 0, not {list(sigmas)}")
+        for part in (self.noise, self.solver, *self.guides):
+            if isinstance(part, type):
+                raise UnperturbError(f"a round takes an instance, {part.__name__}(), not the class")
         object.__setattr__(self, "sigmas", sigmas)
         object.__setattr__(self, "guides", tuple(self.guides))
 

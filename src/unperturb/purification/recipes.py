@@ -1,6 +1,5 @@
 """Each method as a function from its settings to its rounds. docs/methods.md gives the sources."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Annotated, Literal
 
@@ -80,10 +79,4 @@ def _level(sigma: float | None, t: int | None, default: float) -> float:
         return default if t is None else ddpm_sigma(t)
     if t is not None:
         raise UnperturbError("give the noise level as sigma or as the DDPM step t, not both")
-    if sigma > 2:
-        warnings.warn(
-            f"sigma {sigma:g} erases an image whose pixels span [-1, 1]; usual values are 0.1 to 0.5. "
-            "For a DDPM step, give t instead.",
-            stacklevel=2,
-        )
     return sigma

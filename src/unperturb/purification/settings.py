@@ -6,11 +6,14 @@ part of every round, and any other name sets the field of that name in the parts
 
 import dataclasses
 import inspect
+import itertools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pydantic
 
+from unperturb.checked import setting_error
 from unperturb.diffusion.solvers import EulerMaruyama, Exponential, Heun, LamSolver, VPEulerMaruyama
 from unperturb.errors import UnperturbError
 from unperturb.purification.noises import ManiNoise, WhiteNoise
@@ -26,20 +29,36 @@ def build_rounds(recipe: Recipe, settings: Mapping[str, Any]) -> list[Round]:
     parameters = inspect.signature(recipe).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     own = {name: value for name, value in settings.items() if takes_all or name in parameters}
-    rest = {name: value for name, value in settings.items() if name not in own and value is not None}
+    rest = {name: value for name, value in settings.items() if name not in parameters and value is not None}
     try:
         rounds = [_swap_parts(round_, rest) for round_ in _call(recipe, own)]
-        known = {*parameters, *_PARTS, *(name for round_ in rounds for name in _part_fields(round_))}
+        known = {*parameters, *own, *_PARTS, *(name for round_ in rounds for name in _part_fields(round_))}
         if unknown := sorted(rest.keys() - known):
             hint = " MANI's settings need noise='mani'." if {*unknown} & {*_fields(ManiNoise())} else ""
             raise UnperturbError(
                 f"this method has no setting {unknown[0]!r}; it has {', '.join(sorted(known))}.{hint}"
             )
-        return [_set_fields(round_, rest) for round_ in rounds]
+        rounds = [_set_fields(round_, rest) for round_ in rounds]
     except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        given = "" if problem["type"].startswith("missing") else f" = {problem['input']!r}"
-        raise UnperturbError(f"setting {problem['loc'][0]}{given}: {problem['msg']}") from None
+        raise setting_error(error) from None
+    for round_ in rounds:
+        _warn_if_destructive(round_)
+    return rounds
+
+
+def _warn_if_destructive(round_: Round) -> None:
+    if round_.sigmas[0] > 2:
+        warnings.warn(
+            f"sigma {round_.sigmas[0]:.3g} erases an image whose pixels span [-1, 1]; usual values are 0.1 to 0.5. "
+            "For a DDPM step, give t instead.",
+            stacklevel=2,
+        )
+    solver, steps = round_.solver, itertools.pairwise(round_.sigmas)
+    if isinstance(solver, EulerMaruyama) and not all(solver.is_stable(*step) for step in steps):
+        warnings.warn(
+            "this solver is unstable at such a lam on so few steps: take more steps, or solver='exponential'",
+            stacklevel=2,
+        )
 
 
 def _call(recipe: Recipe, settings: Mapping[str, Any]) -> Sequence[Round]:
