@@ -1,0 +1,1 @@
+"""Image data sets, read as streams, and the matching of their labels to a classifier's classes."""

@@ -1,0 +1,176 @@
+"""From a data set's labels to a classifier's class indices."""
+
+import re
+import warnings
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from unperturb.data.listing import read_text
+from unperturb.data.source import NO_LABEL, Source, examples
+from unperturb.data.vocabulary import Vocabulary, imagenet_names, wordnet_id, wordnet_name
+from unperturb.errors import UnperturbError
+from unperturb.loading.specs import explained
+
+_PASS_CLASSES = "pass --classes FILE, with the data's class names in the classifier's order, one a line"
+
+
+def match_classes(
+    source: Source, names: Sequence[str] | None, count: int, mapping: Path | None = None
+) -> list[int]:
+    """The classifier's class index for every image.
+
+    Args:
+        names: What the classifier calls its classes, if it says.
+        count: Its number of logits.
+        mapping: A text file with a class name a line, which takes the place of `names`.
+    """
+    if source.labels is None:
+        raise UnperturbError(
+            "the data has no labels: sort the pictures into a folder for each class, pass a CSV of path and "
+            "label, or pick a labelled split, as in DATA#validation"
+        )
+    if NO_LABEL in source.labels:
+        first = source.ids[source.labels.index(NO_LABEL)]
+        raise UnperturbError(f"some images have no label, such as {first!r}: label or remove them")
+    if mapping is not None:
+        names = _read_names(mapping, count)
+    elif names is not None and _are_placeholders(names):
+        names = None
+    if names is not None and len(names) != count:
+        raise UnperturbError(f"the classifier names {len(names)} classes but scores {count}: {_PASS_CLASSES}")
+
+    classes = _Classes(names, count, is_users=mapping is not None)
+    used = list(dict.fromkeys(source.labels))
+    if any(isinstance(label, str) for label in used):
+        indices = classes.of_names([str(label) for label in used])
+    elif source.class_names:
+        indices = classes.of_named_numbers([int(label) for label in used], source.class_names)
+    else:
+        indices = classes.of_numbers([int(label) for label in used])
+    index_of = dict(zip(used, indices, strict=True))
+    return [index_of[label] for label in source.labels]
+
+
+def _read_names(path: Path, count: int) -> list[str]:
+    with explained(f"read the classes in {path}"):
+        names = [line.strip() for line in read_text(path).split("\n") if line.strip()]
+    if len(names) != count:
+        raise UnperturbError(f"{path} names {len(names)} classes, but the classifier has {count}: write one a line")
+    return names
+
+
+def _are_placeholders(names: Sequence[str]) -> bool:
+    return all(re.fullmatch(rf"(label_|class[_ ]?)?0*{index}", name.lower()) for index, name in enumerate(names))
+
+
+def _are_numerals(names: Collection[str]) -> bool:
+    return all(name.isdecimal() for name in names)
+
+
+def _assume(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+class _Classes:
+    """The classifier's classes. `is_users` says that the user wrote their names for this data."""
+
+    def __init__(self, names: Sequence[str] | None, count: int, *, is_users: bool) -> None:
+        self._names, self._count, self._is_users = names, count, is_users
+        self._imagenet = imagenet_names(count)
+        if self._imagenet and names and not Vocabulary(self._imagenet).has_order_of(names):
+            self._imagenet = None
+        self._vocabulary = Vocabulary(names or [], self._imagenet or [])
+
+    def of_numbers(self, numbers: list[int]) -> list[int]:
+        if self._names and _are_numerals(self._names) and not _are_placeholders(self._names):
+            if max(numbers) >= self._count:
+                return self._look_up([str(number) for number in numbers])
+            _assume(f"the labels are taken for class indices, not for the class names {examples(self._names)}")
+        return self._as_indices(numbers)
+
+    def of_names(self, labels: list[str]) -> list[int]:
+        if _are_numerals(labels) and not (self._names and _are_numerals(self._names)):
+            return self._as_indices([int(label) for label in labels])
+        if self._names is None:
+            if not (self._imagenet and all(map(self._vocabulary.find, labels))):
+                raise UnperturbError(
+                    f"the data has the classes {examples(labels)}, but the classifier does not name its own: "
+                    + _PASS_CLASSES
+                )
+            _assume("the classifier does not name its classes, so they are taken to be in ImageNet's order")
+        return self._look_up(labels)
+
+    def of_named_numbers(self, numbers: list[int], meanings: Sequence[str]) -> list[int]:
+        if _are_placeholders(meanings) and not _are_numerals(meanings):
+            return self.of_numbers(numbers)
+        if unnamed := [number for number in numbers if not 0 <= number < len(meanings)]:
+            raise UnperturbError(f"the data names {len(meanings)} classes, yet has the label {unnamed[0]}")
+        if self._names is None and len(meanings) == self._count:
+            if not _are_placeholders(meanings):
+                _assume(
+                    "the classifier does not name its classes, so they are taken to be in the data's order: "
+                    f"{examples(meanings)}. If they are not, pass --classes"
+                )
+            return numbers
+        if self._names and list(meanings) == list(self._names):
+            return numbers
+        # Its place in the list tells the bird "crane" from the machine.
+        if (imagenet := imagenet_names(len(meanings))) and Vocabulary(imagenet).has_order_of(meanings):
+            meanings = imagenet
+        elif len(meanings) == self._count and self._vocabulary.has_order_of(meanings):
+            if unknown := [name for name in meanings if not self._vocabulary.find(name)]:
+                _assume(f"the classes {examples(unknown)} are matched by place, as all the others are in place")
+            return numbers
+        return self.of_names([meanings[number] for number in numbers])
+
+    def _as_indices(self, numbers: list[int]) -> list[int]:
+        low, high = min(numbers), max(numbers)
+        if (low, high) == (1, self._count):
+            raise UnperturbError(
+                f"the data numbers its classes 1 to {high}, and the classifier 0 to {high - 1}: "
+                f"renumber them, or {_PASS_CLASSES}"
+            )
+        if low < 0 or high >= self._count:
+            raise UnperturbError(
+                f"the data has the class {low if low < 0 else high}, but the classifier's are 0 to "
+                f"{self._count - 1}: check that they belong together, or {_PASS_CLASSES}"
+            )
+        if low == 1 and 2 < high == len(set(numbers)):
+            _assume(f"the data has the classes 1 to {high} and no 0; they are taken to be counted from 0")
+        return numbers
+
+    def _look_up(self, labels: list[str]) -> list[int]:
+        found = {label: self._candidates(label, labels) for label in labels}
+        if unknown := [label for label in labels if not found[label]]:
+            raise UnperturbError(
+                f"the classifier has no class {examples(unknown)}. Its classes are {examples(self._names or [])}. "
+                f"Rename the data's classes, or {_PASS_CLASSES}"
+            )
+        for label, indices in found.items():
+            if len(indices) > 1:
+                raise UnperturbError(
+                    f"{label!r} could be class {' or '.join(map(str, sorted(indices)))} of the classifier: "
+                    f"label the data by index or WordNet id, or {_PASS_CLASSES}"
+                )
+        return [min(found[label]) for label in labels]
+
+    def _candidates(self, label: str, labels: Collection[str]) -> set[int]:
+        identifier = wordnet_id(label)
+        if identifier and (found := self._vocabulary.find(identifier)):
+            return found
+        if identifier and (words := wordnet_name(identifier)):
+            # A classifier of ImageNet that lacks the id has at best a namesake of it.
+            return set() if self._imagenet else self._by_wordnet_name(identifier, words)
+        found = self._vocabulary.find(label)
+        if len(found) > 1 and self._names:
+            # The exact spelling decides if it is meant to: the user wrote it, or the data has each rival too.
+            rivals = {index: self._names[index] for index in found}
+            if self._is_users or all(name in labels for name in rivals.values()):
+                return {index for index, name in rivals.items() if name == label} or found
+        return found
+
+    def _by_wordnet_name(self, identifier: str, words: str) -> set[int]:
+        found = self._vocabulary.find(words)
+        if len(found) == 1 and words in ("crane", "maillot", "cardigan"):
+            _assume(f"ImageNet has two classes called {words!r}; the classifier's is taken to be {identifier}")
+        return found

@@ -1,0 +1,44 @@
+"""Pictures in a folder for each class, or unlabelled in one folder."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from unperturb.data.source import PictureFiles, Source
+from unperturb.pictures.codec import SUFFIXES, UNSUPPORTED_SUFFIXES
+
+
+def is_picture_name(name: str) -> bool:
+    """Photos that cannot be decoded count, so that they are reported and not silently left out."""
+    suffix = os.path.splitext(name)[1].lower()
+    return suffix in SUFFIXES or suffix in UNSUPPORTED_SUFFIXES
+
+
+def children(folder: Path) -> list[Path]:
+    """In the same order on every system, and without hidden files."""
+    return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
+
+
+def files_below(folder: Path, route: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Links are followed, except those that lead back to a folder on the way here."""
+    route = (*route, folder.resolve())
+    for child in children(folder):
+        if not child.is_dir():
+            yield child
+        elif not any(step.is_relative_to(child.resolve()) for step in route):
+            yield from files_below(child, route)
+
+
+def holds_pictures(folder: Path) -> bool:
+    return folder.is_dir() and any(is_picture_name(file.name) for file in files_below(folder))
+
+
+def open_pictures(top: Path) -> Source:
+    found = [file.relative_to(top) for file in files_below(top) if is_picture_name(file.name)]
+    sorted_in = [path for path in found if len(path.parts) > 1]
+    if sorted_in and (loose := len(found) - len(sorted_in)):
+        warnings.warn(f"{loose} of the pictures in {top} are in no class folder, and are left out", stacklevel=2)
+    paths = sorted_in or found
+    labels = [path.parts[0] for path in sorted_in] or None
+    return PictureFiles([top / path for path in paths], [path.as_posix() for path in paths], labels)

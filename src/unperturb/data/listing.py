@@ -1,0 +1,192 @@
+"""A CSV file that lists pictures and their labels, as people and spreadsheets save it."""
+
+import csv
+import io
+import os
+import posixpath
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from unperturb.data.folders import is_picture_name
+from unperturb.data.source import NO_LABEL, PictureFiles, Source
+from unperturb.data.splits import words
+from unperturb.errors import UnperturbError
+
+# Headings, in order of preference, without case, spaces or underscores.
+_PATH_HEADINGS = ("path", "filepath", "imagepath", "imgpath", "file", "filename", "image", "img", "imagename")
+_LABEL_HEADINGS = ("label", "labels", "truelabel", "class", "classname", "classid", "category", "target", "y")
+_DELIMITERS = ",;\t| "
+_ROWS_TO_SNIFF = 50
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?(e[+-]?\d{1,2})?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+    def error(self, cause: str) -> UnperturbError:
+        return UnperturbError(f"line {self.line}: {cause}")
+
+
+class _Columns(NamedTuple):
+    path: int
+    label: int | None
+    id: int | None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UnperturbError(f"line {line} is not UTF-8 text: save the file with the encoding UTF-8") from None
+
+
+def open_listing(path: Path) -> Source:
+    text, folder = read_text(path), path.parent
+    delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(text, delimiter, folder))
+    header, rows = _find_table(list(_rows(text, delimiter)), folder)
+    columns = _find_columns(header, rows, folder)
+    width = len((header or rows[0]).cells)
+    paths = []
+    lines: dict[str, int] = {}
+    for row in rows:
+        if len(row.cells) > width:
+            raise row.error(f"it has {len(row.cells)} values, not {width}: quote values that hold {delimiter!r}")
+        written = row.cell(columns.path)
+        if not (picture := _locate(written, folder)):
+            raise row.error(f"there is no picture {written!r} (paths start from the folder {folder})")
+        paths.append(picture)
+        name = _normalised(written) if columns.id is None else row.cell(columns.id)
+        if not name:
+            raise row.error("its id is empty")
+        if lines.setdefault(name, row.line) != row.line:
+            raise row.error(f"{name!r} is already listed on line {lines[name]}")
+    return PictureFiles(paths, list(lines), None if columns.label is None else _labels(rows, columns.label))
+
+
+def _rows(text: str, delimiter: str, *, strict: bool = True) -> Iterator[_Row]:
+    """Blank rows, comments and empty cells at the end of a row are left out."""
+    lines = (line.rstrip(" \n") + "\n" for line in io.StringIO(text.rstrip("\x1a")))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = 1
+    try:
+        for raw in reader:
+            cells = [cell.strip().strip("\ufeff\u200b") for cell in raw]
+            while cells and not cells[-1]:
+                cells.pop()
+            is_comment = len(cells) == 1 and cells[0].startswith("#") and not is_picture_name(cells[0])
+            if cells and not is_comment:
+                yield _Row(line, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if strict:
+            raise UnperturbError(f"line {line}: its quotation marks do not pair up ({error})") from None
+
+
+def _fit(text: str, delimiter: str, folder: Path) -> tuple[int, int]:
+    """The right delimiter yields files that exist. `csv.Sniffer` is misled by titles and by commas in names."""
+    cells = [cell for row in islice(_rows(text, delimiter, strict=False), _ROWS_TO_SNIFF) for cell in row.cells]
+    return sum(_locate(cell, folder) is not None for cell in cells), sum(map(is_picture_name, cells))
+
+
+def _normalised(written: str) -> str:
+    return posixpath.normpath(unicodedata.normalize("NFC", written).replace("\\", "/"))
+
+
+def _locate(written: str, folder: Path) -> Path | None:
+    """macOS stores accents as separate characters, and spreadsheets do not."""
+    composed = _normalised(written)
+    spellings = (written, composed, unicodedata.normalize("NFD", composed))
+    return next((folder / name for name in spellings if os.path.isfile(folder / name)), None)
+
+
+def _picture_columns(row: _Row, folder: Path) -> list[int]:
+    return [column for column, cell in enumerate(row.cells) if is_picture_name(cell) or _locate(cell, folder)]
+
+
+def _headings(row: _Row) -> list[str]:
+    return ["".join(words(cell)) for cell in row.cells]
+
+
+def _find_table(rows: list[_Row], folder: Path) -> tuple[_Row | None, list[_Row]]:
+    """The header, if any, and the rows below it. Titles above it and repeats of it are left out."""
+    first = next((n for n, row in enumerate(rows) if any(map(is_picture_name, row.cells))), None)
+    if first is None:
+        first = next((n for n, row in enumerate(rows) if _picture_columns(row, folder)), None)
+    if first is None:
+        raise UnperturbError("no line of it names a picture: it needs rows such as cats/1.jpg,cat")
+    known = {*_PATH_HEADINGS, *_LABEL_HEADINGS}
+    above = max(range(first), key=lambda n: (len(known.intersection(_headings(rows[n]))), n), default=None)
+    if above is None:
+        return None, rows
+    header = rows[above]
+    if known.isdisjoint(_headings(header)) and len(header.cells) < len(rows[first].cells):
+        return None, rows[first:]
+    return header, [row for row in rows[above + 1 :] if row.cells != header.cells]
+
+
+def _find_columns(header: _Row | None, rows: list[_Row], folder: Path) -> _Columns:
+    path, label, id_ = (_column(header, names) for names in (_PATH_HEADINGS, _LABEL_HEADINGS, ["id"]))
+    first = next(row for row in rows if _picture_columns(row, folder))
+    if path not in (with_pictures := _picture_columns(first, folder)):
+        if len(with_pictures) > 1:
+            raise first.error("it names several pictures: head the column to read with 'path'")
+        path = with_pictures[0]
+    assert path is not None
+    if label is None:
+        label = _only_other_column(header, rows, taken={path, id_})
+    return _Columns(path, label, None if id_ == path else id_)
+
+
+def _column(header: _Row | None, names: Sequence[str]) -> int | None:
+    if header is None:
+        return None
+    headings = _headings(header)
+    name = next((name for name in names if name in headings), None)
+    if name is not None and headings.count(name) > 1:
+        raise header.error(f"several columns are headed {name!r}: rename all but one")
+    return None if name is None else headings.index(name)
+
+
+def _only_other_column(header: _Row | None, rows: list[_Row], taken: set[int | None]) -> int | None:
+    others = [
+        column
+        for column in range(len((header or rows[0]).cells))
+        if column not in taken
+        and any(row.cell(column) for row in rows)
+        and (header is None or header.cells[column])  # pandas writes its row numbers under an empty heading
+    ]
+    if len(others) > 1:
+        raise (header or rows[0]).error("it is unclear which column holds the labels: head that one with 'label'")
+    if others and header:
+        warnings.warn(f"the column {header.cells[others[0]]!r} is taken to hold the labels", stacklevel=2)
+    return others[0] if others else None
+
+
+def _labels(rows: list[_Row], column: int) -> Sequence[int | str] | None:
+    cells = [row.cell(column) for row in rows]
+    if all(cell in ("", str(NO_LABEL)) for cell in cells):
+        return None
+    if "" in cells:
+        raise rows[cells.index("")].error("it has no label")
+    if all(_NUMBER.fullmatch(cell) for cell in cells):
+        return [_index(row, column) for row in rows]
+    return cells
+
+
+def _index(row: _Row, column: int) -> int:
+    cell = row.cell(column)
+    value = float(cell.replace(",", "."))
+    if _THOUSANDS.fullmatch(cell) or not value.is_integer():
+        raise row.error(f"the label {cell} is not a plain whole number: write a class index, such as 3, or a name")
+    return int(value)

@@ -1,0 +1,52 @@
+"""Reads pickles of plain values and arrays of bytes. Nothing that a file names is ever imported or called."""
+
+import pickle
+from typing import IO, Any
+
+from unperturb.errors import UnperturbError
+
+
+class PickledArray:
+    """Stands in for NumPy's array, whose own unpickling trusts the file with raw memory."""
+
+    def __init__(self, *arguments: Any) -> None:
+        # Protocol 5 passes these as arguments; earlier ones as a state.
+        if len(arguments) == 4:
+            self.data, _, self.shape, order = arguments
+            self.is_fortran = order == "F"
+
+    def __setstate__(self, state: Any) -> None:
+        _, self.shape, _, self.is_fortran, self.data = state
+
+
+class _Ignored:
+    def __init__(self, *arguments: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None: ...
+
+
+def _as_bytes(text: str, encoding: str) -> bytes:
+    """How Python 3 writes bytes in protocol 2."""
+    return text.encode("latin-1")
+
+
+_STAND_INS = {
+    ("numpy.core.multiarray", "_reconstruct"): PickledArray,
+    ("numpy.core.numeric", "_frombuffer"): PickledArray,
+    ("numpy", "ndarray"): _Ignored,
+    ("numpy", "dtype"): _Ignored,
+    ("_codecs", "encode"): _as_bytes,
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        stand_in = _STAND_INS.get((module.replace("numpy._core", "numpy.core"), name))
+        if stand_in is None:
+            raise UnperturbError(f"it asks for {module}.{name}, and code in a file is never run")
+        return stand_in
+
+
+def load_plain(stream: IO[bytes]) -> Any:
+    """Python 2's strings come as bytes."""
+    return _Unpickler(stream, encoding="bytes").load()

@@ -1,0 +1,56 @@
+"""Which of a data set's splits to read."""
+
+import re
+import warnings
+from collections.abc import Collection
+
+from unperturb.data.source import examples
+from unperturb.errors import UnperturbError
+
+# In order of preference.
+_SPELLINGS = {
+    "test": ("test", "testing", "t10k"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "train": ("train", "training"),
+}
+SPLIT_WORDS = {word: role for role, words in _SPELLINGS.items() for word in words}
+
+
+def words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.lower())
+
+
+def role_of(name: str) -> str | None:
+    """Whether a name such as "x_val" or "plain_text/test" speaks of test, validation or training data."""
+    return next((SPLIT_WORDS[word] for word in reversed(words(name)) if word in SPLIT_WORDS), None)
+
+
+def choose_split(names: Collection[str], wanted: str | None) -> str:
+    """The one of `names` that the user asked for; by default the test, else the validation, split."""
+    if wanted is not None:
+        found = _called(wanted, names)
+        if not found:
+            raise UnperturbError(f"it has no split {wanted!r}, only {examples(sorted(names), 10)}")
+    else:
+        found = next(filter(None, (_called(role, names) for role in ("test", "validation"))), list(names))
+    if len(found) > 1:
+        first = min(found)
+        raise UnperturbError(f"it holds {examples(sorted(found), 10)}: add one to its name, as in #{first}")
+    if wanted is None and role_of(found[0]) == "train":
+        warnings.warn("the data has no test or validation split, so its training split is used", stacklevel=2)
+    return found[0]
+
+
+def refuse_split(wanted: str | None) -> None:
+    if wanted is not None:
+        raise UnperturbError(f"it is not divided into splits: leave out #{wanted}")
+
+
+def _called(wanted: str, names: Collection[str]) -> list[str]:
+    """The closest matches: for "test", a/test comes before a/test_blurred."""
+    if wanted in names:
+        return [wanted]
+    meaning = SPLIT_WORDS.get(wanted.lower(), wanted)
+    last_parts = {name: name.rpartition("/")[2] for name in names}
+    whole = [name for name, last in last_parts.items() if SPLIT_WORDS.get(last.lower(), last) == meaning]
+    return whole or [name for name in names if role_of(name) == meaning]
