@@ -16,7 +16,7 @@ from torch import Tensor
 from unperturb.data.image_array import Array, ImageArray
 from unperturb.data.labels import LABEL_NAMES, plain_labels, plain_text
 from unperturb.data.source import Source, examples
-from unperturb.data.splits import SPLIT_WORDS, choose_split, role_of, words
+from unperturb.data.splits import SPLIT_WORDS, choose_split, role_of, several, words
 from unperturb.data.stored_array import StoredArray, stored_npy
 from unperturb.errors import UnperturbError
 
@@ -74,7 +74,7 @@ def _from_arrays(path: Path, arrays: Mapping[str, Array], split: str | None) -> 
         raise UnperturbError(
             f"it needs an array of shape (N, C, H, W), (N, H, W, C) or (N, H, W), and has {shapes}"
         )
-    chosen = "images" if split is None and "images" in stacks else choose_split(stacks, split)
+    chosen = _choose_images(stacks, split)
     labels = _companion(arrays, chosen, LABEL_NAMES)
     if labels is None and chosen == "arr_0" and "arr_1" not in stacks:
         labels = arrays.get("arr_1")
@@ -90,6 +90,15 @@ def _from_arrays(path: Path, arrays: Mapping[str, Array], split: str | None) -> 
     return source
 
 
+def _choose_images(stacks: Sequence[str], split: str | None) -> str:
+    if split is None and "images" in stacks:
+        return "images"
+    # Beside x_adv, x_test is not the obvious choice that it is beside x_train.
+    if split is None and len(stacks) > 1 and not all(map(role_of, stacks)):
+        raise several(stacks)
+    return choose_split(stacks, split)
+
+
 def _companion(arrays: Mapping[str, Array], images: str, names: Sequence[str]) -> Array | None:
     """The array with one of these names that belongs to the images: y_test to x_test, and never y_train."""
     found = {
@@ -98,6 +107,6 @@ def _companion(arrays: Mapping[str, Array], images: str, names: Sequence[str]) -
     }
     image_roles = {role_of(key) for key, array in arrays.items() if len(array.shape) >= 3}
     roles = [role_of(images), None] if len(image_roles) == 1 else [role_of(images)]
-    if image_roles == {None}:
-        roles.append("test")  # as in x_adv and y_test
+    if role_of(images) is None and "adv" in words(images):
+        roles.append("test")
     return next((found[role, name] for role in roles for name in names if (role, name) in found), None)

@@ -12,6 +12,8 @@ from unperturb.errors import UnperturbError
 from unperturb.loading.specs import explained
 
 _PASS_CLASSES = "pass --classes FILE, with the data's class names in the classifier's order, one a line"
+# Each is the whole name of one ImageNet class, and also names another.
+_NAMESAKES = ("crane", "maillot", "cardigan")
 
 
 def match_classes(
@@ -89,7 +91,8 @@ class _Classes:
         return self._as_indices(numbers)
 
     def of_names(self, labels: list[str]) -> list[int]:
-        if _are_numerals(labels) and not (self._names and _are_numerals(self._names)):
+        are_names = self._names and (_are_numerals(self._names) or all(map(self._vocabulary.find, labels)))
+        if _are_numerals(labels) and not are_names:
             return self._as_indices([int(label) for label in labels])
         if self._names is None:
             if not (self._imagenet and all(map(self._vocabulary.find, labels))):
@@ -105,12 +108,11 @@ class _Classes:
             return self.of_numbers(numbers)
         if unnamed := [number for number in numbers if not 0 <= number < len(meanings)]:
             raise UnperturbError(f"the data names {len(meanings)} classes, yet has the label {unnamed[0]}")
-        if self._names is None and len(meanings) == self._count:
-            if not _are_placeholders(meanings):
-                _assume(
-                    "the classifier does not name its classes, so they are taken to be in the data's order: "
-                    f"{examples(meanings)}. If they are not, pass --classes"
-                )
+        if self._names is None and len(meanings) == self._count and not _are_numerals(meanings):
+            _assume(
+                "the classifier does not name its classes, so they are taken to be in the data's order: "
+                f"{examples(meanings)}. If they are not, pass --classes"
+            )
             return numbers
         if self._names and list(meanings) == list(self._names):
             return numbers
@@ -118,8 +120,9 @@ class _Classes:
         if (imagenet := imagenet_names(len(meanings))) and Vocabulary(imagenet).has_order_of(meanings):
             meanings = imagenet
         elif len(meanings) == self._count and self._vocabulary.has_order_of(meanings):
-            if unknown := [name for name in meanings if not self._vocabulary.find(name)]:
-                _assume(f"the classes {examples(unknown)} are matched by place, as all the others are in place")
+            pairs = zip(meanings, self._names or (), strict=False)
+            if unknown := [pair for pair in pairs if not self._vocabulary.find(pair[0])]:
+                _assume(f"as the other classes are in order, these are taken to be the same: {examples(unknown)}")
             return numbers
         return self.of_names([meanings[number] for number in numbers])
 
@@ -141,7 +144,7 @@ class _Classes:
 
     def _look_up(self, labels: list[str]) -> list[int]:
         found = {label: self._candidates(label, labels) for label in labels}
-        if unknown := [label for label in labels if not found[label]]:
+        if unknown := sorted((label for label in labels if not found[label]), key=str.isdecimal):
             raise UnperturbError(
                 f"the classifier has no class {examples(unknown)}. Its classes are {examples(self._names or [])}. "
                 f"Rename the data's classes, or {_PASS_CLASSES}"
@@ -159,18 +162,12 @@ class _Classes:
         if identifier and (found := self._vocabulary.find(identifier)):
             return found
         if identifier and (words := wordnet_name(identifier)):
-            # A classifier of ImageNet that lacks the id has at best a namesake of it.
-            return set() if self._imagenet else self._by_wordnet_name(identifier, words)
+            # A match by words could be a namesake, and surely is in a version of ImageNet that lacks the id.
+            return set() if self._imagenet or words in _NAMESAKES else self._vocabulary.find(words)
         found = self._vocabulary.find(label)
         if len(found) > 1 and self._names:
             # The exact spelling decides if it is meant to: the user wrote it, or the data has each rival too.
             rivals = {index: self._names[index] for index in found}
             if self._is_users or all(name in labels for name in rivals.values()):
                 return {index for index, name in rivals.items() if name == label} or found
-        return found
-
-    def _by_wordnet_name(self, identifier: str, words: str) -> set[int]:
-        found = self._vocabulary.find(words)
-        if len(found) == 1 and words in ("crane", "maillot", "cardigan"):
-            _assume(f"ImageNet has two classes called {words!r}; the classifier's is taken to be {identifier}")
         return found

@@ -55,7 +55,7 @@ def _labels_beside(images: Path) -> Path | None:
         return re.sub(r"[-_.]|idx\d|gz$", "", name)
 
     before, found, after = spelling(images.name).rpartition("images")
-    siblings = sorted(images.parent.iterdir()) if found else []
+    siblings = sorted(filter(Path.is_file, images.parent.iterdir())) if found else []
     return next((file for file in siblings if spelling(file.name) == f"{before}labels{after}"), None)
 
 

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from statistics import mode
 from typing import NamedTuple
 
 from unperturb.data.folders import is_picture_name
@@ -19,10 +20,11 @@ from unperturb.errors import UnperturbError
 
 # Headings, in order of preference, without case, spaces or underscores.
 _PATH_HEADINGS = ("path", "filepath", "imagepath", "imgpath", "file", "filename", "image", "img", "imagename")
-_LABEL_HEADINGS = ("label", "labels", "truelabel", "class", "classname", "classid", "category", "target", "y")
+_LABEL_HEADINGS = ("label", "labels", "class", "classname", "classid", "category", "target", "y")
 _DELIMITERS = ",;\t| "
 _ROWS_TO_SNIFF = 50
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?(e[+-]?\d{1,2})?", re.IGNORECASE)
+_SPOILT_NUMBER = re.compile(r"nan|-?inf|n/?a|null|none|[-?]|#.*|.*\d.*", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -56,7 +58,7 @@ def open_listing(path: Path) -> Source:
     delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(text, delimiter, folder))
     header, rows = _find_table(list(_rows(text, delimiter)), folder)
     columns = _find_columns(header, rows, folder)
-    width = len((header or rows[0]).cells)
+    width = _width(header, rows)
     paths = []
     lines: dict[str, int] = {}
     for row in rows:
@@ -130,9 +132,13 @@ def _find_table(rows: list[_Row], folder: Path) -> tuple[_Row | None, list[_Row]
     if above is None:
         return None, rows
     header = rows[above]
-    if known.isdisjoint(_headings(header)) and len(header.cells) < len(rows[first].cells):
+    if set(_PATH_HEADINGS).isdisjoint(_headings(header)) and len(header.cells) < len(rows[first].cells):
         return None, rows[first:]
     return header, [row for row in rows[above + 1 :] if row.cells != header.cells]
+
+
+def _width(header: _Row | None, rows: list[_Row]) -> int:
+    return len(header.cells) if header else mode(len(row.cells) for row in rows)
 
 
 def _find_columns(header: _Row | None, rows: list[_Row], folder: Path) -> _Columns:
@@ -161,7 +167,7 @@ def _column(header: _Row | None, names: Sequence[str]) -> int | None:
 def _only_other_column(header: _Row | None, rows: list[_Row], taken: set[int | None]) -> int | None:
     others = [
         column
-        for column in range(len((header or rows[0]).cells))
+        for column in range(_width(header, rows))
         if column not in taken
         and any(row.cell(column) for row in rows)
         and (header is None or header.cells[column])  # pandas writes its row numbers under an empty heading
@@ -179,14 +185,17 @@ def _labels(rows: list[_Row], column: int) -> Sequence[int | str] | None:
         return None
     if "" in cells:
         raise rows[cells.index("")].error("it has no label")
-    if all(_NUMBER.fullmatch(cell) for cell in cells):
+    # Digits can be names too, as beside the letters of an alphabet, but not beside NaN or #N/A.
+    others = [cell for cell in cells if not _NUMBER.fullmatch(cell)]
+    if len(others) < len(cells) / 2 and all(map(_SPOILT_NUMBER.fullmatch, others)):
         return [_index(row, column) for row in rows]
     return cells
 
 
 def _index(row: _Row, column: int) -> int:
     cell = row.cell(column)
-    value = float(cell.replace(",", "."))
-    if _THOUSANDS.fullmatch(cell) or not value.is_integer():
-        raise row.error(f"the label {cell} is not a plain whole number: write a class index, such as 3, or a name")
-    return int(value)
+    if _NUMBER.fullmatch(cell) and not _THOUSANDS.fullmatch(cell):
+        value = float(cell.replace(",", "."))
+        if value.is_integer():
+            return int(value)
+    raise row.error(f"the label {cell!r} is not a plain whole number: write a class index, such as 3")

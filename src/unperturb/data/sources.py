@@ -18,6 +18,8 @@ LISTING_NAME = "images.csv"
 _NAMED_SET = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)")
 _LISTING_SUFFIXES = (".csv", ".tsv", ".txt")
 _DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".npz", ".npy", ".pt", ".pth", ".tar", ".gz", ".tgz")
+_MOST_STRAY_PICTURES = 3
+_TAR_MAGICS = (b"ustar\0", b"ustar  \0")
 _OLD_TORCH_MAGIC = b"\x80\x02\x8a\x0a"
 
 
@@ -50,7 +52,7 @@ def _open(name: str, split: str | None) -> Source:
 def _open_file(path: Path, split: str | None) -> Source:
     with idx.unzipped(path) as stream:
         start = stream.read(512)
-    if start[257:262] == b"ustar" or cifar.BATCH_NAME.fullmatch(path.name):
+    if start.startswith(_TAR_MAGICS, 257) or cifar.BATCH_NAME.fullmatch(path.name):
         return cifar.CifarBatches(path, split)
     if start.startswith(b"PK\x03\x04"):
         if path.suffix.lower() in (".xlsx", ".ods"):
@@ -83,20 +85,20 @@ def _open_folder(top: Path, split: str | None) -> Source:
     with_pictures = [entry.name for entry in entries if folders.holds_pictures(entry)]
     splits = [entry.name for entry in entries if entry.name.lower() in SPLIT_WORDS and entry.is_dir()]
     # Beside bus/ and car/, train/ is a class.
-    if len(splits) > 1 or (splits and set(with_pictures) <= set(splits)):
+    if set(splits) & set(with_pictures) and (len(splits) > 1 or with_pictures == splits):
         chosen = choose_split({*splits, *with_pictures}, split)
         return _open_contents(top / chosen, split=None)
     return _open_contents(top, split)
 
 
 def _open_contents(top: Path, split: str | None) -> Source:
-    """Class folders outrank stray data files, and data files outrank a stray picture."""
+    """Class folders outrank stray data files, and data files outrank a few stray pictures."""
     if (top / LISTING_NAME).is_file():
         return _open_file(top / LISTING_NAME, split)
     if sum(map(folders.holds_pictures, folders.children(top))) < 2:
         files = list(folders.files_below(top))
         pictures = sum(folders.is_picture_name(file.name) for file in files)
-        if (source := _open_published(top, files, split)) is not None:
+        if pictures <= _MOST_STRAY_PICTURES and (source := _open_published(top, files, split)) is not None:
             return source
         if not pictures:
             return _open_lone_file(top, files, split)
@@ -113,14 +115,17 @@ def _open_published(top: Path, files: list[Path], split: str | None) -> Source |
         return ParquetShards([top / shard for shard in shards])
     images = [file for file in files if idx.IMAGES_NAME.fullmatch(file.name)]
     batches = [file for file in files if cifar.BATCH_NAME.fullmatch(file.name)]
-    places = sorted({file.parent for file in images + batches})
-    if len(places) > 1:
-        raise UnperturbError(f"it holds several data sets: pass one of {examples(map(str, places))}")
-    if images:
+    places = {file.parent for file in images + batches}
+    if not places:
+        return None
+    if len(places) > 1 and top not in places:
+        raise UnperturbError(f"it holds several data sets: pass one of {examples(sorted(map(str, places)))}")
+    place = min(places)
+    if images := [file for file in images if file.parent == place]:
         chosen = idx.choose_images(images, split)
         with explained(f"read {chosen.name}"):
             return idx.open_idx(chosen)
-    return cifar.CifarBatches(places[0], split) if batches else None
+    return cifar.CifarBatches(place, split)
 
 
 def _open_lone_file(top: Path, files: list[Path], split: str | None) -> Source:

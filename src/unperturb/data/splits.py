@@ -34,11 +34,14 @@ def choose_split(names: Collection[str], wanted: str | None) -> str:
     else:
         found = next(filter(None, (_called(role, names) for role in ("test", "validation"))), list(names))
     if len(found) > 1:
-        first = min(found)
-        raise UnperturbError(f"it holds {examples(sorted(found), 10)}: add one to its name, as in #{first}")
+        raise several(found)
     if wanted is None and role_of(found[0]) == "train":
         warnings.warn("the data has no test or validation split, so its training split is used", stacklevel=2)
     return found[0]
+
+
+def several(names: Collection[str]) -> UnperturbError:
+    return UnperturbError(f"it holds {examples(sorted(names), 10)}: add one to its name, as in #{min(names)}")
 
 
 def refuse_split(wanted: str | None) -> None:
