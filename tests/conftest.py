@@ -20,3 +20,8 @@ def unet_folder(tmp_path_factory):
     tiny_unet().save_pretrained(folder)
     DDPMScheduler().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -12,11 +12,7 @@ from unperturb import Key, load_purifier
 from unperturb.cli.app import run
 
 CHEAP = ["--denoiser", "models:gaussian", "--method", "one-shot"]
-
-
-@pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("scratch_folder")
 
 
 def save(name, level=128, size=(12, 9), mode="RGB", **options):
@@ -210,7 +206,9 @@ def test_ctrl_c(monkeypatch, capsys):
     assert "Stopped" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("arguments", ["--help", "--version", "purify --help", "demo --help"])
+@pytest.mark.parametrize(
+    "arguments", ["--help", "--version", "purify --help", "demo --help", "evaluate --help", "tune -h"]
+)
 def test_help_does_not_import_torch(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "unperturb", *arguments.split()]
     finished = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -58,7 +58,7 @@ def test_hub_classifiers_name_the_photo(spec):
 
 
 def test_demo(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("unperturb.demo.PHOTOS", ("coffee",))
+    monkeypatch.setattr("unperturb.jobs.demo.PHOTOS", ("coffee",))
     assert (
         run(["demo", "--out", str(tmp_path), "--method", "one-shot", "--classifier", "timm/resnet18.a1_in1k"]) == 0
     )

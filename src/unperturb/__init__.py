@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from unperturb.errors import UnperturbError
+    from unperturb.jobs.api import attack, certify, evaluate
     from unperturb.keys import Key
     from unperturb.loading.classifiers import load_classifier
     from unperturb.loading.denoisers import load_denoiser
@@ -20,6 +21,9 @@ __all__ = [
     "Key",
     "Purifier",
     "UnperturbError",
+    "attack",
+    "certify",
+    "evaluate",
     "load_classifier",
     "load_denoiser",
     "load_purifier",
@@ -31,6 +35,9 @@ _HOMES = {
     "Key": "keys",
     "Purifier": "purification.purifier",
     "UnperturbError": "errors",
+    "attack": "jobs.api",
+    "certify": "jobs.api",
+    "evaluate": "jobs.api",
     "load_classifier": "loading.classifiers",
     "load_denoiser": "loading.denoisers",
     "load_purifier": "loading.purifiers",

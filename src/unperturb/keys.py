@@ -4,7 +4,8 @@ import hashlib
 import json
 import operator
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import SupportsIndex
 
@@ -56,6 +57,21 @@ class Key:
             generator = np.random.Generator(np.random.PCG64(int.from_bytes(digest)))
             generator.standard_normal(out=row, dtype=np.float32)
         return torch.from_numpy(noise).reshape(like.shape).to(like.device, like.dtype)
+
+
+@contextmanager
+def global_noise(key: Key, device: torch.device) -> Iterator[list[torch.Generator]]:
+    """For code that knows no keys: seeds torch's global generators from `key`, and restores them afterwards."""
+    cuda = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(cuda):
+        generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in cuda)]
+        for generator in generators:
+            generator.manual_seed(batch_seed(key))
+        yield generators
+
+
+def batch_seed(key: Key) -> int:
+    return int.from_bytes(hashlib.sha256(json.dumps([key.seed, key.ids, key.path]).encode()).digest()[:7])
 
 
 def _plain(labels: Iterable[SupportsIndex | str]) -> tuple[int | str, ...]:

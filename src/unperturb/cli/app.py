@@ -4,15 +4,19 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
 
 from cyclopts import App, CycloptsError
 
+from unperturb.cli.attack import attack
+from unperturb.cli.certify import certify
 from unperturb.cli.demo import demo
+from unperturb.cli.evaluate import evaluate
 from unperturb.cli.purify import purify
 from unperturb.cli.terminal import note
+from unperturb.cli.tune import tune
 from unperturb.errors import UnperturbError, summary
 
 app = App(
@@ -22,8 +26,9 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-app.command(demo)
-app.command(purify)
+_COMMANDS: list[Callable[..., Any]] = [demo, purify, evaluate, attack, tune, certify]
+for place, command in enumerate(_COMMANDS):
+    app.command(command, sort_key=place)
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -35,7 +35,7 @@ def demo(
     check_replaceable(out, overwrite=overwrite)
 
     purifier = options.load()
-    from unperturb.demo import ATTACK, CAVEAT, PHOTOS, attack_and_purify, draw
+    from unperturb.jobs.demo import ATTACK, CAVEAT, PHOTOS, attack_and_purify, draw
     from unperturb.loading.classifiers import load_classifier
 
     model = load_classifier(classifier, device=options.device)

@@ -1,6 +1,5 @@
 """The options that choose a purifier, shared by the commands."""
 
-import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,14 +11,12 @@ if TYPE_CHECKING:
     from unperturb.purification.purifier import Purifier
 
 Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
+Repeated = Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)]
 
 
 @Parameter(name="*", group="Purifier")
 @dataclass(frozen=True, kw_only=True)
-class PurifierOptions:
-    method: str | None = None
-    "purify++ (the default), mani-pure, freqpure, diffpure, ddpm, one-shot, or package.module:function."
-
+class MethodOptions:
     denoiser: str | None = None
     "A diffusers UNet's hub id or folder, or package.module:function. By default google/ddpm-cifar10-32."
 
@@ -29,16 +26,13 @@ class PurifierOptions:
     t: int | None = None
     "The noise to add, as a DDPM step from 1 to 1000. Step 100 is sigma 0.339."
 
-    steps: int | None = None
-    "The steps back to zero noise."
-
     lam: float | None = None
     "The randomness of each step: 0 for the ODE, 1 for the SDE."
 
     noise: str | None = None
     "white, or mani for MANI-Pure's adaptive noise in any method."
 
-    extra: Annotated[tuple[str, ...], Parameter(name="--set", negative=(), show_default=False)] = ()
+    set: Repeated = ()
     "Any other setting of the method, as NAME=VALUE, such as solver=euler. May be repeated."
 
     precision: str = "auto"
@@ -47,31 +41,49 @@ class PurifierOptions:
     device: str = "auto"
     "auto, cpu, cuda or cuda:N."
 
+    trust_code: Flag = False
+    "Let a settings file name a package.module:function to run."
+
+    def settings(self) -> dict[str, Any]:
+        from unperturb.loading.settings_files import parse_assignments
+
+        flags = {name: getattr(self, name, None) for name in ("sigma", "t", "steps", "lam", "noise")}
+        settings = parse_assignments(self.set)
+        for name in settings:
+            if name in ("method", "denoiser", "precision", "device", "trust_code"):
+                raise UnperturbError(f"give {name} as --{name.replace('_', '-')}, not through --set")
+            if flags.get(name) is not None:
+                raise UnperturbError(f"{name} is given twice")
+        return {name: value for name, value in flags.items() if value is not None} | settings
+
+
+@Parameter(name="*", group="Purifier")
+@dataclass(frozen=True, kw_only=True)
+class PurifierOptions(MethodOptions):
+    method: Annotated[str | None, Parameter(alias="--settings")] = None
+    """purify++ (the default), mani-pure, freqpure, diffpure, ddpm, one-shot, package.module:function, or a
+    .toml file from tune."""
+
+    steps: int | None = None
+    "The steps back to zero noise."
+
     def load(self) -> "Purifier":
-        settings = self._settings()
+        from unperturb.loading.settings_files import overridden, parse_choice
+
+        name, own = (None, {}) if self.method is None else parse_choice(self.method)
+        settings = overridden(self.settings(), own)
         from unperturb.loading.purifiers import load_purifier
 
-        return load_purifier(self.method, self.denoiser, precision=self.precision, device=self.device, **settings)
+        return load_purifier(
+            name,
+            self.denoiser,
+            precision=self.precision,
+            device=self.device,
+            trust_code=self.trust_code,
+            **settings,
+        )
 
     def describe(self, purifier: "Purifier") -> str:
         from unperturb.loading.purifiers import DEFAULT_METHOD
 
         return f"{self.method or DEFAULT_METHOD} at sigma {purifier.sigma:.3g}"
-
-    def _settings(self) -> dict[str, Any]:
-        flags = {name: getattr(self, name) for name in ("sigma", "t", "steps", "lam", "noise")}
-        settings = {name: value for name, value in flags.items() if value is not None}
-        for assignment in self.extra:
-            name, equals, text = (part.strip() for part in assignment.partition("="))
-            name = name.replace("-", "_")
-            if not (name and equals):
-                raise UnperturbError(f"--set takes NAME=VALUE, not {assignment!r}")
-            if name in ("method", "denoiser", "precision", "device"):
-                raise UnperturbError(f"give {name} as --{name}, not through --set")
-            if name in settings:
-                raise UnperturbError(f"{name} is given twice")
-            try:
-                settings[name] = json.loads(text)
-            except json.JSONDecodeError:
-                settings[name] = text
-        return settings

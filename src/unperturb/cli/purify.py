@@ -12,7 +12,7 @@ from unperturb.cli.terminal import note, plural, progress_bar, result
 from unperturb.errors import UnperturbError, summary
 
 if TYPE_CHECKING:
-    from unperturb.folder_job import FolderJob
+    from unperturb.jobs.purify import FolderJob
     from unperturb.pictures.plan import Task
 
 _LARGE_SIDE = 1000
@@ -57,7 +57,7 @@ def purify(
     done, unlabelled, started = 0, 0, time.monotonic()
     if plan.tasks:
         purifier = options.load()
-        from unperturb.folder_job import FolderJob
+        from unperturb.jobs.purify import FolderJob
         from unperturb.loading.classifiers import load_classifier
 
         model = None if classifier is None else load_classifier(classifier, device=options.device)

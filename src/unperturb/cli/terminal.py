@@ -2,9 +2,17 @@
 
 import os
 import sys
+from collections.abc import Collection, Sequence
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 
 
 def _inert(text: str) -> str:
@@ -20,6 +28,14 @@ def result(*columns: object) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], numbers: Collection[int]) -> None:
+    """Aligned columns, with those in `numbers` to the right. No cell is ever cut or wrapped, as rich's are."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, *rows):
+        cells = (cell.rjust(widths[n]) if n in numbers else cell.ljust(widths[n]) for n, cell in enumerate(row))
+        result("  ".join(cells).rstrip())
+
+
 def note(text: str) -> None:
     print(_inert(text), file=sys.stderr, flush=True)
 
@@ -28,13 +44,13 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def progress_bar() -> Progress:
+def progress_bar(*, time_left: bool = True) -> Progress:
     console = Console(stderr=True, soft_wrap=True)
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         TaskProgressColumn(),
-        TimeRemainingColumn(),
+        TimeRemainingColumn() if time_left else TimeElapsedColumn(),
         console=console,
         transient=True,
         disable=not console.is_terminal,

@@ -79,7 +79,7 @@ def _check_architecture(repository: Repository) -> None:
 def _fast(unet: UNet2DModel, dtype: torch.dtype, device: torch.device) -> Frozen:
     rewrite(unet)
     time_weights = [(weight, weight.data) for weight in unet.time_proj.parameters()]
-    network = Frozen(_UNet(unet), dtype, device)
+    network = Frozen(_UNet(unet), dtype, device, channels_last=device.type == "cpu")
     if dtype.itemsize == 2 and unet.config.time_embedding_type == "fourier":
         # These weights are frequencies of up to hundreds of radians, which half precision would scramble.
         for weight, exact in time_weights:

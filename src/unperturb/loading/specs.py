@@ -32,7 +32,7 @@ def explained(task: str) -> Iterator[None]:
         raise UnperturbError(f"cannot {task}: {summary(error)}") from error
 
 
-def is_function(spec: Spec) -> bool:
+def is_function(spec: object) -> bool:
     return isinstance(spec, str) and bool(_FUNCTION.fullmatch(spec)) and not os.path.exists(spec)
 
 

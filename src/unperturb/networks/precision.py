@@ -47,17 +47,21 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
 class Frozen(nn.Module):
     """Runs a trained network in `dtype`, taking and returning tensors in the caller's.
 
-    It stays in evaluation mode, and gives gradients for its input alone.
+    It stays in evaluation mode, and gives gradients for its input alone. Half precision always runs
+    channels-last; `channels_last` asks for that layout in any.
     """
 
-    def __init__(self, network: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, network: nn.Module, dtype: torch.dtype, device: torch.device, *, channels_last: bool = False
+    ) -> None:
         super().__init__()
         self.network = network.eval().requires_grad_(False)
         # Empty, but `.to()` keeps its dtype and device in step with the weights'.
         self.register_buffer("_like", torch.empty(0), persistent=False)
         self._like: Tensor
         self.to(device, dtype)
-        if dtype.itemsize == 2:
+        self._channels_last = channels_last or dtype.itemsize == 2
+        if self._channels_last:
             for weight in network.parameters():
                 if weight.ndim == 4:
                     weight.data = weight.data.contiguous(memory_format=torch.channels_last)
@@ -70,7 +74,7 @@ class Frozen(nn.Module):
         return super().train(False)
 
     def forward(self, x: Tensor, *conditions: Any) -> Tensor:
-        layout = torch.channels_last if self.dtype.itemsize == 2 else torch.contiguous_format
+        layout = torch.channels_last if self._channels_last else torch.contiguous_format
         entry = x.view_as(x)
         output = self.network(entry.to(self._like, memory_format=layout), *conditions).to(x)
         if self.dtype == torch.float16 and output.requires_grad:

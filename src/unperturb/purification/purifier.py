@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -95,7 +96,10 @@ class Purifier(nn.Module):
             round_key = key.fold(number)
             x = _recomputed(self._add_noise, x, round_, round_key.fold("noise"))
             for index in range(len(round_.sigmas) - 1):
-                x = _recomputed(self._step, x, image, round_, index, round_key.fold(index))
+                # The last step's activations are the first to be needed, so recomputing them saves nothing.
+                last = number == len(self.rounds) - 1 and round_.sigmas[index + 1] == 0
+                run = operator.call if last else _recomputed
+                x = run(self._step, x, image, round_, index, round_key.fold(index))
 
         if not all(bound.isfinite() for bound in x.detach().aminmax()):
             raise UnperturbError("purification gave NaN or infinity: check the denoiser and its precision")

@@ -23,9 +23,13 @@ from unperturb.purification.recipes import Recipe
 _NOISES = {"white": WhiteNoise, "mani": ManiNoise}
 _SOLVERS = {"euler": EulerMaruyama, "heun": Heun, "exponential": Exponential, "vp-euler": VPEulerMaruyama}
 _PARTS = ("noise", "solver", "guides")
+_NUMBERS = ("sigma", "t", "steps", "lam")
 
 
 def build_rounds(recipe: Recipe, settings: Mapping[str, Any]) -> list[Round]:
+    for name in _NUMBERS:
+        if isinstance(settings.get(name), bool):  # which pydantic would read as 0 or 1
+            raise UnperturbError(f"setting {name} must be a number, not {settings[name]}")
     parameters = inspect.signature(recipe).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     own = {name: value for name, value in settings.items() if takes_all or name in parameters}

@@ -11,7 +11,9 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unperturb.attacks.pgd import pgd
+from unperturb.attacks.pgd import PGD
+from unperturb.attacks.target import Target
+from unperturb.attacks.threat import Threat
 from unperturb.files import atomic_write
 from unperturb.keys import Key
 from unperturb.networks.classifier import Classifier, Prediction, predict
@@ -57,11 +59,12 @@ def _attack(classifier: nn.Module, clean: Tensor, key: Key) -> Tensor:
     ranking = classifier(clean)[0].argsort(descending=True)
     groups = ranking.tensor_split([max(1, len(ranking) // 100)])
 
-    def near_or_far(images: Tensor) -> Tensor:
+    def near_or_far(images: Tensor, _key: Key) -> Tensor:
         logits = classifier(images)
         return torch.stack([logits[:, group].logsumexp(1) for group in groups], dim=1)
 
-    return pgd(near_or_far, clean, ranking.new_zeros(1), eps=EPS_LEVELS / 255, steps=ATTACK_STEPS, key=key)
+    target, eps = Target(near_or_far, ranking.new_zeros(1), random=False, batch=1), EPS_LEVELS / 255
+    return PGD(ATTACK_STEPS, step_size=eps / 4)(target, clean, Threat("linf", eps), key)
 
 
 def _sample(photo: str, classifier: nn.Module) -> Tensor:

@@ -1,0 +1,180 @@
+"""APGD, Square and AutoAttack from pyautoattack, made fit for a random model.
+
+Its attacks decide on one draw, stop at the first wrong answer, and return unbroken images unperturbed. So APGD
+and Square are run below that layer, on our loss averaged over draws.
+"""
+
+import itertools
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pyautoattack import AutoAttack as Driver
+from pyautoattack.autopgd_base import APGDAttack
+from pyautoattack.square import SquareAttack
+from torch import Tensor
+
+from unperturb.attacks.losses import LossName
+from unperturb.attacks.target import Count, Passes, Reading, Target
+from unperturb.attacks.threat import Threat
+from unperturb.checked import checked
+from unperturb.errors import UnperturbError
+from unperturb.keys import Key, batch_seed, global_noise
+
+_NORMS = {"linf": "Linf", "l2": "L2"}
+_TARGETS = 9  # classes that the standard version's targeted attacks try
+_QUERIES_A_STEP = 50  # its Square has 5,000 queries where its other attacks have 100 steps
+_SMALLEST_L2_SQUARE = 5
+
+
+@checked
+class APGD:
+    """Auto-PGD (Croce and Hein 2020) on the mean loss."""
+
+    steps: Count = 50
+    eot: Count = 8
+    loss: LossName = "log-odds"
+
+    def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
+        steps, last = itertools.count(), images
+
+        def mean_loss(x: Tensor) -> Tensor:
+            """One column that has the mean loss as its value and the mean gradient as its gradient."""
+            nonlocal last
+            last = x.detach().clone()
+            reading, gradient = target.gradient(last, key.fold(next(steps)), self.loss, self.eot)
+            target.trace.append(reading)
+            return (reading.loss + ((x - x.detach()) * gradient).flatten(1).sum(1))[:, None]
+
+        apgd = APGDAttack(mean_loss, n_iter=self.steps, norm=_NORMS[threat.norm], eps=threat.eps, loss="dlr")
+        apgd.dlr_loss = lambda column, _labels: column[:, 0]
+        apgd.init_hyperparam(images)
+        start = threat.random_point(images, key.fold("start"))
+        with global_noise(key, images.device), warnings.catch_warnings(action="ignore"):
+            highest = apgd.attack_single_run(images, target.labels, x_init=start)[0].detach()
+        # The highest of many noisy losses may be an early point's luck.
+        return _more_harmful(target, highest, last, key.fold("choice"), self.eot)
+
+    def passes(self, random: bool) -> Passes:
+        draws = self.eot if random else 1
+        return Passes(2 * draws, (self.steps + 1) * draws)
+
+
+@checked
+class Square:
+    """Square (Andriushchenko et al. 2020): a random search on scores. A step is one query of `eot` draws."""
+
+    steps: Count = 5000
+    eot: Count = 1
+
+    def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
+        _check_square_fits(images, threat)
+        steps = itertools.count()
+        best = Reading(images.new_full((len(images),), -torch.inf), images.new_ones(len(images)))
+
+        def margin_and_loss(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+            """The search lowers the second value, and drops an image once the first is not positive."""
+            reading = target.read(x, key.fold(next(steps)), "margin", self.eot, rows)
+            shown = target.random | (reading.loss > best.loss[rows])
+            for kept, new in zip(best, reading, strict=True):
+                kept[rows[shown]] = new[shown].to(kept)
+            target.trace.append(Reading(best.loss.clone(), best.right.clone()))
+            going_on = torch.ones_like(reading.right) if target.random else 2 * reading.right - 1
+            return going_on, -reading.loss
+
+        square = SquareAttack(None, _NORMS[threat.norm], self.steps, threat.eps, resc_schedule=self.steps < 5000)
+        square.margin_and_loss = margin_and_loss
+        square.init_hyperparam(images)
+        with global_noise(key, images.device):
+            return square.attack_single_run(images, torch.arange(len(images), device=images.device))[1]
+
+    def passes(self, random: bool) -> Passes:
+        return Passes((self.steps + 1) * (self.eot if random else 1), 0)
+
+
+@checked
+class StandardAutoAttack:
+    """The stock standard version: APGD-CE, targeted APGD and FAB, and Square, each deciding on one draw."""
+
+    steps: Count = 100
+
+    def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
+        _check_square_fits(images, threat)
+        calls = itertools.count()
+
+        def model(x: Tensor) -> Tensor:
+            # It drops images as it goes, so their ids are unknown. The last term is for a model that detaches.
+            fresh = Key(key.seed, path=(*key.path, *(key.ids or ()), next(calls)))
+            return target.model(x, fresh) + 0 * x.flatten(1)[:, :1]
+
+        with torch.no_grad():
+            classes = model(images[:1]).shape[1]
+        driver = Driver(model, device=images.device, eps=threat.eps, norm=_NORMS[threat.norm], seed=batch_seed(key))
+        driver.logger = driver.apgd.logger = driver.apgd_targeted.logger = _Silent()
+        driver.apgd_targeted.n_target_classes = driver.fab.n_target_classes = min(_TARGETS, classes - 1)
+        if classes < 4:  # which the targeted DLR loss needs
+            driver.attacks_to_run.remove("apgd-t")
+        for name in ("apgd", "apgd_targeted"):
+            _set_steps(getattr(driver, name), self.steps)
+        driver.fab.n_iter, driver.square.n_queries = self.steps, _QUERIES_A_STEP * self.steps
+        tracer = sys.gettrace()  # one of its checks clears this, which would end a debugger or a coverage run
+        try:
+            with global_noise(key, images.device):
+                return driver.run_standard_evaluation(images, target.labels, batch_size=target.batch)[0]
+        finally:
+            sys.settrace(tracer)
+
+    def passes(self, random: bool) -> Passes:
+        return Passes((_QUERIES_A_STEP + _TARGETS) * self.steps + 100, (1 + 2 * _TARGETS) * (self.steps + 1))
+
+
+@checked
+class AutoAttack:
+    """The standard version on a model without noise. On a random one, the better of APGD-CE and APGD-DLR."""
+
+    steps: Count = 100
+    eot: Count = 20
+
+    def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
+        if not target.random:
+            return StandardAutoAttack(self.steps)(target, images, threat, key)
+        first = APGD(self.steps, self.eot, "ce")(target, images, threat, key.fold("ce"))
+        with torch.no_grad():
+            if target.model(images[:1], Key(key.seed, path=key.path)).shape[1] < 3:
+                return first
+        trace = list(target.trace)
+        second = APGD(self.steps, self.eot, "dlr")(target, images, threat, key.fold("dlr"))
+        target.trace = trace  # the two losses do not belong on one curve
+        return _more_harmful(target, first, second, key.fold("choice"), self.eot)
+
+    def passes(self, random: bool) -> Passes:
+        if not random:
+            return StandardAutoAttack(self.steps).passes(random)
+        return Passes(6 * self.eot + 1, 2 * (self.steps + 1) * self.eot)
+
+
+def _more_harmful(target: Target, first: Tensor, second: Tensor, key: Key, eot: int) -> Tensor:
+    """For each image, the better of two points on the same fresh draws."""
+    a, b = (target.read(x, key, "log-odds", eot) for x in (first, second))
+    return torch.where(b.beats(a)[:, None, None, None], second, first)
+
+
+def _set_steps(apgd: Any, steps: int) -> None:
+    """Its schedule of checkpoints is fixed on construction, so take that of an instance with these steps."""
+    fresh = APGDAttack(None, n_iter=steps, eps=apgd.eps)
+    for name in ("n_iter", "n_iter_2", "n_iter_min", "size_decr"):
+        setattr(apgd, name, getattr(fresh, name))
+
+
+def _check_square_fits(images: Tensor, threat: Threat) -> None:
+    if threat.norm == "l2" and min(images.shape[2:]) < _SMALLEST_L2_SQUARE:
+        raise UnperturbError(f"Square in l2 needs images of {_SMALLEST_L2_SQUARE} pixels a side or more")
+
+
+class _Silent:
+    """Stands in for its logger: the report makes the same checks, over all batches."""
+
+    def __getattr__(self, _level: str) -> Callable[[str], None]:
+        return lambda _message: None

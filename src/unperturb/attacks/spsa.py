@@ -1,0 +1,55 @@
+"""SPSA (Uesato et al. 2018): Adam on a gradient estimated from the model's scores alone."""
+
+import torch
+from torch import Tensor
+
+from unperturb.attacks.losses import margin
+from unperturb.attacks.target import Count, Passes, Positive, Reading, Target, batched_draws
+from unperturb.attacks.threat import Threat
+from unperturb.checked import checked
+from unperturb.keys import Key
+
+
+@checked
+class SPSA:
+    """The defaults are those of Purify++'s Table 9.
+
+    Args:
+        steps: Steps of Adam.
+        samples: Random directions in each. One costs two queries, each on a fresh draw.
+        delta: How far each pixel is moved for a query.
+        step_size: Adam's learning rate.
+    """
+
+    steps: Count = 100
+    samples: Count = 128
+    delta: Positive = 0.01
+    step_size: Positive = 0.01
+
+    @torch.no_grad()
+    def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
+        x = images.clone()
+        adam = torch.optim.Adam([x], lr=self.step_size, maximize=True)
+        for step in range(self.steps):
+            x.grad = self._estimate(target, x, key.fold(step))
+            adam.step()
+            x.copy_(threat.project(x, images))
+        return x.detach()
+
+    def _estimate(self, target: Target, x: Tensor, key: Key) -> Tensor:
+        gradient, loss, right = torch.zeros_like(x), x.new_zeros(len(x)), x.new_zeros(len(x))
+        for part, part_key in batched_draws(key, len(x), self.samples, target.batch):
+            rows = part.to(x.device)
+            direction = part_key.fold("direction").normal(x[rows]).sign()
+            for side in (1, -1):
+                logits = target.model((x[rows] + side * self.delta * direction).clamp(0, 1), part_key.fold(side))
+                value = margin(logits, target.labels[rows]).to(x)
+                gradient.index_add_(0, rows, side * value[:, None, None, None] * direction)
+                loss.index_add_(0, rows, value)
+                right.index_add_(0, rows, (value < 0).to(x))
+        queries = 2 * self.samples
+        target.trace.append(Reading(loss / queries, right / queries))
+        return gradient / (queries * self.delta)
+
+    def passes(self, random: bool) -> Passes:
+        return Passes(2 * self.steps * self.samples, 0)

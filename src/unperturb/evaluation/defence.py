@@ -1,0 +1,137 @@
+"""Any defence, as the models that attacks and the judge call."""
+
+import inspect
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from unperturb.attacks.catalogue import Attack, View
+from unperturb.diffusion.solvers import Exponential, LamSolver
+from unperturb.diffusion.tiling import Tiled
+from unperturb.errors import UnperturbError
+from unperturb.keys import Key, global_noise
+from unperturb.networks.classifier import Classifier
+from unperturb.purification.defended import Defended
+from unperturb.purification.purifier import Purifier, Round
+from unperturb.tensors import at_least_float32
+
+
+@dataclass(frozen=True)
+class Defence:
+    """A classifier behind an optional purifier, which is any module from images to images.
+
+    Attributes:
+        purifier: None for a bare classifier, or for a defence that cannot be taken apart.
+        classifier: Images to logits.
+        random: Whether it was seen to use noise.
+        straight_through: Whether the purifier's gradient is taken to be the identity (BPDA).
+    """
+
+    purifier: nn.Module | None
+    classifier: nn.Module
+    random: bool = True
+    straight_through: bool = False
+
+    def __call__(self, images: Tensor, key: Key) -> Tensor:
+        return self.classify(self.purify(images, key), key)
+
+    def purify(self, images: Tensor, key: Key) -> Tensor:
+        if self.purifier is None:
+            return images
+        if not self.straight_through:
+            return _call(self.purifier, images, key)
+        with torch.no_grad():
+            purified = _call(self.purifier, images.detach(), key)
+        if purified.shape != images.shape:
+            raise UnperturbError("BPDA needs a defence that keeps the image's shape")
+        return purified + (images - images.detach())
+
+    def classify(self, images: Tensor, key: Key) -> Tensor:
+        logits = _call(self.classifier, images, key.fold("classifier"))
+        if logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
+            raise UnperturbError(f"expected a row of logits an image, and got the shape {tuple(logits.shape)}")
+        if not logits.isfinite().all():
+            raise UnperturbError("the logits hold NaN or infinity")
+        return at_least_float32(logits)
+
+    def seen_by(self, attack: Attack) -> "Defence":
+        if attack.view == "bpda":
+            return replace(self, straight_through=True)
+        return self.shortened(attack.surrogate_steps) if attack.view == "surrogate" else self
+
+    def view_of(self, attack: Attack) -> View:
+        """What the attack really sees: with nothing to skip or shorten, the whole defence."""
+        if attack.view == "bpda" and self.purifier is None:
+            return "exact"
+        return "exact" if attack.view == "surrogate" and self.seen_by(attack) is self else attack.view
+
+    def shortened(self, steps: int) -> "Defence":
+        """The same noise and guides, with at most `steps` calls a round (Lee and Kim 2023)."""
+        if not isinstance(self.purifier, Purifier):
+            return self
+        short = Purifier(self.purifier.denoiser, [_shortened(round_, steps) for round_ in self.purifier.rounds])
+        return replace(self, purifier=short) if short.calls < self.purifier.calls else self
+
+    def calls(self, shape: tuple[int, ...]) -> int:
+        """Network calls for one image: the denoiser's, a tile at a time, or else one for the whole model."""
+        if not isinstance(self.purifier, Purifier):
+            return 1
+        denoiser = self.purifier.denoiser
+        return self.purifier.calls * (denoiser.tile_count(*shape) if isinstance(denoiser, Tiled) else 1)
+
+    def draws(self, wanted: int) -> int:
+        """Only our own classifiers are known to have no noise; a probe can miss noise that is rare."""
+        return 1 if self.purifier is None and isinstance(self.classifier, Classifier) else wanted
+
+
+@torch.no_grad()
+def make_defence(module: nn.Module | None, classifier: nn.Module | None, images: Tensor) -> Defence:
+    """Tries `module` on `images`. If it returns images it goes before `classifier`; if logits, it stands alone."""
+    if isinstance(module, Defended):
+        return make_defence(module.purifier, module.classifier, images)
+    for part in (module, classifier):
+        if part is not None and any(isinstance(layer, _BatchNorm) and layer.training for layer in part.modules()):
+            raise UnperturbError("its batch normalisation is in training mode: call .eval() on it first")
+    if module is not None and not isinstance(module, Purifier) and _call(module, images, Key(0)).ndim == 2:
+        module, classifier = None, module
+    if classifier is None:
+        raise UnperturbError("the model must return logits: wrap a purifier in Defended(purifier, classifier)")
+    defence = Defence(module, classifier)
+    if isinstance(module, Purifier):
+        return defence
+    differ = not torch.equal(defence(images, Key(0)), defence(images, Key(1)))
+    parts = [(classifier, defence.purify(images, Key(0))), *([] if module is None else [(module, images)])]
+    return replace(defence, random=differ or any(_draws_noise(*part) for part in parts))
+
+
+def _draws_noise(module: nn.Module, images: Tensor) -> bool:
+    """Noise that seldom changes the output still shows as a key taken, or as the generator's state moving."""
+    if _takes_key(module):
+        return True
+    with global_noise(Key(0), images.device) as generators:
+        before = [generator.get_state() for generator in generators]
+        module(images)
+        return not all(map(torch.equal, before, (generator.get_state() for generator in generators)))
+
+
+def _takes_key(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule) and "key" in inspect.signature(module.forward).parameters
+
+
+def _call(module: nn.Module, images: Tensor, key: Key) -> Tensor:
+    with global_noise(key, images.device):
+        output = module(images, key=key) if _takes_key(module) else module(images)
+    if not isinstance(output, Tensor):
+        raise UnperturbError(f"{type(module).__name__} must return a tensor, not {type(output).__name__}")
+    return output.to(images.device)
+
+
+def _shortened(round_: Round, steps: int) -> Round:
+    """Levels spread evenly in sigma, since a list's own often crowd near zero, where little happens."""
+    count = min(steps, len(round_.sigmas) - 1)
+    sigmas = [round_.sigmas[0] * (1 - index / count) for index in range(count + 1)]
+    # The one built-in solver that is stable at any stride.
+    solver = Exponential(round_.solver.lam) if isinstance(round_.solver, LamSolver) else round_.solver
+    return replace(round_, sigmas=sigmas, solver=solver)

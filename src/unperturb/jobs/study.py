@@ -1,0 +1,172 @@
+"""What evaluating and certifying share: models and a sample that are checked, and tasks run into a folder."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from unperturb.data.source import Source
+from unperturb.data.sources import open_data
+from unperturb.errors import UnperturbError
+from unperturb.evaluation.checks import Finding, check_clean_accuracy
+from unperturb.evaluation.defence import Defence
+from unperturb.evaluation.plan import BARE
+from unperturb.jobs.lineup import Lineup, describe_methods, fingerprint
+from unperturb.jobs.sample import Resize, Sample, draw_sample, usual_batch
+from unperturb.jobs.saved_attacks import SavedAttack
+from unperturb.loading.specs import Spec, is_function
+from unperturb.runs.folder import RunFolder
+from unperturb.runs.workers import Task, Workers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """Which images to take, and how. Without a `count` there are `usual_count`, or all if the data has fewer."""
+
+    data: Spec | Source
+    count: int | None = None
+    usual_count: int
+    seed: int = 0
+    size: str = "auto"
+    classes: Path | None = None
+    batch: int | None = None
+    adversarial: Sequence[Spec] = ()
+    for_tuning: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in (("count", self.count), ("batch size", self.batch)):
+            if value is not None and value < 1:
+                raise UnperturbError(f"{name} must be at least 1, not {value}")
+
+
+class Loaded(NamedTuple):
+    """What a task needs of the process that runs it."""
+
+    defences: Mapping[str, Defence]
+    device: torch.device
+
+
+class Study:
+    """`findings` are the warnings that are known before any attack has run."""
+
+    def __init__(self, lineup: Lineup, selection: Selection) -> None:
+        self.lineup, self.selection = lineup, selection
+        self.findings: list[Finding] = []
+        with self.noting():
+            source = selection.data if isinstance(selection.data, Source) else open_data(selection.data)
+            self.saved = [SavedAttack(spec, source) for spec in selection.adversarial]
+            indices = self._draw(source)
+            models = lineup.load()
+            resize = Resize(selection.size, models.classifier)
+            self.probe = resize(next(source.read(indices[:1])))[None]
+            self.loaded = Loaded(models.defences(self.probe), models.device)
+            self.batch = selection.batch or usual_batch(self.probe.shape[1:], models.device)
+            bare = self.loaded.defences[BARE]
+            self.sample = Sample(source, indices, resize, bare, models.device, self.batch, selection.classes)
+        self.findings += check_clean_accuracy(BARE, self.sample.bare_accuracy, self.sample.classes)
+        self.methods = describe_methods(lineup, models)
+        self._classifier_weights = fingerprint(models.classifier)
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """Keeps our own warnings for the report."""
+        with warnings.catch_warnings(record=True, action="ignore") as caught:
+            warnings.filterwarnings("default", category=UserWarning, module=r"unperturb\.")
+            yield
+        self.findings += [Finding("input", str(warning.message)) for warning in caught or ()]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that results depend on here. Files count by their content, so they may move."""
+        return {
+            "seed": self.selection.seed,
+            "count": len(self.sample.ids),
+            "size": self.selection.size,
+            "batch size": self.batch,
+            "precision": self.lineup.precision,
+            "classifier": self._classifier_weights,
+            "images": self.sample.fingerprint,
+            "methods": {
+                name: {field: value for field, value in entry.items() if field != "denoiser" or is_function(value)}
+                for name, entry in self.methods.items()
+            },
+            **({"factory": self.lineup.classifier} if is_function(self.lineup.classifier) else {}),
+        }
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """The part of a report that says what was run."""
+        return {
+            "data": {
+                "name": _name(self.selection.data),
+                "count": len(self.sample.ids),
+                "available": len(self.sample.source),
+                "shapes": [list(shape) for shape in sorted(set(self.sample.shapes))],
+                "fingerprint": self.sample.fingerprint,
+            },
+            "classifier": {
+                "name": _name(self.lineup.classifier),
+                "classes": self.sample.classes,
+                "weights": self._classifier_weights,
+            },
+            "methods": self.methods,
+            "seed": self.selection.seed,
+            "batch_size": self.batch,
+            "precision": self.lineup.precision,
+            "versions": {name: version(name) for name in ("unperturb", "torch", "pyautoattack", "diffusers")},
+        }
+
+    def execute(
+        self, tasks: Iterator[Task[Loaded]], folder: RunFolder, workers: Workers, on_saved: Callable[[str], None]
+    ) -> None:
+        parts = (self.lineup.classifier, *(method.source for method in self.lineup.methods.values()))
+        if workers.are_used and any(isinstance(part, nn.Module) for part in parts):
+            raise UnperturbError(
+                "workers load their own models: name each as a spec, such as package.module:function"
+            )
+        load = partial(_load_on_worker, self.lineup, self.probe, self._classifier_weights)
+        for name, arrays in workers.run(tasks, self.loaded, load):
+            folder.save(name, arrays)
+            on_saved(name)
+
+    def _draw(self, source: Source) -> list[int]:
+        selection = self.selection
+        among = set.intersection(*(set(saved.partner) for saved in self.saved)) if self.saved else None
+        available = len(source if among is None else among)
+        if not available:
+            raise UnperturbError("the adversarial sets have no image in common")
+        if selection.count and selection.count > available:
+            warnings.warn(f"{selection.count} images were asked for, and there are {available}", stacklevel=1)
+        # Tuning leaves half for the evaluation.
+        usual = (
+            min(selection.usual_count, max(1, available // 2)) if selection.for_tuning else selection.usual_count
+        )
+        tuned_on = frozenset[str]().union(*(method.tuned_on for method in self.lineup.methods.values()))
+        return draw_sample(
+            source,
+            selection.count or usual,
+            selection.seed,
+            among=among,
+            excluding=() if selection.for_tuning else tuned_on,
+            from_end=selection.for_tuning,
+        )
+
+
+def _load_on_worker(lineup: Lineup, probe: Tensor, classifier_weights: str, worker: int | None) -> Loaded:
+    models = lineup.load(worker)
+    if fingerprint(models.classifier) != classifier_weights:
+        raise UnperturbError(
+            "a worker loaded another classifier than this process: its file or its factory differs"
+        )
+    return Loaded(models.defences(probe), models.device)
+
+
+def _name(spec: object) -> str:
+    return str(spec) if isinstance(spec, str | Path) else type(spec).__qualname__

@@ -1,0 +1,94 @@
+"""A search over a method's settings, as one evaluation with a candidate in each row."""
+
+import itertools
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from unperturb.errors import UnperturbError
+from unperturb.evaluation.plan import BARE, CLEAN
+from unperturb.evaluation.summary import WORST
+from unperturb.jobs.evaluate import Evaluation
+from unperturb.jobs.lineup import Method
+from unperturb.jobs.presets import Preset
+from unperturb.loading.purifiers import find_recipe
+from unperturb.loading.settings_files import SettingsFile, overridden, parse_value, write_settings
+from unperturb.purification.settings import build_rounds
+from unperturb.reports.figures import save_figure, tradeoff_figure
+
+SETTINGS_NAME, FIGURE_NAME = OUTPUTS = ("settings.toml", "tradeoff.png")
+_USUAL_GRID: dict[str, list[Any]] = {"sigma": [0.15, 0.25, 0.35, 0.5], "steps": [2, 5], "lam": [0, 0.75]}
+_MOST_CANDIDATES = 500
+SUITE = Preset(count=64, draws=4, attacks={"pgd-transfer": {}, "pgd-eot": {"steps": 20, "eot": 1}})
+
+
+class Candidate(NamedTuple):
+    name: str
+    clean: dict[str, Any]
+    robust: dict[str, Any]
+
+
+def make_candidates(method: Method, tries: Sequence[str], fixed: Mapping[str, Any]) -> dict[str, Method]:
+    """One for each combination of `tries`, such as "sigma=0.1,0.2". By default, of all that is not `fixed`."""
+    if not isinstance(method.source, str) or method.source == BARE:
+        raise UnperturbError("tune needs a method with settings")
+    recipe, grid = find_recipe(method.source), _parse_grid(tries)
+    if not grid:
+        grid = {name: values for name, values in _USUAL_GRID.items() if name not in fixed}
+        if fixed.keys() & {"t", "total_steps"}:
+            grid.pop("sigma", None)
+        if all(len(round_.sigmas) == 2 for round_ in build_rounds(recipe, method.settings)):
+            grid = {name: values for name, values in grid.items() if name == "sigma"}  # one step has no solver
+    if not 2 <= (count := math.prod(map(len, grid.values()))) <= _MOST_CANDIDATES:
+        raise UnperturbError(f"--try must give from 2 to {_MOST_CANDIDATES} combinations, not {count}")
+    candidates = {}
+    for values in itertools.product(*grid.values()):
+        own = dict(zip(grid, values, strict=True))
+        name = " ".join(f"{setting}={value}" for setting, value in own.items())
+        candidates[name] = replace(method, settings=overridden(method.settings, own))
+    return candidates
+
+
+def _parse_grid(tries: Sequence[str]) -> dict[str, list[Any]]:
+    grid: dict[str, list[Any]] = {}
+    for text in tries:
+        name, equals, values = text.partition("=")
+        if not (name.strip() and equals and values.strip()):
+            raise UnperturbError(f"--try takes NAME=VALUE,VALUE,..., such as sigma=0.2,0.3, not {text!r}")
+        listed = grid.setdefault(name.strip().replace("-", "_"), [])
+        listed += [parse_value(value.strip()) for value in values.split(",") if value.strip()]
+    return grid
+
+
+def choose(report: Mapping[str, Any], max_drop: float) -> tuple[Candidate, bool]:
+    """The most robust of those that lose at most `max_drop` of clean accuracy, and whether there was any."""
+    bare = next(row for row in report["results"] if (row["method"], row["attack"]) == (BARE, CLEAN))
+    everyone = _candidates(report)
+    allowed = [
+        candidate for candidate in everyone if candidate.clean["accuracy"] >= bare["accuracy"] - max_drop - 1e-9
+    ]
+
+    def merit(candidate: Candidate) -> tuple[float, ...]:
+        accuracies = (candidate.robust["accuracy"], candidate.clean["accuracy"])
+        return (*(accuracies if allowed else accuracies[::-1]), -report["methods"][candidate.name].get("calls", 0))
+
+    return max(allowed or everyone, key=merit), bool(allowed)
+
+
+def write_choice(evaluation: Evaluation, max_drop: float, report: Mapping[str, Any]) -> None:
+    best, _ = choose(report, max_drop)
+    method, out = evaluation.study.lineup.methods[best.name], evaluation.folder.path
+    denoiser = method.denoiser
+    if denoiser and os.path.exists(os.path.expanduser(denoiser)):
+        denoiser = os.path.abspath(os.path.expanduser(denoiser))
+    tuned_on = method.tuned_on.union(evaluation.sample.fingerprints)
+    settings = {name: value for name, value in method.settings.items() if value is not None}
+    write_settings(out / SETTINGS_NAME, SettingsFile(str(method.source), denoiser, settings, tuned_on))
+    save_figure(tradeoff_figure(report, _candidates(report), best.name), out / FIGURE_NAME)
+
+
+def _candidates(report: Mapping[str, Any]) -> list[Candidate]:
+    rows = {(row["method"], row["attack"]): row for row in report["results"]}
+    return [Candidate(name, rows[name, CLEAN], rows[name, WORST]) for name in report["methods"] if name != BARE]

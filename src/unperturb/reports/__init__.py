@@ -1,0 +1,1 @@
+"""A report as files for people: tables, figures and a page."""

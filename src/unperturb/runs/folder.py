@@ -1,0 +1,98 @@
+"""A run folder: the settings that it was started with, and one whole file for each finished unit of work."""
+
+import json
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+from numpy.typing import NDArray
+
+from unperturb.errors import UnperturbError, summary
+from unperturb.files import atomic_write, write_json
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """`settings` is everything that results depend on, as JSON. `outputs` are the names that the job will write."""
+
+    path: Path
+    settings: Mapping[str, Any]
+    outputs: Sequence[str]
+
+    def check(self) -> None:
+        """Refuses a folder that holds another run, or files of the user's that would be replaced."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UnperturbError(f"--out must be a folder, and {self.path} is a file")
+        manifest = self.path / "run.json"
+        if not manifest.exists():
+            if taken := [name for name in ("shards", *self.outputs) if (self.path / name).exists()]:
+                raise UnperturbError(f"{self.path / taken[0]} exists, and is not from a run: choose another --out")
+            return
+        try:
+            stored = json.loads(manifest.read_bytes())
+            version, settings = int(stored["format_version"]), dict(stored["settings"])
+        except (ValueError, KeyError, TypeError):
+            raise UnperturbError(f"{manifest} is damaged, or is not unperturb's: choose another --out") from None
+        if version > FORMAT_VERSION:
+            raise UnperturbError(f"{self.path} was written by a newer unperturb (format {version}): upgrade")
+        if difference := next(_differences(settings, json.loads(json.dumps(self.settings))), None):
+            raise UnperturbError(
+                f"{self.path} holds a run with other settings ({difference}): choose another --out"
+            )
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Holds the folder against other processes. The system frees the lock if this one is killed."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            with filelock.FileLock(self.path / ".lock", blocking=False):
+                self.check()
+                for folder in (self.path, self.path / "shards", self.path / "images"):
+                    for leftover in folder.glob(f".{'[0-9a-f]' * 16}.partial"):
+                        leftover.unlink()
+                if not (self.path / "run.json").exists():
+                    write_json(
+                        self.path / "run.json", {"format_version": FORMAT_VERSION, "settings": self.settings}
+                    )
+                yield
+        except filelock.Timeout:
+            raise UnperturbError(f"another run is writing to {self.path}") from None
+        except OSError as error:
+            raise UnperturbError(
+                f"cannot write to {self.path}: {summary(error)}. The same command resumes the run"
+            ) from error
+
+    def has(self, unit: str) -> bool:
+        """A file cut short by a copy is not a zip file any more, and is made again."""
+        return zipfile.is_zipfile(self._unit(unit))
+
+    def save(self, unit: str, arrays: Mapping[str, NDArray[Any]]) -> None:
+        with atomic_write(self._unit(unit)) as file:
+            np.savez(file, allow_pickle=False, **arrays)
+
+    def load(self, unit: str, *, adversarial: bool = False) -> dict[str, NDArray[Any]]:
+        """The unit's arrays. Its images, which are most of its size, only on request."""
+        try:
+            with np.load(self._unit(unit)) as stored:
+                return {name: stored[name] for name in stored if adversarial or name != "adversarial"}
+        except (ValueError, zipfile.BadZipFile) as error:
+            raise UnperturbError(f"{self._unit(unit)} is damaged: delete it, and run the command again") from error
+
+    def _unit(self, unit: str) -> Path:
+        return self.path / "shards" / f"{unit}.npz"
+
+
+def _differences(stored: Any, wanted: Any, name: str = "") -> Iterator[str]:
+    if isinstance(stored, dict) and isinstance(wanted, dict) and stored.keys() == wanted.keys():
+        for field in stored:
+            yield from _differences(stored[field], wanted[field], f"{name} {field}".strip())
+    elif stored != wanted:
+        before, now = (", ".join(value) if isinstance(value, dict) else value for value in (stored, wanted))
+        yield f"{name or 'it'} was {before}, and is now {now}"
