@@ -4,44 +4,19 @@ python benchmarks/speed.py
 """
 
 import statistics
-import time
-from collections.abc import Callable
 
 import cyclopts
 import skimage.data
 import torch
-from diffusers import DDPMScheduler, UNet2DModel
+from plain import PlainPurifier, now, seconds
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.transforms.functional import to_tensor
 
 from unperturb import Key, Purifier, load_denoiser, load_purifier
-from unperturb.loading.denoisers import DEFAULT_DENOISER
 from unperturb.networks.precision import Frozen, choose_device
 from unperturb.purification.recipes import RECIPES
-
-
-def now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def seconds(function: Callable[[], object]) -> float:
-    start = now()
-    function()
-    return now() - start
-
-
-def plain_loop(unet: UNet2DModel, images: Tensor, steps: int) -> Tensor:
-    """Purification from t = 100 as diffusers' documentation would have it written."""
-    scheduler = DDPMScheduler(timestep_spacing="trailing", clip_sample=False)
-    scheduler.set_timesteps(10 * steps)
-    x = scheduler.add_noise(2 * images - 1, torch.randn_like(images), torch.tensor([99]))
-    for index in scheduler.timesteps[-steps:]:
-        x = scheduler.step(unet(x, index).sample, index, x).prev_sample
-    return ((x + 1) / 2).clamp(0, 1)
 
 
 def matmul_peak(dtype: torch.dtype, device: torch.device) -> float:
@@ -71,9 +46,9 @@ def psnr(estimate: Tensor, clean: Tensor) -> float:
 
 
 @torch.no_grad()
-def main(*, batch: int = 16, repeats: int = 15, device: str = "auto") -> None:
+def main(*, batch: int = 16, repeats: int = 15, methods: bool = True, device: str = "auto") -> None:
     target = choose_device(device)
-    unet = UNet2DModel.from_pretrained(DEFAULT_DENOISER).eval().to(target)
+    plain = PlainPurifier(steps=5).to(target)
     denoiser = load_denoiser(device=target)
     network = next(module for module in denoiser.modules() if isinstance(module, Frozen))
     photo = to_tensor(skimage.data.astronaut()).to(target)[None]
@@ -87,10 +62,8 @@ def main(*, batch: int = 16, repeats: int = 15, device: str = "auto") -> None:
 
     # The two take turns, so that a busy moment on the machine slows both. The first turn warms up.
     ours = load_purifier("ddpm", denoiser)
-    pairs = [
-        (seconds(lambda: plain_loop(unet, images, 5)), seconds(lambda: ours(images))) for _ in range(repeats + 1)
-    ]
-    ratios = sorted(plain / fast for plain, fast in pairs[1:])
+    pairs = [(seconds(lambda: plain(images)), seconds(lambda: ours(images))) for _ in range(repeats + 1)]
+    ratios = sorted(slow / fast for slow, fast in pairs[1:])
     plain_rate, fast_rate = (5 * batch / statistics.median(times) for times in zip(*pairs[1:], strict=True))
     peak = matmul_peak(network.dtype, target)
     exact = load_purifier("ddpm", precision="float32", device=target)
@@ -103,6 +76,8 @@ def main(*, batch: int = 16, repeats: int = 15, device: str = "auto") -> None:
             *(psnr(p(images, key=Key(0)), images) for p in (exact, ours))
         )
     )
+    if not methods:
+        return
 
     print("\n| Method | Pixels | Calls an image | Images a second | Outside the network |")
     print("|---|---|---|---|---|")

@@ -1,8 +1,10 @@
 import pytest
 import torch
 from models import smooth_images
+from toys import Linear, at_distances
 
-from unperturb import Key, load_purifier
+from unperturb import Key, evaluate, load_purifier
+from unperturb.attacks.catalogue import ATTACKS
 from unperturb.purification.recipes import RECIPES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -19,3 +21,11 @@ def test_cuda_gives_the_cpus_images_and_gradients(unet_folder, method, precision
     images = smooth_images(2, 3, 11, 20)
     for found, expected in zip(outcome("cuda", precision), outcome("cpu", "float64"), strict=True):
         assert (found - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("name", ATTACKS)
+def test_each_attack_is_evaluated_on_cuda(unet_folder, tmp_path, name):
+    images, labels = at_distances([1e-6, 1e-6, 3, 3])
+    options = {"denoiser": unet_folder, "device": "cuda", "steps": 20, "out": tmp_path}
+    report = evaluate((images, labels), Linear(), ["ddpm"], [name], **options)
+    assert [row["accuracy"] for row in report["results"][:2]] == [1, 0.5]

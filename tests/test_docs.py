@@ -11,7 +11,17 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["docs/extending.md", pytest.param("docs/models.md", marks=pytest.mark.hub)])
+@pytest.mark.usefixtures("scratch_folder")
+@pytest.mark.parametrize(
+    "page",
+    [
+        "docs/extending.md",
+        "docs/attacks.md",
+        "docs/evaluating.md",
+        "docs/certifying.md",
+        pytest.param("docs/models.md", marks=pytest.mark.hub),
+    ],
+)
 def test_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert blocks
@@ -25,7 +35,7 @@ def test_links_resolve(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [heading.lower().replace(" ", "-").replace("`", "") for heading in headings]
 
 
 def test_every_public_name_imports():

@@ -14,7 +14,7 @@ DIRECTION = torch.randn(SHAPE, generator=torch.Generator().manual_seed(0)).sign(
 
 
 def score(images):
-    return ((images - 0.5) * DIRECTION).sum((1, 2, 3))
+    return ((images - 0.5) * DIRECTION.to(images.device)).sum((1, 2, 3))
 
 
 def at_distances(distances):

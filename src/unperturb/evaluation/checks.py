@@ -68,7 +68,7 @@ def check_method(
     strongest = min(views, key=lambda name: accuracy[name].mean(), default=None)
     findings = []
     for name, attack in plan.attacks.items():
-        own = []
+        own: list[Finding] = []
         if attack.view != "transfer" or method == plan.methods[0]:
             own += check_gradients(outcomes[method, name])
         if name in exact or (name == strongest and attack.view != "transfer"):
