@@ -56,6 +56,25 @@ def test_black_box_attacks_need_no_gradient_and_do_not_stop_at_a_wrong_draw(name
     assert share_of_optimum(attacked, images, labels).min() > (0.7 if name == "spsa" else 0.15)
 
 
+@pytest.mark.parametrize(("name", "settings"), [("spsa", {"steps": 10, "samples": 16}), ("square", {"steps": 300})])
+def test_a_defences_noise_does_not_drown_the_attacks_without_gradients(name, settings):
+    def reached(paired):
+        options = {"eps": EPS["linf"], "key": Key(0), "paired": paired, **settings}
+        return share_of_optimum(
+            attack(name, Defended(noise(), Linear()), images, labels, **options), images, labels
+        )
+
+    images, labels = at_distances([1] * 4)
+    assert reached(True).mean() > max(0.35, 2 * reached(False).mean())
+
+
+def test_attacking_in_inference_mode():
+    with torch.inference_mode():
+        images, labels = at_distances([1, 1])
+        attacked = attack("pgd-eot", Linear(), images, labels, eps=EPS["linf"], steps=4)
+    assert share_of_optimum(attacked, images, labels).tolist() == pytest.approx([1, 1], abs=1e-4)
+
+
 @pytest.mark.parametrize("classes", [2, 3, 4, 12])
 @pytest.mark.parametrize("norm", EPS)
 def test_autoattack_breaks_exactly_the_images_within_reach(norm, classes):

@@ -12,7 +12,7 @@ from PIL import Image
 from scipy.stats import norm
 from toys import Function, Linear, at_distances, save_data
 
-from unperturb import Defended, evaluate, load_purifier
+from unperturb import Defended, UnperturbError, evaluate, load_purifier
 from unperturb.cli.app import run
 from unperturb.jobs.presets import PRESETS, choose_attacks
 from unperturb.parts import GaussianDenoiser
@@ -72,10 +72,12 @@ def test_the_stated_cost_is_the_calls_made():
     denoiser.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0])))
     attacks, data = ["bpda-eot", "pgd-transfer", "pgd-surrogate,surrogate_steps=1"], at_distances([1] * 5)
     methods = {"ddpm": load_purifier("ddpm", denoiser)}
-    bare = evaluate(data, Linear(), {}, attacks, steps=3, eot=2, draws=3, out="bare")["cost"]["network_calls"]
-    assert evaluate(data, Linear(), methods, attacks, steps=3, eot=2, draws=3, out="out")["cost"][
-        "network_calls"
-    ] == bare + sum(calls)
+
+    def stated(methods, out):
+        return evaluate(data, Linear(), methods, attacks, steps=3, eot=2, draws=3, out=out)["cost"]["network_calls"]
+
+    probe = 2 * 5  # one image, twice, to recognise the model on resuming
+    assert stated(methods, "out") - stated({}, "bare") == sum(calls) - probe
 
 
 @pytest.mark.parametrize("attack", ["pgd-eot", "square", "apgd-eot"])
@@ -88,6 +90,42 @@ def test_luck_is_not_counted_as_an_attack(attack):
         assert row["accuracy"] == pytest.approx(0.95, abs=0.01)
         assert (row["worst_of"]["tries"], row["worst_of"]["accuracy"]) == (10, pytest.approx(0.6, abs=0.05))
         assert row["majority_vote"]["accuracy"] == 1
+
+
+def test_a_model_that_draws_once_for_a_batch_still_gets_independent_draws():
+    report = evaluate(
+        at_distances([1] * 100), Linear(), ["toys:unreliable_by_batch"], ["none"], draws=20, out="out"
+    )
+    assert report["results"][1]["worst_of"]["accuracy"] == pytest.approx(0.6, abs=0.1)
+
+
+def test_an_unlucky_draw_does_not_make_the_clean_image_the_worst():
+    options = {"steps": 2, "eot": 15, "draws": 2, "batch_size": 4096, "out": "out"}
+    report = evaluate(
+        at_distances([0.1] * 300), Linear(), ["toys:unreliable"], ["pgd-transfer", "pgd-eot"], **options
+    )
+    assert report["results"][-1]["accuracy"] == report["results"][-2]["accuracy"] < 0.1
+
+
+def test_a_subclass_of_defended_is_judged_by_its_own_forward():
+    class Contrary(Defended):
+        def forward(self, images):
+            return -super().forward(images)
+
+    report = evaluate(save_data(), Linear(), {"it": Contrary(toys.noise(0), Linear())}, ["none"], out="out")
+    assert [row["accuracy"] for row in report["results"]] == [1, 0]
+
+
+def test_a_defence_outside_torch_takes_bpda():
+    methods = {"numpy": Function(lambda images: torch.from_numpy(images.numpy()))}
+    with pytest.raises(UnperturbError, match="Use the attacks bpda-eot"):
+        evaluate(save_data(), Linear(), methods, ["pgd-eot"], out="a")
+    assert evaluate(save_data(), Linear(), methods, ["bpda-eot"], out="b")["results"][-1]["accuracy"] == 16 / 24
+
+
+def test_probabilities_mark_every_attacked_row():
+    report = evaluate(save_data(), "toys:softmax", ["toys:noise"], ["pgd-transfer"], out="out")
+    assert ["probabilities" in row["warnings"] for row in report["results"]] == [False, True, True] * 2
 
 
 def test_the_worst_attack_is_not_chosen_on_the_scoring_draws():
@@ -134,6 +172,7 @@ def test_masked_gradients_are_caught(defence, code):
         ("swapped", [], "none", {}, "near-chance"),
         ("linear", ["toys:swapped"], "none", {}, "near-chance"),
         ("linear", [], "pgd-eot,step_size=0.0001", {}, "still-rising"),
+        ("linear", [], "pgd-transfer,step_size=0.0001", {}, "still-rising"),
         ("linear", ["toys:noise"], "pgd-transfer", {}, "no-exact-attack"),
         ("linear", ["toys:noise"], "autoattack-standard,steps=1", {}, "one-draw"),
         ("linear", [], "none", {"eps": "0.5/255"}, "under-one-level"),
@@ -168,7 +207,7 @@ def test_the_sample_is_seeded_and_spread_over_the_classes():
     assert sampled(10, 1) != sampled(10, 0) < sampled(20, 0)
 
 
-@pytest.mark.parametrize(("size", "shapes"), [("auto", [[1, 9, 9], [3, 12, 20]]), ("8", [[1, 8, 8], [3, 8, 8]])])
+@pytest.mark.parametrize(("size", "shapes"), [("auto", [[3, 9, 9], [3, 12, 20]]), ("8", [[3, 8, 8]])])
 def test_images_of_several_shapes(size, shapes):
     for label, mode, sides in [(0, "L", (9, 9)), (1, "RGB", (20, 12))]:
         Path(f"data/{label}").mkdir(parents=True)
@@ -216,7 +255,7 @@ def test_each_preset_runs_with_its_own_settings(preset):
 
 def test_spsa_has_the_settings_of_table_9():
     spsa = choose_attacks(["spsa"], PRESETS["purify++"], {})["spsa"]
-    assert spsa.settings == {"steps": 100, "samples": 128, "delta": 0.01, "step_size": 0.01}
+    assert spsa.settings == {"steps": 100, "samples": 128, "delta": 0.01, "step_size": 0.01, "paired": False}
 
 
 def test_a_dry_run_states_the_cost_and_writes_nothing(capsys):

@@ -11,9 +11,11 @@ import filelock
 import psutil
 import pytest
 from distributed import LocalCluster
-from toys import save_data
+from toys import Linear, save_data
 
+import unperturb
 from unperturb.cli.app import run
+from unperturb.parts import GaussianDenoiser
 from unperturb.runs.workers import Task, Workers
 
 COMMAND = (
@@ -90,6 +92,22 @@ def test_other_settings_and_other_data_are_refused(expected, capsys):
     assert evaluate("--count 24", out="whole") == 2
     assert "images was" in capsys.readouterr().err
     assert reports("whole") == expected
+
+
+@pytest.mark.usefixtures("scratch_folder")
+def test_a_model_that_changed_under_the_same_name_and_weights_is_refused():
+    def attempt(classifier, method, **settings):
+        purifier = unperturb.load_purifier(method, GaussianDenoiser(), **settings)
+        return unperturb.evaluate(save_data(), classifier, {"mine": purifier}, ["none"], out="out")
+
+    assert attempt(Linear(), "ddpm") == attempt(Linear(), "ddpm")
+    for classifier, method, settings in [
+        (Linear(gain=-10), "ddpm", {}),
+        (Linear(), "mani-pure", {}),
+        (Linear(), "ddpm", {"lam": 0.5}),
+    ]:
+        with pytest.raises(unperturb.UnperturbError, match="answered otherwise"):
+            attempt(classifier, method, **settings)
 
 
 def test_a_folder_that_is_not_ours_to_write_is_left_alone(expected, capsys):

@@ -29,13 +29,13 @@ def test_written_images_are_within_the_budget_and_reproduce_the_report(norm, eps
     common = f"--method one-shot --denoiser models:gaussian --norm {norm} --eps {eps} --draws 20"
     first = report_of(f"attack --data data.npz --count 18 --steps 10 --eot 1 {common}", "adv")
     again = report_of(
-        f"evaluate --data data.npz --adversarial adv/adversarial.npz --adversarial adv {common}", "again"
+        f"evaluate --data data.npz --adversarial adv/adversarial.npz --adversarial adv/images {common}", "again"
     )
     assert scores(again, "saved:adversarial.npz") == scores(first, "pgd-eot") != scores(first, "none")
-    assert scores(again, "saved:adv")[1] == pytest.approx(scores(first, "pgd-eot")[1], abs=0.05)
-    assert again["warnings"] == []
+    assert scores(again, "saved:images")[1] == pytest.approx(scores(first, "pgd-eot")[1], abs=0.05)
+    assert [warning["code"] for warning in again["warnings"]] == ["no-exact-attack"]
     alone = report_of(f"evaluate --data adv --attack none {common}", "alone")
-    assert scores(alone, "none") == scores(again, "saved:adv")
+    assert scores(alone, "none") == scores(again, "saved:images")
 
     clean = np.load("data.npz")["images"][np.load("adv/adversarial.npz")["ids"].astype(int)]
     written = np.stack([Image.open(path) for path in sorted(Path("adv/images").iterdir())]).transpose(0, 3, 1, 2)
@@ -55,7 +55,10 @@ def test_another_tools_tensor_is_paired_by_row_and_projected():
     torch.save({"adv_complete": at_distances([-0.1, -0.1, 0.1, -0.1])[0]}, "theirs.pth")
     report = evaluate((images, labels), Linear(), [], adversarial="theirs.pth", norm="l2", eps=0.5, out="out")
     assert [(row["count"], row["accuracy"]) for row in report["results"]] == [(4, 1), (4, 0.5), (4, 0.5)]
-    assert "1 images of theirs.pth are over the budget" in report["warnings"][0]["message"]
+    assert report["results"][1]["warnings"] == ["over-budget", "unperturbed"]
+    torch.save(at_distances([-0.1, -0.1, -0.1, -0.1, 3])[0], "mixed up.pth")
+    with pytest.raises(UnperturbError, match="2 for 4"):
+        evaluate((images, labels), Linear(), [], adversarial="mixed up.pth", norm="l2", eps=0.5, out="other")
     with pytest.raises(UnperturbError, match=r"typically 0\.2 from"):
         evaluate((images, labels), Linear(), [], adversarial="theirs.pth", norm="l2", eps=0.05, out="other")
 
@@ -72,3 +75,11 @@ def test_another_tools_pictures_are_paired_by_name(name):
     Image.new("RGB", (8, 8)).save(path.with_name("stranger.png"))
     with pytest.raises(UnperturbError, match=r"cannot pair.*stranger"):
         evaluate("data", "models:brightness", [], adversarial="adv", out="other")
+
+
+@pytest.mark.parametrize("out", ["data", "data/run"])
+def test_nothing_is_written_into_the_data(out, capsys):
+    Path("data").mkdir()
+    save_data("data/data.npz")
+    assert run(["attack", "--data", "data", "--classifier", "toys:linear", "--out", out]) == 2
+    assert "inside the data" in capsys.readouterr().err

@@ -80,6 +80,10 @@ def unreliable():
     return Function(lambda images: Linear()(images) * torch.where(torch.rand(len(images), 1) < 0.05, -1, 1))
 
 
+def unreliable_by_batch():
+    return Function(lambda images: Linear()(images) * (-1 if torch.rand(()) < 0.05 else 1))
+
+
 def rounding():
     return Function(lambda images: (255 * images).round() / 255)
 

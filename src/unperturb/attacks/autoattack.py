@@ -27,6 +27,7 @@ _NORMS = {"linf": "Linf", "l2": "L2"}
 _TARGETS = 9  # classes that the standard version's targeted attacks try
 _QUERIES_A_STEP = 50  # its Square has 5,000 queries where its other attacks have 100 steps
 _SMALLEST_L2_SQUARE = 5
+_STEPS_A_DRAW = 10
 
 
 @checked
@@ -64,25 +65,42 @@ class APGD:
 
 @checked
 class Square:
-    """Square (Andriushchenko et al. 2020): a random search on scores. A step is one query of `eot` draws."""
+    """Square (Andriushchenko et al. 2020): a random search on scores. A step is one query of `eot` draws.
+
+    With `paired`, a proposal and the point that it would replace are scored on the same draws, which change
+    every few steps. On fresh draws the search soon meets a lucky score that it never beats.
+    """
 
     steps: Count = 5000
     eot: Count = 1
+    paired: bool = True
 
     def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
         _check_square_fits(images, threat)
-        steps = itertools.count()
-        best = Reading(images.new_full((len(images),), -torch.inf), images.new_ones(len(images)))
+        steps, paired = itertools.count(), self.paired and target.random
+        point, kept = (
+            images.clone(),
+            Reading(images.new_full((len(images),), -torch.inf), images.new_ones(len(images))),
+        )
+        accepted = images.new_zeros(len(images))
 
         def margin_and_loss(x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            """The search lowers the second value, and drops an image once the first is not positive."""
-            reading = target.read(x, key.fold(next(steps)), "margin", self.eot, rows)
-            shown = target.random | (reading.loss > best.loss[rows])
-            for kept, new in zip(best, reading, strict=True):
-                kept[rows[shown]] = new[shown].to(kept)
-            target.trace.append(Reading(best.loss.clone(), best.right.clone()))
+            """The search takes `x` where the second value falls, and drops an image once the first is negative."""
+            nonlocal kept
+            step = next(steps)
+            draws = key.fold(step // _STEPS_A_DRAW if paired else step)
+            if paired and step and step % _STEPS_A_DRAW == 0:
+                kept = target.read(point, draws, "margin", self.eot)
+                target.trace += [Reading(kept.loss.clone(), kept.right.clone())] * _STEPS_A_DRAW
+            reading = target.read(x, draws, "margin", self.eot, rows)
+            better = reading.loss > kept.loss[rows]
+            for old, new in zip((point, *kept), (x, *reading), strict=True):
+                old[rows[better]] = new[better].to(old)
+            accepted[rows] += better
+            if not paired or step == 0:  # between changes of the draws, a paired loss rises by fitting them
+                target.trace += [Reading(kept.loss.clone(), kept.right.clone())] * (_STEPS_A_DRAW if paired else 1)
             going_on = torch.ones_like(reading.right) if target.random else 2 * reading.right - 1
-            return going_on, -reading.loss
+            return going_on.to(x), -accepted[rows]
 
         square = SquareAttack(None, _NORMS[threat.norm], self.steps, threat.eps, resc_schedule=self.steps < 5000)
         square.margin_and_loss = margin_and_loss
@@ -91,7 +109,8 @@ class Square:
             return square.attack_single_run(images, torch.arange(len(images), device=images.device))[1]
 
     def passes(self, random: bool) -> Passes:
-        return Passes((self.steps + 1) * (self.eot if random else 1), 0)
+        rescored = self.steps // _STEPS_A_DRAW if self.paired and random else 0
+        return Passes((self.steps + 1 + rescored) * (self.eot if random else 1), 0)
 
 
 @checked

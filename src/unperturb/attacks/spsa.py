@@ -16,15 +16,17 @@ class SPSA:
 
     Args:
         steps: Steps of Adam.
-        samples: Random directions in each. One costs two queries, each on a fresh draw.
+        samples: Random directions in each. One costs two queries.
         delta: How far each pixel is moved for a query.
         step_size: Adam's learning rate.
+        paired: Whether a direction's two queries share a draw. Otherwise a random model's noise drowns them.
     """
 
     steps: Count = 100
     samples: Count = 128
     delta: Positive = 0.01
     step_size: Positive = 0.01
+    paired: bool = True
 
     @torch.no_grad()
     def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
@@ -42,7 +44,8 @@ class SPSA:
             rows = part.to(x.device)
             direction = part_key.fold("direction").normal(x[rows]).sign()
             for side in (1, -1):
-                logits = target.model((x[rows] + side * self.delta * direction).clamp(0, 1), part_key.fold(side))
+                draws = part_key.fold(0 if self.paired else side)
+                logits = target.model((x[rows] + side * self.delta * direction).clamp(0, 1), draws)
                 value = margin(logits, target.labels[rows]).to(x)
                 gradient.index_add_(0, rows, side * value[:, None, None, None] * direction)
                 loss.index_add_(0, rows, value)

@@ -13,7 +13,7 @@ from unperturb.evaluation.defence import Defence
 from unperturb.evaluation.judge import Arrays
 from unperturb.evaluation.plan import BARE, CLEAN, UNBOUNDED, Plan
 from unperturb.evaluation.statistics import paired_interval
-from unperturb.evaluation.summary import Outcomes, image_accuracy
+from unperturb.evaluation.summary import WORST, Outcomes, image_accuracy
 
 _ABOVE_CHANCE = 0.15  # of the way from chance to perfect
 _RISING = 0.1  # of the loss's whole rise, within the last quarter of the steps
@@ -21,12 +21,21 @@ _FEWEST_STEPS = 8
 
 
 class Finding(NamedTuple):
-    """A warning. With a method and an attack, it marks that row of the results."""
+    """A warning. Without a method, it is about every one."""
 
     code: str
     message: str
     method: str | None = None
     attack: str | None = None
+
+    def marks(self, method: str, attack: str, view: str | None) -> bool:
+        """Whether it puts this row in doubt. A doubt about any attack is one about the worst case."""
+        if self.method not in (None, method) or self.code in ("input", "under-one-level"):
+            return False
+        if attack == CLEAN or self.attack == CLEAN:
+            return attack == self.attack
+        everywhere = self.code == "probabilities" or (self.code == UNBOUNDED and view == "exact")
+        return everywhere or attack in (WORST, self.attack)
 
 
 def check_output(method: str, logits: Tensor) -> Iterator[Finding]:
@@ -71,7 +80,7 @@ def check_method(
         own: list[Finding] = []
         if attack.view != "transfer" or method == plan.methods[0]:
             own += check_gradients(outcomes[method, name])
-        if name in exact or (name == strongest and attack.view != "transfer"):
+        if name in exact or (name == strongest and (attack.view != "transfer" or method == BARE)):
             own += _still_rising(outcomes[method, name], accuracy[name])
         if isinstance(attack.algorithm, StandardAutoAttack) and attack.view == "exact" and defence.random:
             message = "Stock AutoAttack stops at one lucky draw, which flatters a random defence. Use autoattack."
@@ -81,8 +90,8 @@ def check_method(
         best = min(exact, key=lambda name: accuracy[name].mean())
         weaker = {name: accuracy[name] for name in (*plan.saved, *views) if name not in exact}
         findings += [finding._replace(method=method, attack=best) for finding in _masking(accuracy[best], weaker)]
-    elif views and method != BARE:
-        message = "No attack had its exact gradient, so its robust accuracy may be far lower. Run pgd-eot."
+    elif len(plan.rows) > 1 and method != BARE:
+        message = "No attack had its exact gradient, so its robust accuracy may be far lower. pgd-eot has it."
         findings.append(Finding("no-exact-attack", message, method))
     if UNBOUNDED in accuracy and (left := int((accuracy[UNBOUNDED] > 0.5).sum())):
         message = (

@@ -1,6 +1,5 @@
 """Any defence, as the models that attacks and the judge call."""
 
-import inspect
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,7 +10,8 @@ from unperturb.attacks.catalogue import Attack, View
 from unperturb.diffusion.solvers import Exponential, LamSolver
 from unperturb.diffusion.tiling import Tiled
 from unperturb.errors import UnperturbError
-from unperturb.keys import Key, global_noise
+from unperturb.evaluation.foreign import call, is_random, with_independent_rows
+from unperturb.keys import Key
 from unperturb.networks.classifier import Classifier
 from unperturb.purification.defended import Defended
 from unperturb.purification.purifier import Purifier, Round
@@ -41,15 +41,15 @@ class Defence:
         if self.purifier is None:
             return images
         if not self.straight_through:
-            return _call(self.purifier, images, key)
+            return call(self.purifier, images, key)
         with torch.no_grad():
-            purified = _call(self.purifier, images.detach(), key)
+            purified = call(self.purifier, images.detach(), key)
         if purified.shape != images.shape:
             raise UnperturbError("BPDA needs a defence that keeps the image's shape")
         return purified + (images - images.detach())
 
     def classify(self, images: Tensor, key: Key) -> Tensor:
-        logits = _call(self.classifier, images, key.fold("classifier"))
+        logits = call(self.classifier, images, key.fold("classifier"))
         if logits.ndim != 2 or len(logits) != len(images) or logits.shape[1] < 2:
             raise UnperturbError(f"expected a row of logits an image, and got the shape {tuple(logits.shape)}")
         if not logits.isfinite().all():
@@ -69,7 +69,7 @@ class Defence:
 
     def shortened(self, steps: int) -> "Defence":
         """The same noise and guides, with at most `steps` calls a round (Lee and Kim 2023)."""
-        if not isinstance(self.purifier, Purifier):
+        if type(self.purifier) is not Purifier:
             return self
         short = Purifier(self.purifier.denoiser, [_shortened(round_, steps) for round_ in self.purifier.rounds])
         return replace(self, purifier=short) if short.calls < self.purifier.calls else self
@@ -89,43 +89,22 @@ class Defence:
 @torch.no_grad()
 def make_defence(module: nn.Module | None, classifier: nn.Module | None, images: Tensor) -> Defence:
     """Tries `module` on `images`. If it returns images it goes before `classifier`; if logits, it stands alone."""
-    if isinstance(module, Defended):
+    if isinstance(module, Defended) and type(module).forward is Defended.forward:
         return make_defence(module.purifier, module.classifier, images)
     for part in (module, classifier):
         if part is not None and any(isinstance(layer, _BatchNorm) and layer.training for layer in part.modules()):
             raise UnperturbError("its batch normalisation is in training mode: call .eval() on it first")
-    if module is not None and not isinstance(module, Purifier) and _call(module, images, Key(0)).ndim == 2:
+    if module is not None and not isinstance(module, Purifier) and call(module, images, Key(0)).ndim == 2:
         module, classifier = None, module
     if classifier is None:
         raise UnperturbError("the model must return logits: wrap a purifier in Defended(purifier, classifier)")
-    defence = Defence(module, classifier)
-    if isinstance(module, Purifier):
-        return defence
-    differ = not torch.equal(defence(images, Key(0)), defence(images, Key(1)))
-    parts = [(classifier, defence.purify(images, Key(0))), *([] if module is None else [(module, images)])]
-    return replace(defence, random=differ or any(_draws_noise(*part) for part in parts))
-
-
-def _draws_noise(module: nn.Module, images: Tensor) -> bool:
-    """Noise that seldom changes the output still shows as a key taken, or as the generator's state moving."""
-    if _takes_key(module):
-        return True
-    with global_noise(Key(0), images.device) as generators:
-        before = [generator.get_state() for generator in generators]
-        module(images)
-        return not all(map(torch.equal, before, (generator.get_state() for generator in generators)))
-
-
-def _takes_key(module: nn.Module) -> bool:
-    return not isinstance(module, torch.jit.ScriptModule) and "key" in inspect.signature(module.forward).parameters
-
-
-def _call(module: nn.Module, images: Tensor, key: Key) -> Tensor:
-    with global_noise(key, images.device):
-        output = module(images, key=key) if _takes_key(module) else module(images)
-    if not isinstance(output, Tensor):
-        raise UnperturbError(f"{type(module).__name__} must return a tensor, not {type(output).__name__}")
-    return output.to(images.device)
+    seen = images[:1]
+    random = module is not None and is_random(module, seen)
+    if module is not None and not isinstance(module, Purifier):
+        module, seen = with_independent_rows(module, seen), call(module, seen, Key(0))
+    defence = Defence(module, with_independent_rows(classifier, seen), random or is_random(classifier, seen))
+    defence.classify(seen, Key(0))  # to refuse now what gives no logits
+    return defence
 
 
 def _shortened(round_: Round, steps: int) -> Round:

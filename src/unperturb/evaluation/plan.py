@@ -1,6 +1,6 @@
 """An evaluation as units of work, each one batch of images under one attack."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -66,7 +66,14 @@ class Plan:
     def selects(self) -> bool:
         return len(self.rows) > 2
 
-    def stages(self, shard: int) -> Iterator[Stage]:
+    def units(self, shards: Iterable[int]) -> Iterator[tuple[str, int, Stage]]:
+        """Each unit's name, shard and stage."""
+        for shard in shards:
+            for stage in self._stages(shard):
+                row = [*self.rows, UNBOUNDED].index(stage.attack)
+                yield f"{shard:05}-{row}-{self.methods.index(stage.methods[0])}", shard, stage
+
+    def _stages(self, shard: int) -> Iterator[Stage]:
         for name in self.rows:
             if name in self.attacks and self.attacks[name].view != "transfer":
                 yield from (Stage(name, (method,)) for method in self.methods)
@@ -74,10 +81,6 @@ class Plan:
                 yield Stage(name, self.methods)
         if shard == 0 and self._attack(UNBOUNDED):
             yield from (Stage(UNBOUNDED, (method,)) for method in self.methods)
-
-    def unit_name(self, shard: int, stage: Stage) -> str:
-        row = [*self.rows, UNBOUNDED].index(stage.attack)
-        return f"{shard:05}-{row}-{self.methods.index(stage.methods[0])}"
 
     def work(self, stage: Stage, defences: Mapping[str, Defence]) -> list[Work]:
         """The most that `run` does to one image."""

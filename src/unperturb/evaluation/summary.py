@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unperturb.evaluation.judge import Arrays, trace_steps
+from unperturb.evaluation.judge import Arrays, selection_draws, trace_steps
 from unperturb.evaluation.plan import BARE, CLEAN, Plan
 from unperturb.evaluation.statistics import always_right, interval, majority_right, paired_interval
 
 WORST = "worst"
 Outcomes = Mapping[tuple[str, str], Arrays]  # by method and attack, with a row for each image of the sample
 _TRIES = 10
+_PRIOR_DRAWS = 4
 
 
 def image_accuracy(outcome: Arrays, labels: NDArray[Any]) -> NDArray[np.float64]:
@@ -22,7 +23,7 @@ def image_accuracy(outcome: Arrays, labels: NDArray[Any]) -> NDArray[np.float64]
     return (predictions == labels[: len(predictions), None]).mean(1)
 
 
-def worst_case(plan: Plan, outcomes: Outcomes, method: str) -> Arrays:
+def worst_case(plan: Plan, outcomes: Outcomes, method: str, *, random: bool) -> Arrays:
     """For each image, the scores of the attack that did best on the selection draws. Leaving it clean competes."""
     if not plan.selects:
         return {"predictions": outcomes[method, plan.rows[-1]]["predictions"]}
@@ -30,6 +31,8 @@ def worst_case(plan: Plan, outcomes: Outcomes, method: str) -> Arrays:
         np.stack([outcomes[method, row][name] for row in plan.rows])
         for name in ("selection_right", "selection_loss", "predictions")
     )
+    if random:  # so that one unlucky draw does not outweigh what an attack does on all the images
+        right = right + right.mean(1, keepdims=True) * _PRIOR_DRAWS / selection_draws(plan.draws)
     choice = np.lexsort((-loss, right), axis=0)[0]
     return {"predictions": predictions[choice, np.arange(len(choice))]}
 

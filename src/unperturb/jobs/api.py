@@ -1,5 +1,6 @@
 """`attack`, `evaluate` and `certify`, as Python functions."""
 
+import operator
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +32,7 @@ from unperturb.runs.workers import Workers
 from unperturb.tensors import at_least_float32, check_images, device_of
 
 
+@torch.inference_mode(False)
 def attack(
     name: str,
     model: nn.Module,
@@ -67,7 +69,7 @@ def attack(
     with torch.no_grad():
         if labels.max() >= (classes := seen(x[:1], Key(0)).shape[1]):
             raise UnperturbError(f"the model has {classes} classes, and the labels reach {int(labels.max())}")
-    target = Target(seen, labels.to(x.device), seen.random, _batch(batch_size, x))
+    target = Target(seen, labels.to(x.device).clone(), seen.random, _batch(batch_size, x))
     key = _checked_key(key, images)
     # The caller may well score with the same key.
     adversarial = chosen(target, x, threat, key.fold("attack").fold(name))
@@ -105,6 +107,7 @@ def certify(
     return smoothing(make_defence(model, None, x[:1]), x, _checked_key(key, images), _batch(batch_size, x))
 
 
+@torch.inference_mode(False)
 def evaluate(
     data: Spec | tuple[Tensor, Tensor],
     classifier: Spec | nn.Module,
@@ -143,7 +146,19 @@ def evaluate(
     The other arguments are the command's options: see docs/evaluating.md.
     """
     suite, threat, cluster = find_preset(preset), Threat.parse(norm, eps), Workers(workers, scheduler)
-    named = methods if isinstance(methods, Mapping) else {choice: choice for choice in _listed(methods)}
+    if isinstance(data, tuple | list) and len(data) == 2:
+        source: Spec | Source = _Tensors(*data)
+    elif isinstance(data, str | os.PathLike):
+        source = data
+    else:
+        raise UnperturbError(
+            f"data must be a path, a name or a pair of images and labels, not {type(data).__name__}"
+        )
+    if not isinstance(denoiser, str | os.PathLike | None):
+        raise UnperturbError("denoiser must be a spec. For a module, pass methods={'name': load_purifier(...)}")
+    named = methods
+    if not isinstance(named, Mapping):
+        named = {str(choice) if isinstance(choice, Path) else choice: choice for choice in _listed(methods)}
     if not all(isinstance(name, str) for name in named) or named.get(BARE, BARE) != BARE:
         raise UnperturbError("give each module a name other than 'none': methods={'mine': module}")
     spec = None if denoiser is None else os.fspath(denoiser)
@@ -154,10 +169,10 @@ def evaluate(
     wanted = _listed(attacks) if attacks is not None else [] if adversarial else list(suite.attacks)
     suite_attacks = choose_attacks(wanted, suite, {"steps": steps, "eot": eot})
     selection = Selection(
-        data=_Tensors(*data) if isinstance(data, tuple) else data,
+        data=source,
         count=count,
         usual_count=suite.count,
-        seed=seed,
+        seed=operator.index(seed),
         size=str(size),
         classes=None if classes is None else Path(classes),
         batch=batch_size,

@@ -22,7 +22,6 @@ from unperturb.keys import Key
 from unperturb.loading.specs import explained
 from unperturb.reports.figures import certified_figure, save_figure
 from unperturb.reports.tables import write_csv
-from unperturb.runs.folder import RunFolder
 from unperturb.runs.workers import Task, Workers
 
 REPORT_VERSION = 1
@@ -39,10 +38,7 @@ class Certification:
         (self.method,) = study.methods
         self.defence = study.loaded.defences[self.method]
         self.sigma = max(pixel_sigma(self.defence, channels) for channels, *_ in set(study.sample.shapes))
-        self.folder = RunFolder(
-            out, {"job": "certify", **dataclasses.asdict(smoothing), **study.settings}, _OUTPUTS
-        )
-        self.folder.check()
+        self.folder = study.run_folder(out, {"job": "certify", **dataclasses.asdict(smoothing)}, _OUTPUTS)
 
     def price(self) -> dict[str, Cost]:
         sample = self.study.sample

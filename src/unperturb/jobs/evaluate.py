@@ -19,12 +19,12 @@ from unperturb.evaluation.cost import Cost, Stopwatch, count_calls, total
 from unperturb.evaluation.judge import Arrays
 from unperturb.evaluation.plan import BARE, CLEAN, UNBOUNDED, Plan, Shard, Stage
 from unperturb.files import write_json
+from unperturb.jobs.finished_units import FinishedUnits
 from unperturb.jobs.study import Loaded, Study
 from unperturb.keys import Key
 from unperturb.loading.specs import explained
-from unperturb.reports.page import Gallery, write_page
+from unperturb.reports.page import write_page
 from unperturb.reports.tables import write_predictions, write_results
-from unperturb.runs.folder import RunFolder
 from unperturb.runs.workers import Task, Workers
 
 REPORT_VERSION = 1
@@ -67,29 +67,27 @@ class Evaluation:
             seed=study.selection.seed,
             batch=study.batch,
         )
-        with study.noting():
-            saved = {name: attack.survey(self.sample, threat) for name, attack in self._saved.items()}
+        self.findings, saved = [*study.findings, *self._early_findings()], {}
+        for name, attack in self._saved.items():
+            saved[name], findings = attack.survey(self.sample, threat)
+            self.findings += [finding._replace(attack=name) for finding in findings]
         settings = {
             "job": "evaluate",
             "threat": str(threat),
             "draws": draws,
             "attacks": {name: attack.settings for name, attack in attacks.items()},
             "saved attacks": saved,
-            **study.settings,
-            "order": [*self.plan.methods, *self.plan.rows],
+            "rows": self.plan.rows,
         }
-        self.folder = RunFolder(out, settings, (*_OUTPUTS, *outputs))
-        self.folder.check()
-        self.findings = [*study.findings, *self._early_findings()]
+        self.folder = study.run_folder(out, settings, (*_OUTPUTS, *outputs))
 
     def units(self) -> Iterator[tuple[str, int, Stage]]:
-        for number in range(len(self.sample.batches)):
-            yield from ((self.plan.unit_name(number, stage), number, stage) for stage in self.plan.stages(number))
+        return self.plan.units(range(len(self.sample.batches)))
 
     def price(self) -> dict[str, Cost]:
         """Each unit that is still to do. It takes a few seconds, since it times the networks."""
         stopwatch = Stopwatch(next(self.sample.shards([0])).images.to(self.study.loaded.device))
-        with explained("run the models with gradients"):
+        with explained("attack the models"):
             return {
                 name: self._cost(number, stage, stopwatch.price)
                 for name, number, stage in self.units()
@@ -106,14 +104,19 @@ class Evaluation:
         """Does what is left, writes the reports, and calls `then` while the folder is still held."""
         with self.folder.opened():
             self.study.execute(self._tasks(), self.folder, workers, on_saved)
-            outcomes, seconds = self._outcomes()
+            finished = FinishedUnits(self.plan, self.sample, self.folder)
+            outcomes = finished.outcomes()
+            seconds = sum(float(outcome["seconds"].sum()) for outcome in outcomes.values())
+            for method in self.plan.methods if len(self.plan.rows) > 1 else ():
+                random = self.defences[method].random
+                outcomes[method, summary.WORST] = summary.worst_case(self.plan, outcomes, method, random=random)
             report = self._report(outcomes, command)
             predictions = {row: outcome["predictions"] for row, outcome in outcomes.items() if row[1] != UNBOUNDED}
             write_results(self.folder.path / "results.csv", report)
             write_predictions(
                 self.folder.path / "predictions.csv", self.sample.ids, self.sample.labels, predictions
             )
-            write_page(self.folder.path / "report.html", report, self._gallery(), seconds)
+            write_page(self.folder.path / "report.html", report, finished.gallery(), seconds)
             write_json(self.folder.path / "report.json", report)
             then(report)
         return report
@@ -150,46 +153,6 @@ class Evaluation:
                 Task(name, partial(_run_unit, self.plan, stage, whole)) for name, stage in pending[shard.number]
             )
 
-    def _stored(self, numbers: Sequence[int] | None = None) -> Iterator[tuple[tuple[str, str], Arrays]]:
-        """Each unit's arrays for each of its methods. A unit's time is shared among them."""
-        for name, number, stage in self.units():
-            if numbers is None or number in numbers:
-                arrays = self.folder.load(name)
-                arrays["seconds"] = arrays["seconds"] / len(stage.methods)
-                for method in stage.methods:
-                    prefix = f"{self.plan.methods.index(method)}."
-                    own = {key.removeprefix(prefix): value for key, value in arrays.items()}
-                    yield (method, stage.attack), {key: value for key, value in own.items() if "." not in key}
-
-    def _outcomes(self) -> tuple[dict[tuple[str, str], Arrays], float]:
-        parts: dict[tuple[str, str], list[Arrays]] = defaultdict(list)
-        for row, arrays in self._stored():
-            parts[row].append({name: values for name, values in arrays.items() if not name.startswith("shown")})
-        outcomes = {
-            row: {
-                name: np.concatenate([part[name] for part in own]) for name in own[0] if all(name in p for p in own)
-            }
-            for row, own in parts.items()
-        }
-        seconds = sum(float(outcome["seconds"].sum()) for outcome in outcomes.values())
-        if len(self.plan.rows) > 1:
-            outcomes |= {
-                (name, summary.WORST): summary.worst_case(self.plan, outcomes, name) for name in self.plan.methods
-            }
-        return outcomes, seconds
-
-    def _gallery(self) -> Gallery:
-        batches, shown = self.sample.batches, self.sample.shown
-        numbers = [number for number, batch in enumerate(batches) if any(at in batch for at in shown)]
-        gallery = Gallery(self.sample.labels[shown].tolist(), self.sample.class_names)
-        places: dict[tuple[str, str], Iterator[int]] = defaultdict(lambda: iter(numbers))
-        for row, arrays in self._stored(numbers):
-            if row[1] != UNBOUNDED:
-                batch = batches[next(places[row])]
-                predictions = arrays["predictions"][[at - batch.start for at in shown if at in batch], 0]
-                gallery.add(*row, arrays["shown_input"], arrays["shown_output"], predictions.tolist())
-        return gallery
-
     def _report(self, outcomes: summary.Outcomes, command: str | None) -> dict[str, Any]:
         plan, labels = self.plan, self.sample.labels
         findings, results = list(self.findings), []
@@ -205,8 +168,8 @@ class Evaluation:
                 findings += checks.check_clean_accuracy(method, clean, self.sample.classes)
             findings += checks.check_method(plan, method, defence, outcomes, labels)
         for result in results:
-            own = [finding for finding in findings if finding.method == result["method"]]
-            result["warnings"] = sorted({finding.code for finding in own if _concerns(finding, result)})
+            place = (result["method"], result["attack"], result["view"])
+            result["warnings"] = sorted({finding.code for finding in findings if finding.marks(*place)})
         cost = total([self._cost(number, stage, count_calls) for _, number, stage in self.units()])
         return {
             "format_version": REPORT_VERSION,
@@ -221,13 +184,6 @@ class Evaluation:
             "command": command,
             "progress": summary.progress(plan, outcomes),
         }
-
-
-def _concerns(finding: checks.Finding, result: Mapping[str, Any]) -> bool:
-    """A doubt about any attack is a doubt about the worst case."""
-    if result["attack"] == summary.WORST:
-        return finding.attack != CLEAN
-    return finding.attack == result["attack"] or (finding.code == UNBOUNDED and result["view"] == "exact")
 
 
 def _run_unit(plan: Plan, stage: Stage, shard: Shard, loaded: Loaded) -> Arrays:

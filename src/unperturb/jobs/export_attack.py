@@ -20,7 +20,7 @@ OUTPUTS = ("images", LISTING_NAME, ARRAYS_NAME)
 def export_attack(evaluation: Evaluation) -> None:
     """PNGs within the budget with their listing, and the exact floats if the images have one shape."""
     sample, out = evaluation.sample, evaluation.folder.path
-    paths = [f"images/{position:06}.png" for position in range(len(sample.ids))]
+    paths = [f"images/adv-{position:06}.png" for position in range(len(sample.ids))]
     for shard, images in zip(sample.shards(range(len(sample.batches))), _attacked(evaluation), strict=True):
         levels = (255 * evaluation.plan.threat.to_8_bits(images, shard.images)).round().byte()
         for position, pixels in zip(sample.batches[shard.number], levels.permute(0, 2, 3, 1).numpy(), strict=True):

@@ -18,7 +18,7 @@ from unperturb.loading.purifiers import find_recipe
 from unperturb.loading.settings_files import is_settings_file, overridden, parse_choice, read_settings
 from unperturb.loading.specs import Spec, explained, is_function
 from unperturb.loading.user_modules import placed
-from unperturb.networks.precision import choose_device
+from unperturb.networks.precision import Frozen, choose_device
 from unperturb.purification.purifier import Purifier
 from unperturb.purification.settings import build_rounds
 from unperturb.tensors import device_of
@@ -32,6 +32,10 @@ class Method:
     settings: Mapping[str, Any] = field(default_factory=dict)
     denoiser: str | None = None
     tuned_on: frozenset[str] = frozenset()
+
+    @property
+    def is_users_code(self) -> bool:
+        return isinstance(self.source, nn.Module) or is_function(self.source) or is_function(self.denoiser)
 
 
 def choose_method(
@@ -74,7 +78,7 @@ class Lineup:
 
     def _module(self, method: Method, denoisers: dict[str | None, nn.Module], device: torch.device) -> Any:
         if isinstance(method.source, nn.Module):
-            return method.source
+            return method.source if self.device is None else method.source.to(device)
         if method.source == BARE:
             return None
         function = find_recipe(method.source)
@@ -120,6 +124,8 @@ def describe_methods(lineup: Lineup, models: Models) -> dict[str, dict[str, Any]
             entry |= {"sigma": round(module.sigma, 9), "calls": module.calls}
             if isinstance(method.source, str):
                 entry["denoiser"] = method.denoiser or DEFAULT_DENOISER
+            if frozen := next((part for part in module.modules() if isinstance(part, Frozen)), None):
+                entry["precision"] = str(frozen.dtype).removeprefix("torch.")
         if module is not None:
             network: Any = module.denoiser if isinstance(module, Purifier) else module
             if id(network) not in fingerprints:

@@ -66,10 +66,14 @@ def image_fingerprint(image: Tensor) -> str:
 
 @dataclass(frozen=True)
 class Resize:
-    """To the size at which images are attacked and defended: "auto" (the classifier's), "native", or a side."""
+    """To the size at which images are attacked and defended: "auto" (the classifier's), "native", or a side.
+
+    With `colour`, grey images get three channels, as the few in a set of photos do elsewhere.
+    """
 
     size: str
     classifier: nn.Module
+    colour: bool
 
     def __post_init__(self) -> None:
         if self.size not in ("auto", "native") and not (
@@ -78,7 +82,7 @@ class Resize:
             raise UnperturbError(f"size must be auto, native or a side of up to {_LARGEST_SIDE}, not {self.size!r}")
 
     def __call__(self, image: Tensor) -> Tensor:
-        resized = image
+        resized = image = image.expand(3, -1, -1) if self.colour else image
         if self.size.isdecimal():
             square = functional.center_crop(image, [min(image.shape[1:])])
             resized = functional.resize(square, [int(self.size)] * 2).clamp(0, 1)

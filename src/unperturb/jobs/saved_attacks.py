@@ -1,7 +1,7 @@
 """Adversarial images made earlier, by `attack` or by another tool, paired with the clean ones."""
 
+import hashlib
 import posixpath
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,9 +12,10 @@ from torch import Tensor
 
 from unperturb.attacks.threat import Threat
 from unperturb.data.source import Source
-from unperturb.data.sources import open_data
+from unperturb.data.sources import LISTING_NAME, open_data
 from unperturb.errors import UnperturbError
-from unperturb.jobs.sample import Sample, image_fingerprint
+from unperturb.evaluation.checks import Finding
+from unperturb.jobs.sample import Sample
 from unperturb.loading.specs import Spec
 from unperturb.reports.tables import as_text
 
@@ -39,7 +40,9 @@ class SavedAttack:
 
     def __init__(self, spec: Spec, clean: Source) -> None:
         self.name = f"saved:{Path(spec).name or spec}"
-        self.spec, self.source = spec, open_data(spec)
+        listing = Path(spec).parent / LISTING_NAME
+        ours_unlisted = Path(spec).name == "images" and listing.exists() and listing.with_name("run.json").exists()
+        self.spec, self.source = spec, open_data(listing if ours_unlisted else spec)
         for pairing in _PAIRINGS:
             theirs, ours = [*map(pairing, self.source.ids)], [*map(pairing, clean.ids)]
             copies = Counter(ours)
@@ -57,7 +60,8 @@ class SavedAttack:
         """A batch for each of these shards."""
         indices = [self.partner[sample.indices[position]] for position in sample.positions(numbers)]
         runs = [indices] if indices == sorted(indices) else [[index] for index in indices]
-        images = (image for run in runs for image in self.source.read(run))
+        channels = 3 if sample.resize.colour else -1
+        images = (image.expand(channels, -1, -1) for run in runs for image in self.source.read(run))
         for number in numbers:
             batch = [next(images) for _ in sample.batches[number]]
             if odd := next((tuple(x.shape) for x in batch if x.shape != sample.shapes[number]), None):
@@ -67,22 +71,30 @@ class SavedAttack:
                 )
             yield torch.stack(batch)
 
-    def survey(self, sample: Sample, threat: Threat) -> str:
-        """Checks the images against the budget, and returns their fingerprint."""
-        numbers, distances, slack, fingerprints = range(len(sample.batches)), [], [], []
+    def survey(self, sample: Sample, threat: Threat) -> tuple[str, list[Finding]]:
+        """Checks the images against the budget. Returns their fingerprint, and what is doubtful."""
+        numbers, distances, slack, digest = range(len(sample.batches)), [], [], hashlib.sha256()
         for shard, images in zip(sample.shards(numbers), self.images(sample, numbers), strict=True):
             distances += threat.distance(images, shard.images).tolist()
             slack += [_HALF_LEVEL / Threat(threat.norm, 1).per_pixel(images[0].numel())] * len(images)
-            fingerprints.append(image_fingerprint(images))
-        if np.median(np.subtract(distances, slack)) > 1.25 * threat.eps:
+            digest.update(images.numpy().tobytes())
+        # Projecting the wrong image would score as a failed attack.
+        beyond = np.subtract(distances, slack)
+        if np.median(beyond) > 1.25 * threat.eps or beyond.max() > 2 * threat.eps:
             raise UnperturbError(
-                f"the images of {self.spec} are typically {np.median(distances):.3g} from the clean ones, and the "
-                f"budget is {threat}. Pass their own --norm and --eps, and the data and order that they came from"
+                f"the images of {self.spec} are typically {np.median(distances):.3g} from the clean ones, and "
+                f"{max(distances):.3g} for {sample.ids[beyond.argmax()]}, where the budget is {threat}. "
+                "Pass their own --norm and --eps, and the data and order that they came from"
             )
+        findings = []
         if over := int(np.greater(distances, threat.eps * 1.0001 + 1e-6).sum()):
-            warnings.warn(
-                f"{over} images of {self.spec} are over the budget, {threat}, reaching {max(distances):.4g}. "
-                "They were projected onto it",
-                stacklevel=1,
+            message = (
+                f"{over} images were over the budget, reaching {max(distances):.4g}, and were projected onto it."
             )
-        return image_fingerprint(torch.tensor(list("".join(fingerprints).encode())))
+            findings.append(Finding("over-budget", message))
+        if unchanged := distances.count(0):
+            message = (
+                f"{unchanged} images equal the clean ones. Tools return those that they skip or fail to break."
+            )
+            findings.append(Finding("unperturbed", message))
+        return digest.hexdigest()[:16], findings

@@ -21,14 +21,20 @@ from unperturb.evaluation.plan import BARE
 from unperturb.jobs.lineup import Lineup, describe_methods, fingerprint
 from unperturb.jobs.sample import Resize, Sample, draw_sample, usual_batch
 from unperturb.jobs.saved_attacks import SavedAttack
-from unperturb.loading.specs import Spec, is_function
-from unperturb.runs.folder import RunFolder
+from unperturb.keys import Key
+from unperturb.loading.specs import Spec, explained, is_function
+from unperturb.runs.folder import RunFolder, same_answer
 from unperturb.runs.workers import Task, Workers
+
+_ANSWER_LOGITS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """Which images to take, and how. Without a `count` there are `usual_count`, or all if the data has fewer."""
+    """Which images to take, and how. Without a `count` there are `usual_count`, or all if the data has fewer.
+
+    Of adversarial sets, all are taken.
+    """
 
     data: Spec | Source
     count: int | None = None
@@ -59,12 +65,13 @@ class Study:
     def __init__(self, lineup: Lineup, selection: Selection) -> None:
         self.lineup, self.selection = lineup, selection
         self.findings: list[Finding] = []
-        with self.noting():
+        with self._noting():
             source = selection.data if isinstance(selection.data, Source) else open_data(selection.data)
             self.saved = [SavedAttack(spec, source) for spec in selection.adversarial]
             indices = self._draw(source)
             models = lineup.load()
-            resize = Resize(selection.size, models.classifier)
+            colour = any(len(image) == 3 for image in source.read(indices))
+            resize = Resize(selection.size, models.classifier, colour)
             self.probe = resize(next(source.read(indices[:1])))[None]
             self.loaded = Loaded(models.defences(self.probe), models.device)
             self.batch = selection.batch or usual_batch(self.probe.shape[1:], models.device)
@@ -75,15 +82,41 @@ class Study:
         self._classifier_weights = fingerprint(models.classifier)
 
     @contextmanager
-    def noting(self) -> Iterator[None]:
+    def _noting(self) -> Iterator[None]:
         """Keeps our own warnings for the report."""
         with warnings.catch_warnings(record=True, action="ignore") as caught:
             warnings.filterwarnings("default", category=UserWarning, module=r"unperturb\.")
             yield
         self.findings += [Finding("input", str(warning.message)) for warning in caught or ()]
 
-    @property
-    def settings(self) -> dict[str, Any]:
+    def run_folder(self, out: Path, settings: Mapping[str, Any], outputs: Sequence[str]) -> RunFolder:
+        data = self.selection.data
+        if not isinstance(data, Source) and Path(str(data).partition("#")[0]).expanduser().resolve() in (
+            out.resolve(),
+            *out.resolve().parents,
+        ):
+            raise UnperturbError(
+                f"{out} is inside the data, where its files would be read as data: choose another --out"
+            )
+        folder = RunFolder(
+            out, {**settings, **self._settings(), "order": list(self.methods)}, self._answers(), outputs
+        )
+        folder.check()
+        return folder
+
+    @torch.no_grad()
+    def _answers(self) -> dict[str, list[float]]:
+        """Some logits on one image, which tell two models apart where their names and weights do not."""
+        answers, image = {}, self.probe.to(self.loaded.device)
+        for name, defence in self.loaded.defences.items():
+            if name == BARE or self.lineup.methods[name].is_users_code:
+                with explained(f"run {name}"):
+                    first, second = (defence(image, Key(0))[0, :_ANSWER_LOGITS].tolist() for _ in range(2))
+                if same_answer(first, second):  # which noise from outside torch prevents
+                    answers[name] = first
+        return answers
+
+    def _settings(self) -> dict[str, Any]:
         """All that results depend on here. Files count by their content, so they may move."""
         return {
             "seed": self.selection.seed,
@@ -120,6 +153,7 @@ class Study:
             "seed": self.selection.seed,
             "batch_size": self.batch,
             "precision": self.lineup.precision,
+            "device": self.loaded.device.type,
             "versions": {name: version(name) for name in ("unperturb", "torch", "pyautoattack", "diffusers")},
         }
 
@@ -131,6 +165,8 @@ class Study:
             raise UnperturbError(
                 "workers load their own models: name each as a spec, such as package.module:function"
             )
+        if workers.are_used:
+            torch.cuda.empty_cache()  # the first worker shares this process's GPU
         load = partial(_load_on_worker, self.lineup, self.probe, self._classifier_weights)
         for name, arrays in workers.run(tasks, self.loaded, load):
             folder.save(name, arrays)
@@ -141,13 +177,14 @@ class Study:
         among = set.intersection(*(set(saved.partner) for saved in self.saved)) if self.saved else None
         available = len(source if among is None else among)
         if not available:
-            raise UnperturbError("the adversarial sets have no image in common")
+            raise UnperturbError(
+                "the adversarial sets have no image in common" if self.saved else "there is no data"
+            )
         if selection.count and selection.count > available:
             warnings.warn(f"{selection.count} images were asked for, and there are {available}", stacklevel=1)
-        # Tuning leaves half for the evaluation.
-        usual = (
-            min(selection.usual_count, max(1, available // 2)) if selection.for_tuning else selection.usual_count
-        )
+        usual = available if self.saved else selection.usual_count
+        if selection.for_tuning:
+            usual = min(usual, max(1, available // 2))  # half is left for the evaluation
         tuned_on = frozenset[str]().union(*(method.tuned_on for method in self.lineup.methods.values()))
         return draw_sample(
             source,

@@ -15,6 +15,7 @@ from unperturb.jobs.lineup import Method
 from unperturb.jobs.presets import Preset
 from unperturb.loading.purifiers import find_recipe
 from unperturb.loading.settings_files import SettingsFile, overridden, parse_value, write_settings
+from unperturb.loading.specs import explained
 from unperturb.purification.settings import build_rounds
 from unperturb.reports.figures import save_figure, tradeoff_figure
 
@@ -35,11 +36,15 @@ def make_candidates(method: Method, tries: Sequence[str], fixed: Mapping[str, An
     if not isinstance(method.source, str) or method.source == BARE:
         raise UnperturbError("tune needs a method with settings")
     recipe, grid = find_recipe(method.source), _parse_grid(tries)
+    with explained(f"tune {method.source}"):
+        rounds = build_rounds(
+            recipe, overridden(method.settings, {name: values[0] for name, values in grid.items()})
+        )
     if not grid:
         grid = {name: values for name, values in _USUAL_GRID.items() if name not in fixed}
         if fixed.keys() & {"t", "total_steps"}:
             grid.pop("sigma", None)
-        if all(len(round_.sigmas) == 2 for round_ in build_rounds(recipe, method.settings)):
+        if all(len(round_.sigmas) == 2 for round_ in rounds):
             grid = {name: values for name, values in grid.items() if name == "sigma"}  # one step has no solver
     if not 2 <= (count := math.prod(map(len, grid.values()))) <= _MOST_CANDIDATES:
         raise UnperturbError(f"--try must give from 2 to {_MOST_CANDIDATES} combinations, not {count}")
@@ -55,7 +60,7 @@ def _parse_grid(tries: Sequence[str]) -> dict[str, list[Any]]:
     grid: dict[str, list[Any]] = {}
     for text in tries:
         name, equals, values = text.partition("=")
-        if not (name.strip() and equals and values.strip()):
+        if not (name.strip() and equals and values.strip(", ")):
             raise UnperturbError(f"--try takes NAME=VALUE,VALUE,..., such as sigma=0.2,0.3, not {text!r}")
         listed = grid.setdefault(name.strip().replace("-", "_"), [])
         listed += [parse_value(value.strip()) for value in values.split(",") if value.strip()]

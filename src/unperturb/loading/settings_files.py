@@ -42,7 +42,9 @@ def read_settings(path: str | os.PathLike[str], *, denoiser_given: bool, trust_c
             raise UnperturbError("it is not UTF-8 text; save it as UTF-8") from None
         settings = {name.replace("-", "_"): value for name, value in table.items()}
         if (version := settings.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise UnperturbError(f"its format_version is {version!r}, and this unperturb reads {FORMAT_VERSION}")
+            raise UnperturbError(
+                f"its format_version is {version!r}, and this unperturb reads the number {FORMAT_VERSION}"
+            )
         method, denoiser = settings.pop("method", None), settings.pop("denoiser", None)
         if not isinstance(method, str) or not isinstance(denoiser, str | None):
             raise UnperturbError('it needs a line such as method = "purify++", and any denoiser in quotes too')

@@ -42,6 +42,11 @@ class _InPrecision(nn.Module):
             if hasattr(module, name):
                 setattr(self, name, getattr(module, name))
 
+    @property
+    def __wrapped__(self) -> nn.Module:
+        """Whose signature this one's `forward` has."""
+        return self.module
+
     def forward(self, x: Tensor, *conditions: Any, **options: Any) -> Tensor:
         if self.dtype == torch.float64:
             return self.module(x.double(), *conditions, **options).to(x.dtype)

@@ -59,7 +59,7 @@ def tradeoff_figure(report: Report, candidates: Sequence[tuple[str, Any, Any]], 
     for number, (name, clean, robust) in enumerate(candidates):
         x, y, colour = clean["accuracy"], robust["accuracy"], f"C{number}"
         axes.plot(clean["interval"], [y, y], [x, x], robust["interval"], color=colour, alpha=0.25)
-        marker, size = ("*", 18) if name == best else ("osD^v"[number // 10 % 5], 7)
+        marker, size = ("*", 14) if name == best else ("osD^v"[number // 10 % 5], 7)
         label = _plain(name + (" (chosen)" if name == best else ""))
         axes.plot(x, y, marker, color=colour, markersize=size, fillstyle="none", markeredgewidth=1.8, label=label)
     axes.set(xlabel="clean accuracy", ylabel="robust accuracy, worst case")
@@ -67,6 +67,7 @@ def tradeoff_figure(report: Report, candidates: Sequence[tuple[str, Any, Any]], 
     axes.set_title(_plain(f"{report['data']['count']} tuning images, 95% intervals\n{attacks}"), fontsize=10)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axis.set_major_locator(MaxNLocator(steps=[1, 2, 5, 10]))
     _tidy(axes)
     figure.legend(loc="outside right upper", frameon=False, fontsize=8, ncols=1 + len(candidates) // 30)
     return figure

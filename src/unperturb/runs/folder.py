@@ -1,6 +1,7 @@
 """A run folder: the settings that it was started with, and one whole file for each finished unit of work."""
 
 import json
+import math
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,14 +17,22 @@ from unperturb.errors import UnperturbError, summary
 from unperturb.files import atomic_write, write_json
 
 FORMAT_VERSION = 1
+_ROUNDING = 3e-3  # a GPU's float32 convolutions keep ten bits
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    """`settings` is everything that results depend on, as JSON. `outputs` are the names that the job will write."""
+    """The folder of one run.
+
+    Attributes:
+        settings: Everything that results depend on, as JSON.
+        answers: Each model's logits on one image, which are compared up to rounding.
+        outputs: The names that the job will write.
+    """
 
     path: Path
     settings: Mapping[str, Any]
+    answers: Mapping[str, list[float]]
     outputs: Sequence[str]
 
     def check(self) -> None:
@@ -38,6 +47,11 @@ class RunFolder:
         try:
             stored = json.loads(manifest.read_bytes())
             version, settings = int(stored["format_version"]), dict(stored["settings"])
+            changed = [
+                name
+                for name, old in dict(stored.get("answers", {})).items()
+                if not same_answer(old, self.answers.get(name, []))
+            ]
         except (ValueError, KeyError, TypeError):
             raise UnperturbError(f"{manifest} is damaged, or is not unperturb's: choose another --out") from None
         if version > FORMAT_VERSION:
@@ -45,6 +59,11 @@ class RunFolder:
         if difference := next(_differences(settings, json.loads(json.dumps(self.settings))), None):
             raise UnperturbError(
                 f"{self.path} holds a run with other settings ({difference}): choose another --out"
+            )
+        if changed:
+            model = "the classifier" if changed[0] == "none" else changed[0]
+            raise UnperturbError(
+                f"{self.path} holds a run in which {model} answered otherwise: choose another --out"
             )
 
     @contextmanager
@@ -58,9 +77,8 @@ class RunFolder:
                     for leftover in folder.glob(f".{'[0-9a-f]' * 16}.partial"):
                         leftover.unlink()
                 if not (self.path / "run.json").exists():
-                    write_json(
-                        self.path / "run.json", {"format_version": FORMAT_VERSION, "settings": self.settings}
-                    )
+                    content = {"settings": self.settings, "answers": self.answers}
+                    write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **content})
                 yield
         except filelock.Timeout:
             raise UnperturbError(f"another run is writing to {self.path}") from None
@@ -87,6 +105,10 @@ class RunFolder:
 
     def _unit(self, unit: str) -> Path:
         return self.path / "shards" / f"{unit}.npz"
+
+
+def same_answer(first: Sequence[float], second: Sequence[float]) -> bool:
+    return len(first) == len(second) and math.dist(first, second) <= _ROUNDING * math.hypot(*first)
 
 
 def _differences(stored: Any, wanted: Any, name: str = "") -> Iterator[str]:

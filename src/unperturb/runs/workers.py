@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -94,8 +95,8 @@ class Workers:
                 client = stack.enter_context(Client(cluster))
             except (OSError, ValueError) as error:
                 raise UnperturbError(f"cannot reach the scheduler {self.address}: {summary(error)}") from error
-            if any(threads > 1 for threads in client.nthreads().values()):
-                raise UnperturbError("a worker runs one task at a time on its device: start each with --nthreads 1")
+            if not client.nthreads():
+                warnings.warn(f"the scheduler {self.address} has no workers yet: waiting for one", stacklevel=1)
             try:
                 yield client
             except (FutureCancelledError, OSError) as error:
@@ -106,6 +107,8 @@ def _work(work: Callable[[Any], Any], load: Callable[[int | None], Any], run: st
     from dask.system import CPU_COUNT
     from distributed import get_worker
 
+    if get_worker().state.nthreads > 1:  # tasks would share torch's generator, and the device
+        raise UnperturbError("a worker must run one task at a time: start each with --nthreads 1")
     if run not in _loaded:
         _loaded.clear()
         if local_count:
