@@ -16,6 +16,7 @@ from unperturb.cli.demo import demo
 from unperturb.cli.evaluate import evaluate
 from unperturb.cli.purify import purify
 from unperturb.cli.terminal import note
+from unperturb.cli.train import train
 from unperturb.cli.tune import tune
 from unperturb.errors import UnperturbError, summary
 
@@ -29,6 +30,8 @@ app = App(
 _COMMANDS: list[Callable[..., Any]] = [demo, purify, evaluate, attack, tune, certify]
 for place, command in enumerate(_COMMANDS):
     app.command(command, sort_key=place)
+train.sort_key = len(_COMMANDS)
+app.command(train)
 
 
 def run(arguments: Sequence[str]) -> int:

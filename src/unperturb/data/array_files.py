@@ -16,7 +16,7 @@ from torch import Tensor
 from unperturb.data.image_array import Array, ImageArray
 from unperturb.data.labels import LABEL_NAMES, plain_labels, plain_text
 from unperturb.data.source import Source, examples
-from unperturb.data.splits import SPLIT_WORDS, choose_split, role_of, several, words
+from unperturb.data.splits import FOR_TRAINING, SPLIT_WORDS, choose_split, role_of, several, words
 from unperturb.data.stored_array import StoredArray, stored_npy
 from unperturb.errors import UnperturbError
 
@@ -91,10 +91,11 @@ def _from_arrays(path: Path, arrays: Mapping[str, Array], split: str | None) -> 
 
 
 def _choose_images(stacks: Sequence[str], split: str | None) -> str:
-    if split is None and "images" in stacks:
+    unnamed = split in (None, FOR_TRAINING)
+    if unnamed and "images" in stacks:
         return "images"
     # Beside x_adv, x_test is not the obvious choice that it is beside x_train.
-    if split is None and len(stacks) > 1 and not all(map(role_of, stacks)):
+    if unnamed and len(stacks) > 1 and not all(map(role_of, stacks)):
         raise several(stacks)
     return choose_split(stacks, split)
 

@@ -9,7 +9,7 @@ from unperturb.data.downloads import open_hub, open_torchvision
 from unperturb.data.listing import open_listing
 from unperturb.data.parquet import ParquetShards, choose_shards
 from unperturb.data.source import Source, examples
-from unperturb.data.splits import SPLIT_WORDS, choose_split, refuse_split
+from unperturb.data.splits import FOR_TRAINING, SPLIT_WORDS, choose_split, refuse_split
 from unperturb.errors import UnperturbError
 from unperturb.loading.specs import Spec, explained
 
@@ -23,9 +23,9 @@ _TAR_MAGICS = (b"ustar\0", b"ustar  \0")
 _OLD_TORCH_MAGIC = b"\x80\x02\x8a\x0a"
 
 
-def open_data(spec: Spec) -> Source:
+def open_data(spec: Spec, *, for_training: bool = False) -> Source:
     """A file, a folder, `torchvision/NAME` or a hub id, `owner/name`. `SPEC#train` picks a split."""
-    name, split = os.fspath(spec), None
+    name, split = os.fspath(spec), FOR_TRAINING if for_training else None
     if "#" in name and not os.path.exists(os.path.expanduser(name)):
         name, _, split = name.rpartition("#")
     with explained(f"read the data {os.fspath(spec)}"):

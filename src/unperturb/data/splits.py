@@ -14,6 +14,8 @@ _SPELLINGS = {
     "train": ("train", "training"),
 }
 SPLIT_WORDS = {word: role for role, words in _SPELLINGS.items() for word in words}
+# Not a name that a user could give: the training split if there are splits, and otherwise all the data.
+FOR_TRAINING = "#"
 
 
 def words(name: str) -> list[str]:
@@ -27,7 +29,11 @@ def role_of(name: str) -> str | None:
 
 def choose_split(names: Collection[str], wanted: str | None) -> str:
     """The one of `names` that the user asked for; by default the test, else the validation, split."""
-    if wanted is not None:
+    if wanted == FOR_TRAINING:
+        found = _called("train", names) or list(names)
+        if len(found) == 1 and role_of(found[0]) in ("test", "validation"):
+            warnings.warn(f"the data has no training split, so {found[0]} is trained on", stacklevel=2)
+    elif wanted is not None:
         found = _called(wanted, names)
         if not found:
             raise UnperturbError(f"it has no split {wanted!r}, only {examples(sorted(names), 10)}")
@@ -45,7 +51,7 @@ def several(names: Collection[str]) -> UnperturbError:
 
 
 def refuse_split(wanted: str | None) -> None:
-    if wanted is not None:
+    if wanted not in (None, FOR_TRAINING):
         raise UnperturbError(f"it is not divided into splits: leave out #{wanted}")
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from unperturb.diffusion.processes import VP
 from unperturb.errors import UnperturbError
 from unperturb.tensors import at_least_float32
 
@@ -100,6 +101,21 @@ class EDMDenoiser(Preconditioned):
         c_in = (sigma**2 + self.sigma_data**2).rsqrt()
         c_out = self.sign * sigma * self.sigma_data * c_in
         return Scalings((self.sigma_data * c_in) ** 2, c_out, c_in, sigma.log() / 4)
+
+
+class VPDenoiser(Preconditioned):
+    """A variance-preserving network that predicts the noise, told a continuous time from 0 to 999."""
+
+    def scalings(self, sigma: Tensor) -> Scalings:
+        time = sigma.new_tensor([999 * VP().time(level) for level in sigma.tolist()])
+        return Scalings(torch.ones_like(sigma), -sigma, (1 + sigma**2).rsqrt(), time)
+
+
+class VEDenoiser(Preconditioned):
+    """A variance-exploding network, as Karras et al. 2022 write it in their Table 1."""
+
+    def scalings(self, sigma: Tensor) -> Scalings:
+        return Scalings(torch.ones_like(sigma), sigma, torch.ones_like(sigma), (sigma / 2).log())
 
 
 class ScoreDenoiser(Preconditioned):

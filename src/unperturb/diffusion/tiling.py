@@ -25,12 +25,7 @@ class _Cover(NamedTuple):
     weights: Tensor
 
 
-def _tile_count(length: int, tile: int) -> int:
-    """The fewest tiles that cover `length` and overlap by a quarter or more."""
-    return 1 + max(0, math.ceil((length - tile) / (tile - tile // 4)))
-
-
-def _cover(length: int, tile: int, like: Tensor) -> _Cover:
+def _cover(length: int, tile: int, count: int, like: Tensor) -> _Cover:
     offsets = torch.arange(tile)
     if length < tile:
         # Centre the image in the tile and mirror it outwards; the mirrored part has no weight.
@@ -39,7 +34,7 @@ def _cover(length: int, tile: int, like: Tensor) -> _Cover:
         pixels = torch.minimum(folded, 2 * length - 1 - folded)
         weights = (pixels == unfolded).double()
     else:
-        starts = torch.linspace(0, length - tile, _tile_count(length, tile), dtype=torch.float64)
+        starts = torch.linspace(0, length - tile, count, dtype=torch.float64)
         pixels = starts.round().long()[:, None] + offsets
         # Tents, which make a linear cross-fade over the whole of each overlap.
         weights = (torch.minimum(offsets, tile - 1 - offsets).double() + 0.5).expand_as(pixels)
@@ -58,6 +53,9 @@ class Tiled(nn.Module):
         channels: The channels that it takes.
     """
 
+    _overlap_divisor = 4
+    _cpu_call_pixels = _CPU_CALL_PIXELS
+
     def __init__(self, denoiser: nn.Module, size: int | tuple[int, int], channels: int = 3) -> None:
         super().__init__()
         if not isinstance(denoiser, nn.Module):
@@ -69,7 +67,14 @@ class Tiled(nn.Module):
     def tile_count(self, channels: int, height: int, width: int) -> int:
         """How many tiles the inner denoiser sees for one image."""
         planes = channels if self.channels == 1 else 1
-        return planes * _tile_count(height, self.size[0]) * _tile_count(width, self.size[1])
+        return planes * math.prod(map(self._count, (height, width), self._tile(height, width)))
+
+    def _tile(self, height: int, width: int) -> tuple[int, int]:
+        return self.size
+
+    def _count(self, length: int, tile: int) -> int:
+        """The fewest tiles that cover `length` and overlap enough."""
+        return 1 + max(0, math.ceil((length - tile) / (tile - tile // self._overlap_divisor)))
 
     def forward(self, x: Tensor, sigma: float | Tensor) -> Tensor:
         if x.ndim != 4:
@@ -93,19 +98,20 @@ class Tiled(nn.Module):
         raise UnperturbError(f"the denoiser takes images of 1 or {self.channels} channels, not {channels}")
 
     def _any_size(self, x: Tensor, sigma: Tensor) -> Tensor:
-        if x.shape[2:] == self.size:
+        tile = self._tile(*x.shape[2:])
+        if x.shape[2:] == tile:
             return self._denoise(x, sigma, recompute=False)
-        rows, columns = _cover(x.shape[2], self.size[0], x), _cover(x.shape[3], self.size[1], x)
-        tile_rows = max(1, _BAND_CALLS * self._tiles_a_call(x) // (len(x) * len(columns.pixels)))
+        rows, columns = (_cover(*axis, self._count(*axis), x) for axis in zip(x.shape[2:], tile, strict=True))
+        tile_rows = max(1, _BAND_CALLS * self._tiles_a_call(x, tile) // (len(x) * len(columns.pixels)))
         estimate = torch.zeros_like(x)
         for pixels, weights in zip(rows.pixels.split(tile_rows), rows.weights.split(tile_rows), strict=True):
-            band = self._denoise_band(x.index_select(2, pixels.flatten()), sigma, columns)
+            band = self._denoise_band(x.index_select(2, pixels.flatten()), sigma, columns, tile)
             estimate.index_add_(2, pixels.flatten(), band * weights.reshape(-1, 1))
         return estimate
 
-    def _denoise_band(self, band: Tensor, sigma: Tensor, columns: _Cover) -> Tensor:
+    def _denoise_band(self, band: Tensor, sigma: Tensor, columns: _Cover, tile: tuple[int, int]) -> Tensor:
         """Denoise whole rows of tiles, stacked along the height, and blend them along the width."""
-        (batch, channels, _, _), (height, width) = band.shape, self.size
+        (batch, channels, _, _), (height, width) = band.shape, tile
         cut = band.index_select(3, columns.pixels.flatten())
         grid = cut.reshape(batch, channels, -1, height, len(columns.pixels), width).permute(0, 2, 4, 1, 3, 5)
         tiles = grid.flatten(0, 2)
@@ -116,11 +122,27 @@ class Tiled(nn.Module):
 
     def _denoise(self, tiles: Tensor, sigma: Tensor, *, recompute: bool) -> Tensor:
         """With `recompute`, backpropagation holds one call's activations however many tiles a photo has."""
-        count = self._tiles_a_call(tiles)
+        count = self._tiles_a_call(tiles, tiles.shape[2:])
         calls = zip(tiles.split(count), sigma.to(tiles).split(count), strict=True)
         if recompute and tiles.requires_grad:
             return torch.cat([checkpoint(self.denoiser, *call, use_reentrant=False) for call in calls])
         return torch.cat([self.denoiser(*call) for call in calls])
 
-    def _tiles_a_call(self, x: Tensor) -> int:
-        return max(1, (_CPU_CALL_PIXELS if x.is_cpu else _GPU_CALL_PIXELS) // math.prod(self.size))
+    def _tiles_a_call(self, x: Tensor, tile: tuple[int, ...]) -> int:
+        return max(1, (self._cpu_call_pixels if x.is_cpu else _GPU_CALL_PIXELS) // math.prod(tile))
+
+
+class Windowed(Tiled):
+    """For a denoiser that takes any size: it sees an image whole up to `size`, and tiles only bound the memory."""
+
+    _overlap_divisor = 12
+    _cpu_call_pixels = 4 * _CPU_CALL_PIXELS
+
+    def _tile(self, height: int, width: int) -> tuple[int, int]:
+        """The smallest tile that needs no more tiles than the largest."""
+
+        def side(length: int, largest: int) -> int:
+            count = self._count(length, largest)
+            return min(length, largest, math.ceil(length / (count - (count - 1) / self._overlap_divisor)) + 1)
+
+        return side(height, self.size[0]), side(width, self.size[1])

@@ -15,7 +15,7 @@ from unperturb.jobs.lineup import Method
 from unperturb.jobs.presets import Preset
 from unperturb.loading.purifiers import find_recipe
 from unperturb.loading.settings_files import SettingsFile, overridden, parse_value, write_settings
-from unperturb.loading.specs import explained
+from unperturb.loading.specs import BUNDLED, explained
 from unperturb.purification.settings import build_rounds
 from unperturb.reports.figures import save_figure, tradeoff_figure
 
@@ -86,7 +86,7 @@ def write_choice(evaluation: Evaluation, max_drop: float, report: Mapping[str, A
     best, _ = choose(report, max_drop)
     method, out = evaluation.study.lineup.methods[best.name], evaluation.folder.path
     denoiser = method.denoiser
-    if denoiser and os.path.exists(os.path.expanduser(denoiser)):
+    if denoiser and denoiser not in BUNDLED and os.path.exists(os.path.expanduser(denoiser)):
         denoiser = os.path.abspath(os.path.expanduser(denoiser))
     tuned_on = method.tuned_on.union(evaluation.sample.fingerprints)
     settings = {name: value for name, value in method.settings.items() if value is not None}

@@ -9,6 +9,7 @@ from unperturb.errors import UnperturbError
 from unperturb.loading.classifier_files import from_weights_file
 from unperturb.loading.classifier_libraries import Loaded, from_timm, from_torchvision, from_transformers
 from unperturb.loading.specs import Spec, explained, is_function, locate
+from unperturb.loading.trained import is_trained, load_trained_classifier
 from unperturb.loading.user_modules import from_factory
 from unperturb.networks.classifier import Classifier
 from unperturb.networks.precision import Frozen, choose_device, choose_dtype
@@ -43,6 +44,8 @@ def _load(spec: Spec) -> Loaded:
     found = locate(spec)
     if isinstance(found, Path):
         return from_weights_file(found)
+    if is_trained(found):
+        return load_trained_classifier(found.folder)
     config = found.config("config.json") or {}
     if "architecture" in config:
         return from_timm(found)

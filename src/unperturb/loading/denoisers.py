@@ -7,6 +7,7 @@ from torch import nn
 
 from unperturb.errors import UnperturbError
 from unperturb.loading.specs import Spec, explained, is_function, locate
+from unperturb.loading.trained import is_trained, load_trained_denoiser
 from unperturb.loading.user_modules import from_factory
 from unperturb.networks.precision import choose_device, choose_dtype
 
@@ -35,6 +36,8 @@ def load_denoiser(
         found = locate(spec)
         if isinstance(found, Path):
             raise UnperturbError("it is a lone file; give the diffusers folder that has its config.json")
+        if is_trained(found):
+            return load_trained_denoiser(found.folder, dtype, target)
         from unperturb.loading.diffusers_unet import load_diffusers_unet
 
         return load_diffusers_unet(found, dtype, target)

@@ -12,7 +12,7 @@ import tomli_w
 
 from unperturb.errors import UnperturbError
 from unperturb.files import atomic_write
-from unperturb.loading.specs import explained, is_function
+from unperturb.loading.specs import beside, explained, is_function
 
 FORMAT_VERSION = 1
 _LARGEST_FILE = 50_000_000
@@ -31,28 +31,35 @@ def is_settings_file(method: object) -> bool:
     return isinstance(method, os.PathLike) or (isinstance(method, str) and method.lower().endswith(".toml"))
 
 
+def read_table(path: Path, version: int) -> dict[str, Any]:
+    """A TOML file of ours, less its `format_version`."""
+    if path.stat().st_size > _LARGEST_FILE or not path.is_file():
+        raise UnperturbError(f"it is not a text file of under {_LARGEST_FILE // 10**6} MB")
+    try:
+        stored = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UnperturbError("it is not UTF-8 text; save it as UTF-8") from None
+    table = {name.replace("-", "_"): value for name, value in stored.items()}
+    if (found := table.pop("format_version", version)) != version:
+        raise UnperturbError(f"its format_version is {found!r}, and this unperturb reads the number {version}")
+    return table
+
+
+def refuse_code(specs: Iterable[object], *, trusted: bool) -> None:
+    if not trusted and (code := next(filter(is_function, specs), None)):
+        raise UnperturbError(f"it names code to run, {code}; allow that with --trust-code or trust_code=True")
+
+
 def read_settings(path: str | os.PathLike[str], *, denoiser_given: bool, trust_code: bool) -> SettingsFile:
     path = Path(path).expanduser()
     with explained(f"read the settings file {path}"):
-        if path.stat().st_size > _LARGEST_FILE or not path.is_file():
-            raise UnperturbError(f"it is not a text file of under {_LARGEST_FILE // 10**6} MB")
-        try:
-            table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except UnicodeDecodeError:
-            raise UnperturbError("it is not UTF-8 text; save it as UTF-8") from None
-        settings = {name.replace("-", "_"): value for name, value in table.items()}
-        if (version := settings.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise UnperturbError(
-                f"its format_version is {version!r}, and this unperturb reads the number {FORMAT_VERSION}"
-            )
+        settings = read_table(path, FORMAT_VERSION)
         method, denoiser = settings.pop("method", None), settings.pop("denoiser", None)
         if not isinstance(method, str) or not isinstance(denoiser, str | None):
             raise UnperturbError('it needs a line such as method = "purify++", and any denoiser in quotes too')
         denoiser = None if denoiser_given else denoiser
-        if not trust_code and (code := next(filter(is_function, (method, denoiser or "")), None)):
-            raise UnperturbError(f"it names code to run, {code}; allow that with --trust-code or trust_code=True")
-        if denoiser and (path.parent / denoiser).exists():
-            denoiser = str(path.parent / denoiser)
+        refuse_code([method, denoiser], trusted=trust_code)
+        denoiser = denoiser and beside(path, denoiser)
         tuning = settings.pop("tuning", {})
         if stray := sorted(tuning.keys() - {"images"}):
             raise UnperturbError(f"{stray[0]} stands under [tuning]; move it above that line")

@@ -1,10 +1,11 @@
-"""What a spec names: a local file or folder, a `package.module:function`, or a model on the hub."""
+"""What a spec names: a bundled model, a local file or folder, a `package.module:function`, or a model on the hub."""
 
 import importlib
 import json
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from unperturb.errors import UnperturbError, summary
 
 Spec = str | os.PathLike[str]
 
+BUNDLED = ("default", "robust", "mnist-vp", "mnist-ve", "mnist-edm", "mnist-lenet", "cifar10-wrn")
+_BUNDLE = Path(__file__).parents[1] / "models"
 _FUNCTION = re.compile(r"(?P<module>[^\W\d][\w.]*):(?P<name>[^\W\d]\w*)")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pkl")
@@ -71,6 +74,10 @@ class _Silent(tqdm):
 
 def locate(spec: Spec) -> Path | Repository:
     """A lone file, or a folder of configs and weights. Of a hub model, only the configs are fetched."""
+    if spec in BUNDLED:  # whatever the working folder holds
+        if Path(spec, "config.json").exists():
+            warnings.warn(f"{spec} is the bundled model: for the folder here, write ./{spec}", stacklevel=2)
+        spec = _BUNDLE / spec
     path = Path(spec).expanduser()
     if path.is_file():
         return path
@@ -78,14 +85,21 @@ def locate(spec: Spec) -> Path | Repository:
         return Repository(str(path), path, is_local=True)
     if not isinstance(spec, str) or not _HUB_ID.fullmatch(spec) or spec.endswith(_WEIGHT_SUFFIXES):
         raise UnperturbError(
-            "there is no such file or folder, and it is neither a hub id (owner/name) "
-            "nor a factory (package.module:function)"
+            "there is no such file or folder, and it is not a hub id (owner/name), "
+            f"a factory (package.module:function) or a bundled model ({', '.join(BUNDLED)})"
         )
     try:
         folder = snapshot_download(spec, allow_patterns=["*config.json", "model_index.json"], tqdm_class=_Silent)
     except Exception as error:
         raise UnperturbError(f"there is no such folder here, and the hub says: {summary(error)}") from error
     return Repository(spec, Path(folder), is_local=False)
+
+
+def beside(file: Path, spec: str) -> str:
+    """A spec that `file` names: what lies beside it under that name, or else the spec as a flag would give it."""
+    if spec in BUNDLED or not (file.parent / spec.partition("#")[0]).exists():
+        return spec
+    return os.path.join(file.parent, spec)  # which keeps a leading ./
 
 
 def require_all_weights(loading_info: dict[str, Any]) -> None:

@@ -27,9 +27,9 @@ def _stage(width_in: int, width: int, blocks: int) -> nn.Sequential:
 class CifarResNet(nn.Module):
     """Normalised images to logits. `blocks` is n: 3 for ResNet-20, 9 for ResNet-56."""
 
-    def __init__(self, blocks: int, classes: int = 10) -> None:
+    def __init__(self, blocks: int, classes: int = 10, channels: int = 3) -> None:
         super().__init__()
-        self.conv1 = nn.Conv2d(3, 16, 3, padding=1, bias=False)
+        self.conv1 = nn.Conv2d(channels, 16, 3, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(16)
         self.layer1 = _stage(16, 16, blocks)
         self.layer2 = _stage(16, 32, blocks)

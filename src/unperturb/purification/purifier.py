@@ -2,14 +2,11 @@
 
 import itertools
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
 
-import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from unperturb.diffusion.solvers import Exponential, Solver
 from unperturb.diffusion.step import Denoiser, Step
@@ -17,6 +14,7 @@ from unperturb.errors import UnperturbError
 from unperturb.keys import Key
 from unperturb.purification.guides import Guide
 from unperturb.purification.noises import Noise, WhiteNoise
+from unperturb.purification.recompute import recomputed
 from unperturb.tensors import at_least_float32, check_images, device_of
 
 
@@ -94,12 +92,12 @@ class Purifier(nn.Module):
         x = (2 * image).sub_(1)
         for number, round_ in enumerate(self.rounds):
             round_key = key.fold(number)
-            x = _recomputed(self._add_noise, x, round_, round_key.fold("noise"))
+            x = recomputed(partial(self._add_noise, round_, round_key.fold("noise")), x)
             for index in range(len(round_.sigmas) - 1):
                 # The last step's activations are the first to be needed, so recomputing them saves nothing.
                 last = number == len(self.rounds) - 1 and round_.sigmas[index + 1] == 0
-                run = operator.call if last else _recomputed
-                x = run(self._step, x, image, round_, index, round_key.fold(index))
+                step = partial(self._step, round_, index, round_key.fold(index))
+                x = step(x, image) if last else recomputed(step, x, image)
 
         if not all(bound.isfinite() for bound in x.detach().aminmax()):
             raise UnperturbError("purification gave NaN or infinity: check the denoiser and its precision")
@@ -107,10 +105,10 @@ class Purifier(nn.Module):
             x = x.mean(1, keepdim=True)
         return (x + 1).div_(2).clamp(0, 1).to(images)
 
-    def _add_noise(self, x: Tensor, round_: Round, key: Key) -> Tensor:
+    def _add_noise(self, round_: Round, key: Key, x: Tensor) -> Tensor:
         return x.add(round_.noise(x, key), alpha=round_.sigmas[0])
 
-    def _step(self, x: Tensor, image: Tensor, round_: Round, index: int, key: Key) -> Tensor:
+    def _step(self, round_: Round, index: int, key: Key, x: Tensor, image: Tensor) -> Tensor:
         sigma, sigma_next = round_.sigmas[index : index + 2]
         step = Step(
             x=x,
@@ -133,10 +131,3 @@ class Purifier(nn.Module):
             found = tuple(estimate.shape) if isinstance(estimate, Tensor) else type(estimate).__name__
             raise UnperturbError(f"the denoiser must return a tensor of shape {tuple(x.shape)}, not {found}")
         return estimate.to(x.dtype)
-
-
-def _recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """Call `function`, keeping only its arguments for backpropagation. Keyed noise makes the rerun exact."""
-    if torch.is_grad_enabled():
-        return checkpoint(function, *arguments, use_reentrant=False)
-    return function(*arguments)

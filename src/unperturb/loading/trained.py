@@ -1,0 +1,127 @@
+"""The folder of a model that `train` made: config.json and model.safetensors. docs/training.md has the format."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+import safetensors.torch
+import torch
+from pydantic import Field
+from torch import nn
+
+from unperturb.checked import setting_error
+from unperturb.diffusion.denoisers import EDMDenoiser, Preconditioned, VEDenoiser, VPDenoiser
+from unperturb.diffusion.tiling import Windowed
+from unperturb.errors import UnperturbError
+from unperturb.files import atomic_write, write_json
+from unperturb.loading.classifier_libraries import Loaded
+from unperturb.loading.specs import Repository
+from unperturb.networks.architectures import build_classifier
+from unperturb.networks.classifier import Preprocessing
+from unperturb.networks.precision import Frozen
+from unperturb.networks.unet import UNet
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS, CHECKPOINT = "config.json", "model.safetensors", "checkpoint.pt"
+
+Preconditioning = Literal["edm", "vp", "ve"]
+Widths = Annotated[tuple[Annotated[int, Field(ge=1, le=2048)], ...], Field(min_length=1, max_length=6)]
+Blocks = Annotated[tuple[Annotated[int, Field(ge=1, le=32)], ...], Field(min_length=1, max_length=6)]
+Side = Annotated[int, Field(ge=4, le=1024)]
+
+_TIME_SCALES = {"edm": 1.0, "vp": 1 / 250, "ve": 1 / 4}
+_LARGEST_TILE = 384
+
+
+class _Config(pydantic.BaseModel, frozen=True):
+    library: Literal["unperturb"] = "unperturb"
+    format_version: int = FORMAT_VERSION
+    kind: str
+    channels: Literal[1, 3]
+
+
+class DenoiserConfig(_Config, frozen=True):
+    """`sigma` is the level that it was trained to be used at, in one call."""
+
+    kind: str = "denoiser"
+    widths: Widths
+    blocks: Blocks
+    preconditioning: Preconditioning
+    sigma: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+
+    def network(self) -> UNet:
+        return UNet(self.channels, self.widths, self.blocks, _TIME_SCALES[self.preconditioning])
+
+    def preconditioned(self, network: nn.Module) -> Preconditioned:
+        if self.preconditioning == "edm":
+            return EDMDenoiser(network, sigma_data=0.5, prediction="epsilon")
+        return VPDenoiser(network) if self.preconditioning == "vp" else VEDenoiser(network)
+
+
+class ClassifierConfig(_Config, frozen=True):
+    """`labels` is None where the data only numbered its classes."""
+
+    kind: str = "classifier"
+    architecture: str
+    size: Side
+    classes: Annotated[int, Field(ge=2)]
+    labels: tuple[str, ...] | None
+
+    def network(self) -> nn.Module:
+        return build_classifier(self.architecture, classes=self.classes, channels=self.channels, size=self.size)
+
+    def preprocessing(self) -> Preprocessing:
+        mean, std = [0.5] * self.channels, [0.25] * self.channels
+        return Preprocessing(size=(self.size, self.size), resize=self.size, mean=mean, std=std)
+
+
+Config = TypeVar("Config", DenoiserConfig, ClassifierConfig)
+
+
+def is_trained(repository: Repository) -> bool:
+    if (repository.folder / CHECKPOINT).exists() and not (repository.folder / CONFIG).exists():
+        raise UnperturbError("its training has not finished: run the same train command again")
+    return (repository.config(CONFIG) or {}).get("library") == "unperturb"
+
+
+def read_config(folder: Path, kind: type[Config]) -> Config:
+    stored: dict[str, Any] = json.loads((folder / CONFIG).read_bytes())
+    if (version := stored.get("format_version")) != FORMAT_VERSION:
+        raise UnperturbError(f"its format_version is {version!r}, and this unperturb reads {FORMAT_VERSION}")
+    if stored.get("kind") != (wanted := kind.model_fields["kind"].default):
+        raise UnperturbError(f"it is a {stored.get('kind')}, not a {wanted}")
+    try:
+        return kind.model_validate(stored)
+    except pydantic.ValidationError as error:
+        raise UnperturbError(f"in its {CONFIG}, {setting_error(error)}") from None
+
+
+def read_network(folder: Path, config: DenoiserConfig | ClassifierConfig) -> nn.Module:
+    with torch.device("meta"):  # so that a config cannot ask for more memory than its weights take
+        network = config.network()
+    stored = safetensors.torch.load_file(folder / WEIGHTS)
+    shapes = [{name: value.shape for name, value in each.items()} for each in (stored, network.state_dict())]
+    if shapes[0] != shapes[1]:
+        raise UnperturbError(f"its {WEIGHTS} does not hold the network that its {CONFIG} describes")
+    network.load_state_dict(stored, assign=True)
+    return network.float()
+
+
+def save_trained(folder: Path, config: DenoiserConfig | ClassifierConfig, network: nn.Module) -> None:
+    """Matrices are kept in float16, which halves the file. The config comes last: it marks the model as whole."""
+    weights = {name: value.half() if value.ndim > 1 else value for name, value in network.state_dict().items()}
+    with atomic_write(folder / WEIGHTS) as file:
+        file.write(safetensors.torch.save({name: value.cpu().contiguous() for name, value in weights.items()}))
+    write_json(folder / CONFIG, config.model_dump())
+
+
+def load_trained_denoiser(folder: Path, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    config = read_config(folder, DenoiserConfig)
+    network = Frozen(read_network(folder, config), dtype, device, channels_last=device.type == "cpu")
+    return Windowed(config.preconditioned(network), _LARGEST_TILE, config.channels)
+
+
+def load_trained_classifier(folder: Path) -> Loaded:
+    config = read_config(folder, ClassifierConfig)
+    return Loaded(read_network(folder, config), config.preprocessing(), config.labels)

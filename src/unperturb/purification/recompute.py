@@ -1,0 +1,59 @@
+"""Backpropagation through many steps, in the memory of one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
+
+
+def recomputed(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Call `function`, keeping only its arguments for backpropagation. Keyed noise makes the rerun exact.
+
+    Torch's checkpoint drops activations but keeps the graph, which takes megabytes for each call of a large network.
+    """
+    if not torch.is_grad_enabled():
+        return function(*tensors)
+    rerun = _as_now(function, tensors[0])
+    result = function(*(tensor.detach() for tensor in tensors))
+    if result.requires_grad:  # it has weights of its own to train, which only a graph can reach
+        del result
+        return checkpoint(function, *tensors, use_reentrant=False)
+    return _Rerun.apply(rerun, [result], *tensors)
+
+
+def _as_now(function: Callable[..., Tensor], like: Tensor) -> Callable[..., Tensor]:
+    """`function` under the present autocast and global random state, which a user's own parts may depend on."""
+    kind, cpu_state, (devices, states) = like.device.type, torch.get_rng_state(), get_device_states(like)
+    dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+    def rerun(*tensors: Tensor) -> Tensor:
+        with torch.random.fork_rng(devices), torch.autocast(kind, dtype, enabled):
+            torch.set_rng_state(cpu_state)
+            if devices:
+                set_device_states(devices, states, device_type=kind)
+            return function(*tensors)
+
+    return rerun
+
+
+class _Rerun(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rerun: Callable[..., Tensor], result: list[Tensor], *tensors: Tensor) -> Tensor:
+        ctx.rerun = rerun
+        ctx.save_for_backward(*tensors)
+        return result.pop()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        again = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Aliases, since one argument may have been computed from another.
+            tensors = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
+            result = ctx.rerun(*tensors)
+        if not result.requires_grad:
+            return (None,) * (2 + len(tensors))
+        wanted = [tensor for tensor in tensors if tensor.requires_grad]
+        found = iter(torch.autograd.grad(result, wanted, gradient, create_graph=again, allow_unused=True))
+        return None, None, *(next(found) if tensor.requires_grad else None for tensor in tensors)

@@ -1,0 +1,1 @@
+"""Training denoisers and classifiers, on one loop."""

@@ -1,0 +1,52 @@
+"""A network made ready to train, and the quick attack that training uses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unperturb.attacks.threat import Threat
+from unperturb.errors import UnperturbError
+from unperturb.keys import Key, global_noise
+from unperturb.loading.specs import explained, locate
+from unperturb.loading.trained import Config, is_trained, read_config, read_network
+
+
+def initial_network(config: Config, init: str | None, seed: int, device: torch.device) -> nn.Module:
+    """Seeded random weights, or those of the trained model `init`."""
+    with global_noise(Key(seed).fold("weights"), torch.device("cpu")):
+        network = config.network()
+    if init is not None:
+        with explained(f"start from {init}"):
+            found = locate(init)
+            if not hasattr(found, "folder") or not is_trained(found):
+                raise UnperturbError("it was not made by unperturb train; to learn from it, give it as --teacher")
+            theirs = read_config(found.folder, type(config))
+            for name, value in config:
+                if name != "sigma" and value != getattr(theirs, name):
+                    raise UnperturbError(f"it has {name} {getattr(theirs, name)}, and this run has {value}")
+            network.load_state_dict(read_network(found.folder, theirs).state_dict())
+    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+class MixedPrecision(nn.Module):
+    """The fast path for training: float32 weights, multiplied in `dtype` and channels-last."""
+
+    def __init__(self, network: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.network, self._dtype = network, dtype
+
+    def forward(self, x: Tensor, *conditions: Any) -> Tensor:
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+            return self.network(x.to(self._dtype, memory_format=torch.channels_last), *conditions).float()
+
+
+def ascend(loss: Callable[[Tensor], Tensor], images: Tensor, threat: Threat, steps: int, key: Key) -> Tensor:
+    """A few long steps from a random start. One step is the attack of Wong et al. 2020."""
+    x = threat.random_point(images, key)
+    size = threat.per_pixel(images[0].numel()) * min(1.25, 2.5 / steps)
+    for _ in range(steps):
+        (gradient,) = torch.autograd.grad(loss(x.requires_grad_()).sum(), x)
+        x = threat.project(x.detach() + size * threat.direction(gradient), images)
+    return x

@@ -1,0 +1,97 @@
+"""What a training run is told, by a recipe file or by flags. docs/training.md explains each setting."""
+
+from typing import Annotated, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from unperturb.attacks.target import Positive
+from unperturb.attacks.threat import Threat
+from unperturb.errors import UnperturbError
+from unperturb.loading.trained import Blocks, Preconditioning, Side, Widths
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Data(pydantic.BaseModel, frozen=True, extra="forbid", title="a [[data]] table"):
+    """One data set, and its part of every batch."""
+
+    path: str
+    batch: Annotated[int, Field(ge=1, le=65_536)] = 64
+    size: Side | None = None
+    flip: bool = False
+    classifiers: tuple[str, ...] = ()
+    resize: bool = True
+    norm: str = "linf"
+    eps: str | float | None = None
+
+    @property
+    def threat(self) -> Threat:
+        return Threat.parse(self.norm, self.eps)
+
+
+class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
+    data: Annotated[tuple[Data, ...], Field(min_length=1)]
+    minutes: Positive | None = None
+    images: Annotated[int, Field(ge=1)] | None = None
+    learning_rate: Positive
+    seed: Annotated[int, Field(ge=0)] = 0
+    init: str | None = None
+    attack_steps: Annotated[int, Field(ge=1, le=1000)]
+    notes: Annotated[str, Field(exclude=True)] = ""  # for the card: no part of what a run is
+
+    @pydantic.model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if (self.minutes is None) == (self.images is None):
+            raise UnperturbError("give one budget: --minutes or --images")
+        for data in self.data:
+            Threat.parse(data.norm, data.eps)
+        return self
+
+    @property
+    def batch(self) -> int:
+        return sum(data.batch for data in self.data)
+
+
+class DenoiserSettings(Settings, frozen=True, title="a denoiser's training"):
+    learning_rate: Positive = 0.015
+    preconditioning: Preconditioning = "edm"
+    widths: Widths = (48, 96, 128)
+    blocks: Blocks = (1, 1, 1)
+    sigma_max: Annotated[float, Field(ge=0.1, allow_inf_nan=False)] | None = None
+    sigma: Annotated[float, Field(ge=0.01, le=2)] | None = None
+    focus: Share = 0.85
+    teacher: str | None = None
+    warm_up: Annotated[float, Field(ge=0, lt=1)] = 0
+    feature_weight: Weight = 1.0
+    label_weight: Weight = 0.1
+    attack: Literal["transfer", "exact"] | None = None
+    attack_steps: Annotated[int, Field(ge=1, le=1000)] = 2
+    attacked: Share = 0.5
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        guided = any(data.classifiers for data in self.data)
+        if len(self.widths) != len(self.blocks):
+            raise UnperturbError("widths and blocks must each have one number a level")
+        if self.attack and not guided:
+            raise UnperturbError("an attack needs a --classifier to attack")
+        if guided and self.sigma is None:
+            raise UnperturbError("a classifier guides training at one noise level: give --sigma, such as 0.2")
+        return self
+
+
+class ClassifierSettings(Settings, frozen=True, title="a classifier's training"):
+    data: Annotated[tuple[Data, ...], Field(min_length=1, max_length=1)]
+    learning_rate: Positive = 0.03
+    architecture: str = "resnet-20"
+    shift: Annotated[int, Field(ge=0, le=1024)] = 2
+    adversarial: bool = False
+    attack_steps: Annotated[int, Field(ge=1, le=1000)] = 7
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.data[0].classifiers:
+            raise UnperturbError("classifiers guide a denoiser's training, not a classifier's")
+        return self
