@@ -9,7 +9,7 @@ from functools import partial
 import cyclopts
 import foolbox
 import torch
-from plain import PlainPurifier, seconds
+from plain import HUB_DENOISER, PlainPurifier, seconds
 from torch import Tensor, nn
 
 from unperturb import Defended, Key, attack, load_classifier, load_purifier
@@ -76,9 +76,13 @@ def defended(*, data: str, classifier: str, count: int = 32, steps: int = 10, eo
     """Exact gradients through one denoising step, each attack's images judged on the same float32 draws."""
     torch.manual_seed(0)
     model, (images, labels) = load_classifier(classifier), sample(data, count)
-    exact = Defended(load_purifier("ddpm", steps=1, precision="float32"), model)
+    exact = Defended(load_purifier("ddpm", HUB_DENOISER, steps=1, precision="float32"), model)
     native = choose_dtype("auto", DEVICE) != torch.float32
-    half = load_purifier("ddpm", steps=1) if native else rounded(load_purifier("ddpm", steps=1))
+    half = (
+        load_purifier("ddpm", HUB_DENOISER, steps=1)
+        if native
+        else rounded(load_purifier("ddpm", HUB_DENOISER, steps=1))
+    )
     ours = partial(attack, "pgd-eot", images=images, labels=labels, steps=steps, eot=eot, key=Key(0))
     plain = nn.Sequential(PlainPurifier(1), model).requires_grad_(False)
     attacked = {
@@ -113,7 +117,9 @@ def speed(*, data: str, classifier: str, count: int = 2, eot: int = 4, repeats: 
     print(f"{DEVICE}, {choose_dtype('auto', DEVICE)}, {count} images, EOT {eot}")
     print("| Denoising steps | Our step, s | Speed-up over Foolbox | With its weights frozen |\n|---|---|---|---|")
     for steps in (1, 5):
-        target = Target(Defended(load_purifier("ddpm", steps=steps), model), labels, random=True, batch=16)
+        target = Target(
+            Defended(load_purifier("ddpm", HUB_DENOISER, steps=steps), model), labels, random=True, batch=16
+        )
         plains = [nn.Sequential(PlainPurifier(steps).requires_grad_(on), model) for on in (True, False)]
         contenders = [partial(PGD(1, eot), target, images, threat, Key(0))]
         contenders += [partial(theirs, plain, images, labels, threat, 1, 0.25, eot, count) for plain in plains]

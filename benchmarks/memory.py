@@ -2,7 +2,8 @@
 
 python benchmarks/memory.py
 
-The denoiser is a small diffusers UNet with random weights, so the loader and the tiles are the real ones.
+Unless a case names one, the denoiser is a small diffusers UNet with random weights, so that the loader and
+the tiles are the real ones.
 """
 
 import os
@@ -30,6 +31,7 @@ DDPMScheduler().save_pretrained(sys.argv[1])
 HEUN = "--method purify++ --steps 3"  # each further step repeats the second one's allocations
 CASES = [
     ((32, 32), 1, HEUN),
+    ((4000, 3000), 1, "--denoiser default"),
     ((4000, 3000), 1, "--method one-shot"),
     ((4000, 3000), 1, HEUN),
     ((4000, 3000), 1, "--method mani-pure --steps 3 --classifier timm/resnet50.a1_in1k"),
@@ -47,19 +49,22 @@ def peak_bytes(command: list[str]) -> int:
     return usage.ru_maxrss * 1024
 
 
-def main() -> None:
+def main(*, first: int = len(CASES)) -> None:
+    """Runs the `first` so many cases."""
     print("| Pixels | Files | Options | Peak, GB | Against the first row | Seconds |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         denoiser, floor = f"{scratch}/denoiser", 0
         subprocess.run([sys.executable, "-c", SAVE_DENOISER, denoiser], check=True)
-        for size, files, options in CASES:
+        for size, files, options in CASES[:first]:
             folder = Path(tempfile.mkdtemp(dir=scratch))
             Image.fromarray(skimage.data.coffee()).resize(size).save(folder / "0.jpg")
             for number in range(1, files):
                 shutil.copy(folder / "0.jpg", folder / f"{number}.jpg")
             command = [sys.executable, "-m", "unperturb", "purify", str(folder), "--out", str(folder / "out")]
+            if "--denoiser" not in options:
+                command += ["--denoiser", denoiser]
             start = time.perf_counter()
-            peak = peak_bytes([*command, "--denoiser", denoiser, "--device", "cpu", *options.split()])
+            peak = peak_bytes([*command, "--device", "cpu", *options.split()])
             floor = floor or peak
             print(
                 f"| {size[0]} × {size[1]} | {files} | `{options}` | {peak / 1e9:.2f} | {peak / floor:.2f}× "

@@ -7,7 +7,7 @@ import torch
 from diffusers import DDPMScheduler, UNet2DModel
 from torch import Tensor, nn
 
-from unperturb.loading.denoisers import DEFAULT_DENOISER
+HUB_DENOISER = "google/ddpm-cifar10-32"
 
 
 class PlainPurifier(nn.Module):
@@ -15,7 +15,7 @@ class PlainPurifier(nn.Module):
 
     def __init__(self, steps: int) -> None:
         super().__init__()
-        self.unet, self.steps = UNet2DModel.from_pretrained(DEFAULT_DENOISER), steps
+        self.unet, self.steps = UNet2DModel.from_pretrained(HUB_DENOISER), steps
 
     def forward(self, images: Tensor) -> Tensor:
         scheduler = DDPMScheduler(timestep_spacing="trailing", clip_sample=False)

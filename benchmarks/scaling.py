@@ -16,7 +16,8 @@ from memory import peak_bytes
 BACKPROPAGATE = """
 import sys, torch, unperturb
 images = torch.rand(int(sys.argv[2]), 3, 32, 32, requires_grad=True)
-unperturb.load_purifier("ddpm", steps=int(sys.argv[1]), device="cpu")(images).square().sum().backward()
+purifier = unperturb.load_purifier("ddpm", "google/ddpm-cifar10-32", steps=int(sys.argv[1]), device="cpu")
+purifier(images).square().sum().backward()
 """
 # A denoiser that costs nothing, so that what else grows can show.
 EVALUATE = "--denoiser unperturb.parts:GaussianDenoiser --method ddpm --attack pgd-eot --steps 2 --eot 1 --draws 1"

@@ -8,7 +8,7 @@ import statistics
 import cyclopts
 import skimage.data
 import torch
-from plain import PlainPurifier, now, seconds
+from plain import HUB_DENOISER, PlainPurifier, now, seconds
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -49,7 +49,7 @@ def psnr(estimate: Tensor, clean: Tensor) -> float:
 def main(*, batch: int = 16, repeats: int = 15, methods: bool = True, device: str = "auto") -> None:
     target = choose_device(device)
     plain = PlainPurifier(steps=5).to(target)
-    denoiser = load_denoiser(device=target)
+    denoiser = load_denoiser(HUB_DENOISER, device=target)
     network = next(module for module in denoiser.modules() if isinstance(module, Frozen))
     photo = to_tensor(skimage.data.astronaut()).to(target)[None]
     small = nn.functional.avg_pool2d(photo, 4)[0]
@@ -66,7 +66,7 @@ def main(*, batch: int = 16, repeats: int = 15, methods: bool = True, device: st
     ratios = sorted(slow / fast for slow, fast in pairs[1:])
     plain_rate, fast_rate = (5 * batch / statistics.median(times) for times in zip(*pairs[1:], strict=True))
     peak = matmul_peak(network.dtype, target)
-    exact = load_purifier("ddpm", precision="float32", device=target)
+    exact = load_purifier("ddpm", HUB_DENOISER, precision="float32", device=target)
     print(f"{target}, {torch.get_num_threads()} threads, {network.dtype}, batch {batch}, {flop / 1e9:.1f} GFLOP")
     print(f"Calls a second: plain {plain_rate:.1f}, fast path {fast_rate:.1f}")
     print(f"Ratio: {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f} over {repeats} pairs)")

@@ -11,6 +11,7 @@ from unperturb.cli.app import run
 from unperturb.networks.classifier import predict
 
 pytestmark = pytest.mark.hub
+HUB = "google/ddpm-cifar10-32"
 CAT = to_tensor(skimage.data.chelsea())[None]
 
 
@@ -20,13 +21,14 @@ def psnr(estimate, clean):
 
 @pytest.fixture(scope="module")
 def denoiser():
-    return load_denoiser()
+    return load_denoiser(HUB)
 
 
 def test_the_fast_path_denoises_as_well_as_float32():
     clean = CAT[..., ::3, ::3][..., 20:76, 30:86]
     exact, fast = (
-        load_purifier("one-shot", precision=precision)(clean, key=Key(0)) for precision in ("float32", "bfloat16")
+        load_purifier("one-shot", HUB, precision=precision)(clean, key=Key(0))
+        for precision in ("float32", "bfloat16")
     )
     assert psnr(exact, clean) > 26  # the noisy image has 18 dB
     assert psnr(fast, clean) == pytest.approx(psnr(exact, clean), abs=0.05)
@@ -59,9 +61,7 @@ def test_hub_classifiers_name_the_photo(spec):
 
 def test_demo(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("unperturb.jobs.demo.PHOTOS", ("coffee",))
-    assert (
-        run(["demo", "--out", str(tmp_path), "--method", "one-shot", "--classifier", "timm/resnet18.a1_in1k"]) == 0
-    )
+    assert run(["demo", "--out", str(tmp_path), "--classifier", "timm/resnet18.a1_in1k"]) == 0
     printed = capsys.readouterr().out
     assert "clean: espresso" in printed
     assert "attacked: espresso" not in printed

@@ -10,18 +10,20 @@ from unperturb.errors import UnperturbError
 def demo(
     *,
     out: Path = Path("demo.png"),
-    classifier: str = "timm/resnet50.a1_in1k",
+    classifier: str | None = None,
+    offline: Flag = False,
     seed: int = 0,
     overwrite: Flag = False,
     options: PurifierOptions | None = None,
 ) -> None:
-    """Attack three sample photos, purify them, and draw the result.
+    """Attack some sample photos, purify them, and draw the result.
 
-    The first run downloads the denoiser and the classifier, about 250 MB.
+    Without --offline, the first run downloads the classifier, about 100 MB.
 
     Args:
         out: The PNG to write, or a folder for demo.png.
-        classifier: The classifier to attack.
+        classifier: The classifier to attack. By default timm/resnet50.a1_in1k.
+        offline: Use no network: attack the bundled CIFAR-10 classifier, on 32-pixel pictures.
         seed: Seeds the attack and the purifier.
         overwrite: Replace the output even if unperturb did not write it.
     """
@@ -35,15 +37,16 @@ def demo(
     check_replaceable(out, overwrite=overwrite)
 
     purifier = options.load()
-    from unperturb.jobs.demo import ATTACK, CAVEAT, PHOTOS, attack_and_purify, draw
+    from unperturb.jobs.demo import ATTACK, CAVEAT, CIFAR_PHOTOS, PHOTOS, attack_and_purify, draw
     from unperturb.loading.classifiers import load_classifier
 
+    classifier = classifier or ("cifar10-wrn" if offline else "timm/resnet50.a1_in1k")
     model = load_classifier(classifier, device=options.device)
     title = f"{classifier} under {ATTACK}, then {options.describe(purifier)}"
     note(title)
     rows = []
     with progress_bar() as progress:
-        for photo in progress.track(PHOTOS, description="Attacking and purifying"):
+        for photo in progress.track(CIFAR_PHOTOS if offline else PHOTOS, description="Attacking and purifying"):
             row = attack_and_purify(photo, purifier, model, seed)
             result(
                 photo,

@@ -24,20 +24,20 @@ def evaluate(
 
     Args:
         method: A method's name, with any settings of its own as in ddpm,steps=3; a .toml file from tune; or
-            package.module:function for a recipe or a defence of your own. By default purify++. The bare
-            classifier, none, is always included.
+            package.module:function for a recipe or a defence of your own. By default auto, which suits the
+            denoiser. The bare classifier, none, is always included.
         adversarial: Score these attacked copies of the data's images, from `attack` or from another tool.
     """
     from unperturb.evaluation.plan import BARE
     from unperturb.jobs.lineup import choose_method
-    from unperturb.loading.purifiers import DEFAULT_METHOD
+    from unperturb.loading.methods import AUTO
 
     attacking, options = attacking or AttackOptions(), options or MethodOptions()
     suite = attacking.suite()
     attacks = attacking.attacks(suite, usual=[] if adversarial and attacking.preset is None else None)
     methods = {
         choice: choose_method(choice, options.settings(), options.denoiser, trust_code=options.trust_code)
-        for choice in (BARE, *(method or [DEFAULT_METHOD]))
+        for choice in (BARE, *(method or [AUTO]))
     }
     job = attacking.evaluation(run, options, methods, attacks, suite, adversarial=adversarial)
     command = command_line("evaluate", run, attacking, options, method=method, adversarial=adversarial)

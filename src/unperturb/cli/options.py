@@ -18,7 +18,8 @@ Repeated = Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)
 @dataclass(frozen=True, kw_only=True)
 class MethodOptions:
     denoiser: str | None = None
-    "A diffusers UNet's hub id or folder, or package.module:function. By default google/ddpm-cifar10-32."
+    """default, robust, mnist-vp, mnist-ve or mnist-edm, which are bundled; a folder from train; a diffusers
+    UNet's hub id or folder, such as google/ddpm-cifar10-32; or package.module:function."""
 
     sigma: float | None = None
     "The noise to add, for pixels that span -1 to 1. Usual values are 0.1 to 0.5."
@@ -61,8 +62,8 @@ class MethodOptions:
 @dataclass(frozen=True, kw_only=True)
 class PurifierOptions(MethodOptions):
     method: Annotated[str | None, Parameter(alias="--settings")] = None
-    """purify++ (the default), mani-pure, freqpure, diffpure, ddpm, one-shot, package.module:function, or a
-    .toml file from tune."""
+    """auto (the default, which suits the denoiser), purify++, mani-pure, freqpure, diffpure, ddpm, one-shot,
+    package.module:function, or a .toml file from tune."""
 
     steps: int | None = None
     "The steps back to zero noise."
@@ -84,6 +85,6 @@ class PurifierOptions(MethodOptions):
         )
 
     def describe(self, purifier: "Purifier") -> str:
-        from unperturb.loading.purifiers import DEFAULT_METHOD
-
-        return f"{self.method or DEFAULT_METHOD} at sigma {purifier.sigma:.3g}"
+        copies = purifier.rounds[-1].copies
+        averaged = f", as the mean of {copies} copies" if copies > 1 else ""
+        return f"{self.method or 'auto'} at sigma {purifier.sigma:.3g}{averaged}"

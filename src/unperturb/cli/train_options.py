@@ -86,7 +86,10 @@ class DenoiserOptions:
     "The blocks at each level, such as 1,1,1, which is the default."
 
     sigma: float | None = None
-    "The level that it will be used at, in one call. Training then dwells there."
+    "The level that it will be used at, in one step. Training then dwells there."
+
+    copies: int | None = None
+    "The noisy copies that the method auto will average with it. By default 1."
 
     focus: float | None = None
     "The share of each batch that is noised near --sigma. By default 0.85."

@@ -27,7 +27,7 @@ def tune(
     pgd-transfer and a short pgd-eot.
 
     Args:
-        method: The method to tune. By default purify++.
+        method: The method to tune. By default auto, which suits the denoiser.
         tries: A setting and its values, such as sigma=0.2,0.3 or t=50,100. May be repeated: every combination is
             tried. By default, four sigmas, two step counts and two lams.
         max_drop: The most clean accuracy to give up against the bare classifier, from 0 to 1.
@@ -35,12 +35,12 @@ def tune(
     from unperturb.evaluation.plan import BARE
     from unperturb.jobs.lineup import Method, choose_method
     from unperturb.jobs.tune import OUTPUTS, SUITE, choose, make_candidates, write_choice
-    from unperturb.loading.purifiers import DEFAULT_METHOD
+    from unperturb.loading.methods import AUTO
     from unperturb.loading.settings_files import parse_choice
 
     if not 0 <= max_drop <= 1:
         raise UnperturbError(f"--max-drop is a share from 0 to 1, such as 0.1 for ten points, not {max_drop}")
-    attacking, options, choice = attacking or AttackOptions(), options or MethodOptions(), method or DEFAULT_METHOD
+    attacking, options, choice = attacking or AttackOptions(), options or MethodOptions(), method or AUTO
     suite = attacking.suite(SUITE)
     if not (attacks := attacking.attacks(suite)):
         raise UnperturbError("tune needs an attack")

@@ -56,7 +56,7 @@ class Stopwatch:
         if not isinstance(model.purifier, Purifier):
             return self._timed(model, gradient)
         once = Defence(
-            Purifier(model.purifier.denoiser, [replace(model.purifier.rounds[0], sigmas=(0.3, 0))]),
+            Purifier(model.purifier.denoiser, [replace(model.purifier.rounds[0], sigmas=(0.3, 0), copies=1)]),
             model.classifier,
         )
         calls = model.purifier.calls

@@ -34,6 +34,8 @@ def pixel_sigma(defence: Defence, channels: int) -> float:
         cause = "it is not a purifier of unperturb's, whose noise is known"
     elif type(purifier.rounds[0].noise) is not WhiteNoise:
         cause = "its noise may depend on the image"
+    elif any(round_.copies > 1 for round_ in purifier.rounds):
+        cause = "its noisy copies together give the image away"
     elif any(round_.guides for round_ in purifier.rounds):
         cause = "its guides see the image without noise"
     elif any(type(round_.solver) not in _BLIND_SOLVERS for round_ in purifier.rounds):

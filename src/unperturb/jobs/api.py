@@ -26,7 +26,7 @@ from unperturb.jobs.presets import choose_attacks, find_preset
 from unperturb.jobs.sample import usual_batch
 from unperturb.jobs.study import Selection, Study
 from unperturb.keys import Key
-from unperturb.loading.purifiers import DEFAULT_METHOD
+from unperturb.loading.methods import AUTO
 from unperturb.loading.specs import Spec
 from unperturb.runs.workers import Workers
 from unperturb.tensors import at_least_float32, check_images, device_of
@@ -111,7 +111,7 @@ def certify(
 def evaluate(
     data: Spec | tuple[Tensor, Tensor],
     classifier: Spec | nn.Module,
-    methods: Sequence[str] | Mapping[str, str | nn.Module] = (DEFAULT_METHOD,),
+    methods: Sequence[str] | Mapping[str, str | nn.Module] = (AUTO,),
     attacks: Sequence[str] | None = None,
     *,
     out: Spec,

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import skimage.color
 import skimage.data
+import skimage.util
 import torch
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
@@ -21,6 +23,7 @@ from unperturb.pictures.codec import SOFTWARE
 from unperturb.tensors import device_of
 
 PHOTOS = ("chelsea", "coffee", "motorcycle")
+CIFAR_PHOTOS = ("chelsea", "horse")  # those that show one of CIFAR-10's classes
 EPS_LEVELS, ATTACK_STEPS = 4, 20
 ATTACK = f"PGD-{ATTACK_STEPS} at ℓ∞ {EPS_LEVELS}/255"
 CAVEAT = (
@@ -70,7 +73,8 @@ def _attack(classifier: nn.Module, clean: Tensor, key: Key) -> Tensor:
 def _sample(photo: str, classifier: nn.Module) -> Tensor:
     """The photo at the size that the classifier sees, which is where an attack is made and undone."""
     pixels = skimage.data.stereo_motorcycle()[0] if photo == "motorcycle" else getattr(skimage.data, photo)()
-    image = (torch.from_numpy(pixels).permute(2, 0, 1)[None] / 255).to(device_of(classifier))
+    pixels = skimage.util.img_as_float32(pixels if pixels.ndim == 3 else skimage.color.gray2rgb(pixels))
+    image = torch.from_numpy(pixels).permute(2, 0, 1)[None].to(device_of(classifier))
     if isinstance(classifier, Classifier):
         return classifier.resize(image)
     return functional.interpolate(image, (224, 224), mode="bilinear", antialias=True)

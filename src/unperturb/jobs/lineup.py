@@ -14,7 +14,7 @@ from unperturb.evaluation.defence import Defence, make_defence
 from unperturb.evaluation.plan import BARE
 from unperturb.loading.classifiers import load_classifier
 from unperturb.loading.denoisers import DEFAULT_DENOISER, load_denoiser
-from unperturb.loading.purifiers import find_recipe
+from unperturb.loading.methods import find_recipe, suit
 from unperturb.loading.settings_files import is_settings_file, overridden, parse_choice, read_settings
 from unperturb.loading.specs import Spec, explained, is_function
 from unperturb.loading.user_modules import placed
@@ -51,7 +51,8 @@ def choose_method(
     if is_settings_file(name):
         file = read_settings(name, denoiser_given=denoiser is not None, trust_code=trust_code)
         method = Method(file.method, file.settings, denoiser or file.denoiser, file.tuned_on)
-    return replace(method, settings=overridden(overridden(method.settings, shared), own))
+    source, settings = suit(method.source, overridden(overridden(method.settings, shared), own), method.denoiser)
+    return replace(method, source=source, settings=settings)
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,9 @@ class Training:
         save_trained(self._out, objective.config, self.trainer.average)
         stored = read_network(self._out, objective.config).to(device).eval()  # scored as rounded for the file
         threads = torch.get_num_threads()
-        each = f"{threads} CPU thread{'s' * (threads > 1)}" if device.type == "cpu" else torch.cuda.get_device_name()
+        each = (
+            f"{threads} CPU thread{'s' * (threads > 1)}" if device.type == "cpu" else torch.cuda.get_device_name()
+        )
         record = {
             "format_version": RECORD_VERSION,
             "parameters": sum(weight.numel() for weight in stored.parameters()),

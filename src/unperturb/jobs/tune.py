@@ -13,7 +13,7 @@ from unperturb.evaluation.summary import WORST
 from unperturb.jobs.evaluate import Evaluation
 from unperturb.jobs.lineup import Method
 from unperturb.jobs.presets import Preset
-from unperturb.loading.purifiers import find_recipe
+from unperturb.loading.methods import find_recipe
 from unperturb.loading.settings_files import SettingsFile, overridden, parse_value, write_settings
 from unperturb.loading.specs import BUNDLED, explained
 from unperturb.purification.settings import build_rounds

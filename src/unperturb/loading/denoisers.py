@@ -1,17 +1,19 @@
 """`load_denoiser`."""
 
+import os
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from unperturb.errors import UnperturbError
 from unperturb.loading.specs import Spec, explained, is_function, locate
-from unperturb.loading.trained import is_trained, load_trained_denoiser
+from unperturb.loading.trained import DenoiserConfig, is_trained, load_trained_denoiser, read_config
 from unperturb.loading.user_modules import from_factory
 from unperturb.networks.precision import choose_device, choose_dtype
 
-DEFAULT_DENOISER = "google/ddpm-cifar10-32"
+DEFAULT_DENOISER = "default"
 
 
 def load_denoiser(
@@ -22,8 +24,8 @@ def load_denoiser(
     Clean pixels are in [-1, 1], and `sigma` is a float or one value an image.
 
     Args:
-        spec: The hub id or folder of a diffusers pixel-space UNet, or `package.module:function` for a
-            factory that returns such a module. By default, `google/ddpm-cifar10-32`.
+        spec: A bundled model, such as "default" or "robust"; a folder from `unperturb train`; the hub id or
+            folder of a diffusers pixel-space UNet; or `package.module:function` for a factory of such a module.
         precision: "auto" is the fastest that the hardware has; or "float32", "bfloat16", "float16", "float64".
         device: By default CUDA where there is one, otherwise the CPU.
     """
@@ -35,9 +37,21 @@ def load_denoiser(
             return from_factory(str(spec), precision, target)
         found = locate(spec)
         if isinstance(found, Path):
-            raise UnperturbError("it is a lone file; give the diffusers folder that has its config.json")
+            raise UnperturbError("it is a lone file; give the folder that has its config.json")
         if is_trained(found):
             return load_trained_denoiser(found.folder, dtype, target)
         from unperturb.loading.diffusers_unet import load_diffusers_unet
 
         return load_diffusers_unet(found, dtype, target)
+
+
+def suited_settings(denoiser: object) -> dict[str, Any]:
+    """The settings of `one-shot` that a spec or a loaded denoiser was trained for. Most have none."""
+    spec = DEFAULT_DENOISER if denoiser is None else denoiser
+    if not isinstance(spec, str | os.PathLike) or is_function(spec):
+        return dict(getattr(spec, "suited_settings", {}))
+    with explained(f"load the denoiser {spec}"):
+        found = locate(spec)
+        if isinstance(found, Path) or not is_trained(found):
+            return {}
+        return read_config(found.folder, DenoiserConfig).suited_settings()

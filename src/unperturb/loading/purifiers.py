@@ -5,17 +5,15 @@ from typing import Any
 import torch
 
 from unperturb.diffusion.step import Denoiser
-from unperturb.errors import UnperturbError
 from unperturb.loading.denoisers import load_denoiser
+from unperturb.loading.methods import AUTO, find_recipe, suit
 from unperturb.loading.settings_files import is_settings_file, overridden, read_settings
-from unperturb.loading.specs import Spec, explained, imported, is_function
+from unperturb.loading.specs import Spec
 from unperturb.loading.user_modules import placed
 from unperturb.networks.precision import choose_device
 from unperturb.purification.purifier import Purifier
-from unperturb.purification.recipes import RECIPES, Recipe
+from unperturb.purification.recipes import Recipe
 from unperturb.purification.settings import build_rounds
-
-DEFAULT_METHOD = "purify++"
 
 
 def load_purifier(
@@ -30,8 +28,9 @@ def load_purifier(
     """Load a module that purifies float NCHW images in [0, 1].
 
     Args:
-        method: "purify++" (the default), "mani-pure", "freqpure", "diffpure", "ddpm" or "one-shot"; a
-            recipe of your own, as a function or as `package.module:function`; or a .toml settings file.
+        method: "auto" (the default), which is what suits the denoiser; "purify++", "mani-pure", "freqpure",
+            "diffpure", "ddpm" or "one-shot"; a recipe of your own, as a function or as
+            `package.module:function`; or a .toml settings file.
         denoiser: A spec, as for `load_denoiser`, or any `(x, sigma)` module.
         precision: As for `load_denoiser`. "auto" leaves a module of your own as it is.
         device: As for `load_denoiser`. A module of your own stays where it is unless one is named.
@@ -43,23 +42,9 @@ def load_purifier(
         file = read_settings(method, denoiser_given=denoiser is not None, trust_code=trust_code)
         method, settings = file.method, overridden(file.settings, settings)
         denoiser = file.denoiser if denoiser is None else denoiser
-    # Settings first: a mistake in them should not wait for a download.
-    rounds = build_rounds(find_recipe(DEFAULT_METHOD if method is None else method), settings)
+    # Settings first: a mistake in them should not wait for the weights to download.
+    recipe, settings = suit(AUTO if method is None else method, settings, denoiser)
+    rounds = build_rounds(find_recipe(recipe), settings)
     if callable(denoiser):
         return Purifier(placed(denoiser, precision, None if device is None else choose_device(device)), rounds)
     return Purifier(load_denoiser(denoiser, precision=precision, device=device), rounds).eval()
-
-
-def find_recipe(method: Spec | Recipe) -> Recipe:
-    if callable(method):
-        return method
-    if isinstance(method, str) and method.lower() in RECIPES:
-        return RECIPES[method.lower()]
-    if is_function(method):
-        with explained(f"load the recipe {method}"), imported(str(method)) as recipe:
-            if not callable(recipe):
-                raise UnperturbError("it is not a function")
-            return recipe
-    raise UnperturbError(
-        f"there is no method {method!r}: use {', '.join(RECIPES)}, package.module:function or a .toml file"
-    )

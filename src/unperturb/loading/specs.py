@@ -1,4 +1,4 @@
-"""What a spec names: a bundled model, a local file or folder, a `package.module:function`, or a model on the hub."""
+"""What a spec names: a bundled model, a local file or folder, a `package.module:function`, or a hub model."""
 
 import importlib
 import json

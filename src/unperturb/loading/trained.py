@@ -28,6 +28,7 @@ CONFIG, WEIGHTS, CHECKPOINT = "config.json", "model.safetensors", "checkpoint.pt
 Preconditioning = Literal["edm", "vp", "ve"]
 Widths = Annotated[tuple[Annotated[int, Field(ge=1, le=2048)], ...], Field(min_length=1, max_length=6)]
 Blocks = Annotated[tuple[Annotated[int, Field(ge=1, le=32)], ...], Field(min_length=1, max_length=6)]
+Copies = Annotated[int, Field(ge=1, le=64)]
 Side = Annotated[int, Field(ge=4, le=1024)]
 
 _TIME_SCALES = {"edm": 1.0, "vp": 1 / 250, "ve": 1 / 4}
@@ -42,13 +43,17 @@ class _Config(pydantic.BaseModel, frozen=True):
 
 
 class DenoiserConfig(_Config, frozen=True):
-    """`sigma` is the level that it was trained to be used at, in one call."""
+    """`sigma` is the level that it was trained to be used at, in one step, and `copies` how many to average."""
 
     kind: str = "denoiser"
     widths: Widths
     blocks: Blocks
     preconditioning: Preconditioning
     sigma: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    copies: Copies = 1
+
+    def suited_settings(self) -> dict[str, Any]:
+        return {} if self.sigma is None else {"sigma": self.sigma, "copies": self.copies}
 
     def network(self) -> UNet:
         return UNet(self.channels, self.widths, self.blocks, _TIME_SCALES[self.preconditioning])
@@ -77,6 +82,12 @@ class ClassifierConfig(_Config, frozen=True):
 
 
 Config = TypeVar("Config", DenoiserConfig, ClassifierConfig)
+
+
+class _TrainedDenoiser(Windowed):
+    def __init__(self, config: DenoiserConfig, network: nn.Module) -> None:
+        super().__init__(config.preconditioned(network), _LARGEST_TILE, config.channels)
+        self.suited_settings = config.suited_settings()
 
 
 def is_trained(repository: Repository) -> bool:
@@ -119,7 +130,7 @@ def save_trained(folder: Path, config: DenoiserConfig | ClassifierConfig, networ
 def load_trained_denoiser(folder: Path, dtype: torch.dtype, device: torch.device) -> nn.Module:
     config = read_config(folder, DenoiserConfig)
     network = Frozen(read_network(folder, config), dtype, device, channels_last=device.type == "cpu")
-    return Windowed(config.preconditioned(network), _LARGEST_TILE, config.channels)
+    return _TrainedDenoiser(config, network)
 
 
 def load_trained_classifier(folder: Path) -> Loaded:

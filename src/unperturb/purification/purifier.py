@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
 from unperturb.diffusion.solvers import Exponential, Solver
@@ -17,6 +18,8 @@ from unperturb.purification.noises import Noise, WhiteNoise
 from unperturb.purification.recompute import recomputed
 from unperturb.tensors import at_least_float32, check_images, device_of
 
+MOST_COPIES = 1000
+
 
 @dataclass(frozen=True)
 class Round:
@@ -27,18 +30,23 @@ class Round:
         noise: `(image, key) -> noise` of unit power.
         solver: `(step) -> next state`.
         guides: Each `(step) -> displacement`, added to the next state.
+        copies: The result is the mean over this many noisy copies. They come in pairs with opposite noise,
+            which cancels most of its effect. That also takes away randomness that an attacker would face.
     """
 
     sigmas: Sequence[float]
     noise: Noise = field(default_factory=WhiteNoise)
     solver: Solver = field(default_factory=Exponential)
     guides: Sequence[Guide] = ()
+    copies: int = 1
 
     def __post_init__(self) -> None:
         sigmas = tuple(float(sigma) for sigma in self.sigmas)
         falling = all(math.inf > high > low for high, low in itertools.pairwise(sigmas))
         if len(sigmas) < 2 or sigmas[-1] != 0 or not falling:
             raise UnperturbError(f"a round's sigmas must fall strictly and end at 0, not {list(sigmas)}")
+        if type(self.copies) is not int or not 1 <= self.copies <= MOST_COPIES:
+            raise UnperturbError(f"copies must be a whole number from 1 to {MOST_COPIES}, not {self.copies!r}")
         for part in (self.noise, self.solver, *self.guides):
             if isinstance(part, type):
                 raise UnperturbError(f"a round takes an instance, {part.__name__}(), not the class")
@@ -70,7 +78,10 @@ class Purifier(nn.Module):
     @property
     def calls(self) -> int:
         """Denoiser calls for one image. A solver states its calls a step as `calls`; the last step has one."""
-        return sum((len(round_.sigmas) - 2) * getattr(round_.solver, "calls", 1) + 1 for round_ in self.rounds)
+        return sum(
+            round_.copies * ((len(round_.sigmas) - 2) * getattr(round_.solver, "calls", 1) + 1)
+            for round_ in self.rounds
+        )
 
     def extra_repr(self) -> str:
         return f"sigma={self.sigma:.4g}, calls={self.calls}"
@@ -89,15 +100,10 @@ class Purifier(nn.Module):
         if grey:
             image = image.expand(-1, getattr(self.denoiser, "channels", 1), -1, -1)
 
-        x = (2 * image).sub_(1)
+        x = None
         for number, round_ in enumerate(self.rounds):
-            round_key = key.fold(number)
-            x = recomputed(partial(self._add_noise, round_, round_key.fold("noise")), x)
-            for index in range(len(round_.sigmas) - 1):
-                # The last step's activations are the first to be needed, so recomputing them saves nothing.
-                last = number == len(self.rounds) - 1 and round_.sigmas[index + 1] == 0
-                step = partial(self._step, round_, index, round_key.fold(index))
-                x = step(x, image) if last else recomputed(step, x, image)
+            x = self._round(round_, key.fold(number), x, image, is_last=number == len(self.rounds) - 1)
+        assert x is not None
 
         if not all(bound.isfinite() for bound in x.detach().aminmax()):
             raise UnperturbError("purification gave NaN or infinity: check the denoiser and its precision")
@@ -105,8 +111,25 @@ class Purifier(nn.Module):
             x = x.mean(1, keepdim=True)
         return (x + 1).div_(2).clamp(0, 1).to(images)
 
-    def _add_noise(self, round_: Round, key: Key, x: Tensor) -> Tensor:
-        return x.add(round_.noise(x, key), alpha=round_.sigmas[0])
+    def _round(self, round_: Round, key: Key, start: Tensor | None, image: Tensor, *, is_last: bool) -> Tensor:
+        """The first round has no `start`: it is made from `image` as needed, which saves a photo's memory."""
+        total = None
+        for copy in range(round_.copies):
+            pair_key = key if copy < 2 else key.fold("pair").fold(copy // 2)
+            add_noise = partial(self._add_noise, round_, pair_key.fold("noise"), (-1) ** copy)
+            x = recomputed(add_noise, (2 * image).sub_(1) if start is None else start)
+            for index in range(len(round_.sigmas) - 1):
+                step = partial(self._step, round_, index, pair_key.fold(index))
+                # The last step's activations are the first to be needed, so recomputing them saves nothing.
+                keep = is_last and copy == round_.copies - 1 and round_.sigmas[index + 1] == 0
+                x = step(x, image) if keep else recomputed(step, x, image)
+            total = x if total is None else torch.lerp(total, x, 1 / (copy + 1))
+            del x
+        assert total is not None
+        return total
+
+    def _add_noise(self, round_: Round, key: Key, sign: int, x: Tensor) -> Tensor:
+        return x.add(round_.noise(x, key), alpha=sign * round_.sigmas[0])
 
     def _step(self, round_: Round, index: int, key: Key, x: Tensor, image: Tensor) -> Tensor:
         sigma, sigma_next = round_.sigmas[index : index + 2]

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint, get_device_states, set_device_sta
 def recomputed(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """Call `function`, keeping only its arguments for backpropagation. Keyed noise makes the rerun exact.
 
-    Torch's checkpoint drops activations but keeps the graph, which takes megabytes for each call of a large network.
+    Torch's checkpoint drops activations but keeps the graph, which takes megabytes a call of a large network.
     """
     if not torch.is_grad_enabled():
         return function(*tensors)

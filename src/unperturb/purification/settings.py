@@ -1,7 +1,7 @@
 """Applies a user's settings to any recipe, built in or not.
 
-A setting goes to the recipe if the recipe names it. Otherwise `noise`, `solver` and `guides` replace that
-part of every round, and any other name sets the field of that name in the parts, such as a solver's `lam`.
+A setting goes to the recipe if the recipe names it. Otherwise `noise`, `solver`, `guides` and `copies` replace
+that part of every round, and any other name sets the field of that name in the parts, such as a solver's `lam`.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from unperturb.purification.recipes import Recipe
 
 _NOISES = {"white": WhiteNoise, "mani": ManiNoise}
 _SOLVERS = {"euler": EulerMaruyama, "heun": Heun, "exponential": Exponential, "vp-euler": VPEulerMaruyama}
-_PARTS = ("noise", "solver", "guides")
+_PARTS = ("noise", "solver", "guides", "copies")
 _NUMBERS = ("sigma", "t", "steps", "lam")
 
 
@@ -82,7 +82,7 @@ def _swap_parts(round_: Round, settings: Mapping[str, Any]) -> Round:
     guides = settings.get("guides", round_.guides)
     if not (isinstance(guides, list | tuple) and all(map(callable, guides))):
         raise UnperturbError(f"guides must be a list of functions of a step, not {guides!r}")
-    return Round(round_.sigmas, noise, solver, guides)
+    return Round(round_.sigmas, noise, solver, guides, settings.get("copies", round_.copies))
 
 
 def _part(kind: str, choice: Any, named: Mapping[str, Callable[[], Any]]) -> Any:
@@ -106,4 +106,6 @@ def _set_fields(round_: Round, settings: Mapping[str, Any]) -> Round:
         changes = {name: settings[name] for name in _fields(part) if name in settings}
         return dataclasses.replace(part, **changes) if changes else part
 
-    return Round(round_.sigmas, tuned(round_.noise), tuned(round_.solver), [*map(tuned, round_.guides)])
+    return Round(
+        round_.sigmas, tuned(round_.noise), tuned(round_.solver), [*map(tuned, round_.guides)], round_.copies
+    )

@@ -1,5 +1,6 @@
 """What a classifier learns: the labels, on shifted images or on attacked ones (Madry et al. 2018)."""
 
+import math
 import statistics
 
 import torch
@@ -87,7 +88,7 @@ def _classes(source: Source) -> tuple[Tensor, int, tuple[str, ...] | None]:
     if any(isinstance(label, str) for label in source.labels):
         # Numerals in their own order: 2 before 10.
         found = {str(label) for label in source.labels}
-        names = tuple(sorted(found, key=lambda name: (len(name) if name.isdecimal() else 0, name)))
+        names = tuple(sorted(found, key=lambda name: (len(name) if name.isdecimal() else math.inf, name)))
         index_of = {name: index for index, name in enumerate(names)}
         return torch.tensor([index_of[str(label)] for label in source.labels]), len(names), names
     numbers = [int(label) for label in source.labels]

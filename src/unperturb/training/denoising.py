@@ -50,7 +50,7 @@ class Denoising:
         shapes = [survey(source) for source in sources]
         self.config = DenoiserConfig(
             channels=3 if any(shape[0] == 3 for each in shapes for shape in each) else 1,
-            **settings.model_dump(include={"widths", "blocks", "preconditioning", "sigma"}),
+            **settings.model_dump(include={"widths", "blocks", "preconditioning", "sigma", "copies"}),
         )
         self.network = initial_network(self.config, settings.init, settings.seed, team.device)
         self._denoiser = self.denoiser(self.network)

@@ -24,7 +24,7 @@ def initial_network(config: Config, init: str | None, seed: int, device: torch.d
                 raise UnperturbError("it was not made by unperturb train; to learn from it, give it as --teacher")
             theirs = read_config(found.folder, type(config))
             for name, value in config:
-                if name != "sigma" and value != getattr(theirs, name):
+                if name not in ("sigma", "copies") and value != getattr(theirs, name):
                     raise UnperturbError(f"it has {name} {getattr(theirs, name)}, and this run has {value}")
             network.load_state_dict(read_network(found.folder, theirs).state_dict())
     return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

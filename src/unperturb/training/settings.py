@@ -8,7 +8,7 @@ from pydantic import Field
 from unperturb.attacks.target import Positive
 from unperturb.attacks.threat import Threat
 from unperturb.errors import UnperturbError
-from unperturb.loading.trained import Blocks, Preconditioning, Side, Widths
+from unperturb.loading.trained import Blocks, Copies, Preconditioning, Side, Widths
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -61,6 +61,7 @@ class DenoiserSettings(Settings, frozen=True, title="a denoiser's training"):
     blocks: Blocks = (1, 1, 1)
     sigma_max: Annotated[float, Field(ge=0.1, allow_inf_nan=False)] | None = None
     sigma: Annotated[float, Field(ge=0.01, le=2)] | None = None
+    copies: Copies = 1
     focus: Share = 0.85
     teacher: str | None = None
     warm_up: Annotated[float, Field(ge=0, lt=1)] = 0
@@ -77,6 +78,8 @@ class DenoiserSettings(Settings, frozen=True, title="a denoiser's training"):
             raise UnperturbError("widths and blocks must each have one number a level")
         if self.attack and not guided:
             raise UnperturbError("an attack needs a --classifier to attack")
+        if self.copies > 1 and self.sigma is None:
+            raise UnperturbError("copies are averaged at one noise level: give --sigma too")
         if guided and self.sigma is None:
             raise UnperturbError("a classifier guides training at one noise level: give --sigma, such as 0.2")
         return self

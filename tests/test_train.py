@@ -1,0 +1,254 @@
+"""`unperturb train`, from the command line."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from torch import nn
+from toys import Dying, Function, Linear
+
+from unperturb import Key, UnperturbError, attack, evaluate, load_classifier, load_denoiser, load_purifier
+from unperturb.cli.app import run
+from unperturb.parts import GaussianDenoiser
+
+pytestmark = pytest.mark.usefixtures("scratch_folder")
+SMALL = "--widths 16 --blocks 1 --batch 16 --precision float32 --device cpu"
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+SPREAD = 0.25
+
+
+@pytest.fixture(autouse=True)
+def _gaussian_images(scratch_folder):
+    pixels = 0.5 + SPREAD / 2 * np.random.default_rng(0).normal(size=(2000, 8, 8, 3))
+    np.savez("data.npz", images=(255 * pixels.clip(0, 1)).round().astype(np.uint8))
+
+
+def command(options, out="model"):
+    return f"train denoiser --data data.npz --out {out} {SMALL} {options}".split()
+
+
+def train(options, out="model"):
+    assert run(command(options, out)) == 0
+    return load_file(f"{out}/model.safetensors")
+
+
+def largest_difference(one, other):
+    return max(float((one[name] - other[name]).abs().max()) for name in one)
+
+
+def error_against(oracle, folder, sigma=0.3):
+    x = (SPREAD**2 + sigma**2) ** 0.5 * torch.randn(64, 3, 8, 8)
+    expected = oracle(x, sigma)
+    return float((load_denoiser(folder, precision="float32")(x, sigma) - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("preconditioning", ["edm", "vp", "ve"])
+def test_on_gaussian_data_each_convention_learns_the_exact_denoiser(preconditioning):
+    train(f"--images 6400 --preconditioning {preconditioning} --sigma 0.3")
+    assert error_against(GaussianDenoiser(0, SPREAD), "model") < 0.2  # untrained, 0.8 or more
+
+
+def test_a_teacher_is_learnt_in_place_of_the_data():
+    train("--images 4800 --teacher test_train:narrow_teacher --sigma 0.3")
+    assert error_against(narrow_teacher(), "model") < 0.2 < error_against(GaussianDenoiser(0, SPREAD), "model")
+
+
+def narrow_teacher():
+    return GaussianDenoiser(0.3, 0.1)
+
+
+@pytest.mark.parametrize("weights", ["30 --label-weight 0", "0 --label-weight 30"])
+def test_a_classifier_pulls_the_estimate_towards_what_it_sees(weights):
+    """On a plain image the teacher is wrong by 0.4, which only the classifier can put right."""
+    np.savez("data.npz", images=np.full((50, 8, 8, 3), 128, np.uint8))
+    options = "--images 1600 --sigma 0.3 --teacher test_train:bright_teacher"
+    train(options, "plain")
+    train(f"{options} --classifier test_train:light_meter --feature-weight {weights}", "guided")
+    x = 0.3 * torch.randn(16, 3, 8, 8)
+    plain, guided = (float(load_denoiser(name)(x, 0.3).mean()) for name in ("plain", "guided"))
+    assert abs(guided) < 0.15 < 0.3 < plain
+
+
+def bright_teacher():
+    return GaussianDenoiser(0.4, 0.01)
+
+
+def light_meter():
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), Function(lambda x: 10 * x), Function(_opposed))
+
+
+def _opposed(level):
+    return torch.stack([level.mean((1, 2, 3)) - 5, 5 - level.mean((1, 2, 3))], dim=1)
+
+
+def test_attacks_teach_the_denoiser_to_ignore_what_they_push_along():
+    guided = "--images 2400 --sigma 0.3 --classifier toys:linear --label-weight 3 --eps 4/255"
+    options = {"guided": guided} | {
+        kind: f"{guided} --attack {kind} --attacked 1" for kind in ("transfer", "exact")
+    }
+    gains = {}
+    for name, flags in options.items():
+        train(flags, name)
+        images = (0.5 + SPREAD / 2 * torch.randn(64, 3, 8, 8)).requires_grad_()
+        logits = load_classifier("toys:linear")(load_purifier(denoiser=name)(images, key=Key(0)))
+        gains[name] = float(torch.autograd.grad(logits[:, 1].sum(), images)[0].flatten(1).norm(dim=1).mean())
+    assert max(gains["transfer"], gains["exact"]) < gains["guided"] / 2
+
+
+def test_a_killed_run_resumes_to_the_same_weights(capsys):
+    options = "--images 480 --sigma 0.3 --classifier test_train:dying --checkpoint-seconds 0"
+    expected = train(options, "whole")
+    Path("fuse").write_text("30")
+    killed = subprocess.run([sys.executable, "-m", "unperturb", *command(options)], env=ENVIRONMENT)
+    assert killed.returncode == -signal.SIGKILL
+    with pytest.raises(UnperturbError, match="has not finished"):
+        load_denoiser("model")
+    assert largest_difference(train(options), expected) == 0
+    assert "Resuming at 4" in capsys.readouterr().err
+    assert not Path("model/checkpoint.pt").exists()
+
+
+def dying():
+    fuse = Dying()
+    return nn.Sequential(Function(lambda images: images + 0 * fuse(images)), Linear())
+
+
+def test_two_processes_train_what_one_does():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    options = "--images 160 --sigma 0.3 --classifier toys:linear --attack exact"
+    torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    launch = [sys.executable, *torchrun.split(), "-m", "unperturb", *command(options, "two")]
+    subprocess.run(launch, env=ENVIRONMENT | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}, check=True)
+    one, other_seed = train(options), train(f"{options} --seed 1", "other")
+    assert largest_difference(load_file("two/model.safetensors"), one) < 2e-3 < largest_difference(other_seed, one)
+    assert "2 processes" in Path("two/README.md").read_text(encoding="utf-8")
+
+
+def test_a_finished_folder_is_kept_and_other_settings_are_refused(capsys):
+    train("--images 32")
+    written = {path: path.read_bytes() for path in Path("model").iterdir()}
+    train("--images 32")
+    assert run(command("--images 64")) == 2
+    assert {path: path.read_bytes() for path in Path("model").iterdir()} == written
+    assert "already holds" in capsys.readouterr().err
+
+
+def test_a_budget_in_minutes_is_kept():
+    train("--minutes 0.02")
+    record = json.loads(Path("model/training.json").read_bytes())
+    assert 1.2 <= record["seconds"] <= 1.2 + 10 * record["seconds"] / record["steps"] + 0.1
+
+
+def test_unlabelled_pictures_of_any_size_give_a_denoiser_that_works_everywhere():
+    Path("`my` <b>photos").mkdir()
+    for number, (mode, size) in enumerate([("L", (5, 40)), ("RGB", (90, 70)), ("RGBA", (30, 30))] * 2):
+        Image.new("L", size, 40 * number).convert(mode).save(f"`my` <b>photos/{number}.png")
+    options = f"--out model --images 32 --sigma 0.2 --copies 2 {SMALL}".split()
+    assert run(["train", "denoiser", "--data", "`my` <b>photos", *options]) == 0
+    assert "`` `my` <b>photos ``: 5 images" in Path("model/README.md").read_text(encoding="utf-8")
+    assert Image.open("model/samples.png").height > 100
+    for denoiser in ("model", Path("model"), load_denoiser("model")):
+        purifiers = [load_purifier(method, denoiser) for method in (None, "one-shot", "ddpm")]
+        assert [(round(p.sigma, 2), p.calls) for p in purifiers] == [(0.2, 2), (0.2, 1), (0.34, 5)]
+    assert load_purifier(denoiser="model", t=100).sigma == pytest.approx(0.339, abs=1e-3)
+    assert run(["purify", "`my` <b>photos", "--denoiser", "model", "--out", "clean"]) == 0
+
+
+def test_a_recipe_equals_its_flags_and_flags_replace_it():
+    Path("recipes").mkdir()
+    Path("data.npz").rename("recipes/data.npz")
+    Path("recipes/r.toml").write_text(
+        'format_version = 1\nminutes = 9\nseed = 2\nnotes = "## Mine"\n[[data]]\npath = "data.npz"\nflip = true'
+    )
+    assert run(f"train denoiser --recipe recipes/r.toml --out a --images 64 {SMALL}".split()) == 0
+    Path("recipes/data.npz").rename("data.npz")
+    assert largest_difference(load_file("a/model.safetensors"), train("--images 64 --seed 2 --flip")) == 0
+    assert "## Mine" in Path("a/README.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--images 9 --minutes 1", "one budget"),
+        ("--images 0", "images"),
+        ("--attack exact", "needs a --classifier"),
+        ("--classifier toys:linear", "give --sigma"),
+        ("--copies 2", "give --sigma"),
+        ("--init mnist-vp", "it has channels 1"),
+        ("--init mnist-lenet", "it is a classifier"),
+        ("--teacher missing", "no such file"),
+        ("--recipe missing.toml", "cannot read the recipe"),
+        ("--sigma 0.3 --classifier cifar10-wrn --eps much", "eps"),
+    ],
+)
+def test_mistakes_are_named_before_anything_is_written(options, message, capsys):
+    assert run(command(options)) == 2
+    assert message in " ".join(capsys.readouterr().err.split())
+    assert not Path("model").exists()
+
+
+def test_a_damaged_or_newer_model_is_refused():
+    weights = train("--images 16")
+    config = Path("model/config.json")
+    for old, new, message in [('version": 1', 'version": 2', "reads 1"), ("16", "2048", "does not hold")]:
+        config.write_text(config.read_text().replace(old, new))
+        with pytest.raises(UnperturbError, match=message):
+            load_denoiser("model")
+        config.write_text(config.read_text().replace(new, old))
+    save_file(dict(list(weights.items())[1:]), "other")
+    Path("other").replace("model/model.safetensors")
+    with pytest.raises(UnperturbError, match="does not hold"):
+        load_denoiser("model")
+
+
+def two_cues(count, seed):
+    """A faint cue that is always right, in every pixel, and a strong one that is right 85% of the time."""
+    random = np.random.default_rng(seed)
+    labels = random.integers(2, size=count)
+    images = 0.5 + 0.02 * (2 * labels - 1)[:, None, None, None] + 0.01 * random.normal(size=(count, 1, 8, 8))
+    images[:, :, 3:5, 3:5] = (labels ^ (random.random(count) < 0.15))[:, None, None, None]
+    return images.astype(np.float32), labels
+
+
+@pytest.mark.parametrize("architecture", ["lenet", "resnet-8", "wrn-10-1"])
+def test_a_classifier_learns_and_is_evaluated(architecture):
+    images, labels = two_cues(400, 0)
+    np.savez("cues.npz", images=images, labels=labels)
+    options = f"--architecture {architecture} --images 2400 --batch 32 --shift 0 --learning-rate 0.01"
+    assert run(f"train classifier --data cues.npz --out model {options}".split()) == 0
+    fresh = tuple(map(torch.from_numpy, two_cues(64, 1)))
+    assert evaluate(fresh, "model", [], [], out="report")["results"][0]["accuracy"] > 0.95
+
+
+def test_adversarial_training_gives_up_the_faint_cue():
+    images, labels = two_cues(400, 0)
+    np.savez("cues.npz", images=images, labels=labels)
+    images, labels = map(torch.from_numpy, two_cues(100, 1))
+    accuracies = []
+    for out, extra in (("plain", ""), ("hard", "--adversarial --eps 0.06 --attack-steps 2")):
+        options = f"--architecture lenet --images 2400 --batch 32 --shift 0 --learning-rate 0.01 {extra}"
+        assert run(f"train classifier --data cues.npz --out {out} {options}".split()) == 0
+        model = load_classifier(out)
+        attacked = attack("pgd-eot", model, images, labels, eps=0.06, steps=10, key=Key(0))
+        accuracies.append(float((model(attacked).argmax(1) == labels).float().mean()))
+    assert accuracies[0] < 0.2 < 0.7 < accuracies[1]
+
+
+def test_class_folders_name_the_classes_and_unlabelled_data_is_refused(capsys):
+    for name in ("10/a", "10/b", "2/a", "2/b", "été/a"):
+        Path("in", name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (20, 12)).save(f"in/{name}.png")
+    assert run(["train", "classifier", "--data", "in", "--out", "model", "--images", "8", "--batch", "4"]) == 0
+    assert list(load_classifier("model").labels) == ["2", "10", "été"]
+    assert run(["train", "classifier", "--data", "data.npz", "--out", "other"]) == 2
+    assert "needs a label" in capsys.readouterr().err

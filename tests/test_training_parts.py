@@ -1,0 +1,115 @@
+"""The parts of training, each against an oracle."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from torch import nn
+from toys import DIRECTION, score
+
+from unperturb import Key
+from unperturb.attacks.threat import Threat
+from unperturb.data.sources import open_data
+from unperturb.diffusion.processes import VP
+from unperturb.diffusion.tiling import Windowed
+from unperturb.loading.trained import DenoiserConfig
+from unperturb.networks.architectures import build_classifier
+from unperturb.training import pool
+from unperturb.training.features import Observer, View, feature_distance, label_distance
+from unperturb.training.levels import training_level
+from unperturb.training.muon import orthogonalised
+from unperturb.training.networks import ascend
+
+
+def random_denoiser(widths=(8, 8), preconditioning="edm"):
+    config = DenoiserConfig(channels=3, widths=widths, blocks=[1] * len(widths), preconditioning=preconditioning)
+    network = config.network()
+    for weight in network.parameters():
+        nn.init.normal_(weight, std=0.1)
+    return config.preconditioned(network).requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("preconditioning", "uniform"),
+    [
+        ("edm", lambda sigma: stats.norm(-1.2, 1.2).cdf(math.log(sigma))),
+        ("ve", lambda sigma: math.log(sigma / 0.02) / math.log(100 / 0.02)),
+        ("vp", lambda sigma: VP().time(sigma)),
+    ],
+)
+def test_levels_follow_each_conventions_law(preconditioning, uniform):
+    for chance in (0.01, 0.3, 0.99):
+        assert uniform(training_level(preconditioning, chance, None)) == pytest.approx(chance, abs=1e-4)
+        cut = uniform(training_level(preconditioning, chance, 2)) / uniform(2)
+        assert cut == pytest.approx(chance, abs=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(16, 40), (40, 16)])
+def test_muon_keeps_the_singular_vectors_and_levels_the_values(shape):
+    matrix = torch.randn(shape, dtype=torch.float64)
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    core = left.T @ orthogonalised(matrix) @ right.T
+    assert torch.allclose(core, core.diag().diag(), atol=1e-9)
+    assert 0.6 < core.diag().min() < core.diag().max() < 1.25
+
+
+@pytest.mark.parametrize("steps", [2, 7])
+def test_the_training_attack_reaches_a_linear_models_optimum(steps):
+    images = torch.full((2, 3, 8, 8), 0.5)
+    found = ascend(score, images, Threat("linf", 0.03), steps, Key(0))
+    assert torch.allclose(found, images + 0.03 * DIRECTION.sign())
+
+
+def test_the_observer_sees_each_stage_of_a_resnet():
+    network = build_classifier("resnet-8", classes=10, channels=3, size=32).eval()
+    view = Observer(network)(torch.rand(2, 3, 32, 32))
+    assert [each.shape[1:] for each in view.features] == [(16, 32, 32), (32, 16, 16), (64, 8, 8)]
+    assert not any(module._forward_hooks for module in network.modules())
+
+
+def test_the_distances_have_their_closed_forms():
+    clean = View(torch.randn(3, 5), [torch.randn(3, 2, 4, 4), torch.randn(3, 2, 2, 2)])
+    view = View(torch.randn(3, 5), [2 * clean.features[0], clean.features[1]])
+    assert feature_distance(view, clean).tolist() == pytest.approx([0.5] * 3)
+    divergence = stats.entropy(*((each.logits / 2).softmax(1) for each in (clean, view)), axis=1)
+    assert label_distance(view, clean).tolist() == pytest.approx(2 * divergence, rel=1e-4)
+
+
+@pytest.mark.parametrize(("name", "millions"), [("wrn-28-10", 36.48), ("wrn-16-8", 10.96), ("resnet-56", 0.85)])
+def test_classifiers_have_their_published_sizes(name, millions):
+    with torch.device("meta"):
+        network = build_classifier(name, classes=10, channels=3, size=32)
+    assert sum(weight.numel() for weight in network.parameters()) / 1e6 == pytest.approx(millions, abs=0.01)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 50), (29, 8)])
+def test_the_denoiser_takes_any_size(size):
+    x = torch.randn(2, 3, *size)
+    assert random_denoiser((8, 8, 8))(x, 0.3).shape == x.shape
+
+
+def test_windows_agree_with_the_whole_image():
+    denoiser, x = random_denoiser((8,)), torch.randn(1, 3, 24, 734)
+    whole, windowed = denoiser(x, 0.3), Windowed(denoiser, 384)
+    assert windowed.tile_count(3, 24, 734) == 2
+    assert (windowed(x, 0.3) - whole).square().mean() < 1e-3 * whole.var()
+    assert torch.allclose(windowed(x[..., :384], 0.3), denoiser(x[..., :384], 0.3), atol=1e-5)
+
+
+@pytest.mark.parametrize("budget", [1 << 30, 400], ids=["whole", "in parts"])
+def test_an_epoch_shows_each_image_and_never_a_held_out_one(tmp_path, monkeypatch, budget):
+    monkeypatch.setattr(pool, "_POOL_BYTES", budget)
+    np.savez(tmp_path / "a.npz", images=np.arange(40, dtype=np.uint8)[:, None, None] * np.ones((4, 4), np.uint8))
+
+    def make():
+        source = open_data(tmp_path / "a.npz", for_training=True)
+        return pool.Pool(source, size=4, values=16, prepare=lambda image: image, batch=4, seed=1, flip=True)
+
+    images = make()
+    batches = [images.draw(step, range(4)) for step in range(9)]
+    shown = [index for _, indices in batches for index in indices]
+    assert sorted(shown + images.held_out) == list(range(40))
+    assert (255 * torch.cat([crops for crops, _ in batches])[:, 0, 0, 0]).round().tolist() == shown
+    assert make().draw(7, [1, 3])[1] == batches[7][1][1::2]
