@@ -92,12 +92,9 @@ def _opposed(level):
 
 def test_attacks_teach_the_denoiser_to_ignore_what_they_push_along():
     guided = "--images 2400 --sigma 0.3 --classifier toys:linear --label-weight 3 --eps 4/255"
-    options = {"guided": guided} | {
-        kind: f"{guided} --attack {kind} --attacked 1" for kind in ("transfer", "exact")
-    }
     gains = {}
-    for name, flags in options.items():
-        train(flags, name)
+    for name in ("guided", "transfer", "exact"):
+        train(guided if name == "guided" else f"{guided} --attack {name} --attacked 1", name)
         images = (0.5 + SPREAD / 2 * torch.randn(64, 3, 8, 8)).requires_grad_()
         logits = load_classifier("toys:linear")(load_purifier(denoiser=name)(images, key=Key(0)))
         gains[name] = float(torch.autograd.grad(logits[:, 1].sum(), images)[0].flatten(1).norm(dim=1).mean())
