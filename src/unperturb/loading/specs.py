@@ -19,7 +19,7 @@ from unperturb.errors import UnperturbError, summary
 
 Spec = str | os.PathLike[str]
 
-BUNDLED = ("default", "robust", "mnist-vp", "mnist-ve", "mnist-edm", "mnist-lenet", "cifar10-wrn")
+BUNDLED = ("default", "robust", "mnist-vp", "mnist-ve", "mnist-edm", "mnist-lenet", "mnist-wrn", "cifar10-wrn")
 _BUNDLE = Path(__file__).parents[1] / "models"
 _FUNCTION = re.compile(r"(?P<module>[^\W\d][\w.]*):(?P<name>[^\W\d]\w*)")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")

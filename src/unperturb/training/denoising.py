@@ -28,6 +28,7 @@ from unperturb.training.team import Team
 SCORED_SIGMAS = (0.1, 0.2, 0.34, 0.5)
 _LARGEST_CROP = 64
 _MOST_SCORED = 256
+_ATTACK_RISE = 0.25
 
 
 class _Part(NamedTuple):
@@ -85,18 +86,18 @@ class Denoising:
 
     def loss(self, step: int, spent: float) -> Tensor:
         """Each data set counts by its share of the batch's pixels."""
-        guided = spent >= self._settings.warm_up
-        losses = torch.stack([self._part_loss(number, step, guided=guided) for number in range(len(self._parts))])
+        losses = torch.stack([self._part_loss(number, step, spent) for number in range(len(self._parts))])
         pixels = losses.new_tensor([part.data.batch * part.held_out[0].numel() for part in self._parts])
         return losses @ pixels / pixels.sum()
 
-    def _part_loss(self, number: int, step: int, *, guided: bool) -> Tensor:
+    def _part_loss(self, number: int, step: int, spent: float) -> Tensor:
         settings, (data, pool, observers, _) = self._settings, self._parts[number]
         rows = self._team.rows(data.batch)
         images = pool.draw(step, rows)[0].to(self._team.device)
         key = Key(settings.seed, rows, (number, step))
         sigma, noise = self._levels(number, step, rows), key.normal(images)
-        focused = sum(row < settings.focus * data.batch for row in rows) if guided and observers else 0
+        guided = observers and spent >= settings.warm_up
+        focused = sum(row < settings.focus * data.batch for row in rows) if guided else 0
 
         inputs = images
         if focused:
@@ -113,6 +114,10 @@ class Denoising:
 
                 start = Key(settings.seed, rows[:count], (number, step, "attack"))
                 attacked = ascend(attack_loss, images[:count], data.threat, settings.attack_steps, start)
+                if settings.attack == "exact":
+                    # At full strength from the start, the easiest way out is to blank what the classifier sees.
+                    strength = min(1, (spent - settings.warm_up) / (1 - settings.warm_up) / _ATTACK_RISE)
+                    attacked = torch.lerp(images[:count], attacked, strength)
                 inputs = torch.cat([attacked, images[count:]])
 
         estimate, target = self._denoiser(_noisy(inputs, sigma, noise), sigma), 2 * images - 1
