@@ -20,6 +20,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         "docs/evaluating.md",
         "docs/certifying.md",
         pytest.param("docs/models.md", marks=pytest.mark.hub),
+        pytest.param("README.md", marks=pytest.mark.hub),
     ],
 )
 def test_examples_run(page):

@@ -68,7 +68,7 @@ class DenoiserSettings(Settings, frozen=True, title="a denoiser's training"):
     feature_weight: Weight = 1.0
     label_weight: Weight = 0.1
     attack: Literal["transfer", "exact"] | None = None
-    attack_steps: Annotated[int, Field(ge=1, le=1000)] = 2
+    attack_steps: Annotated[int, Field(ge=1, le=1000)] = 1
     attacked: Share = 0.5
 
     @pydantic.model_validator(mode="after")
