@@ -24,6 +24,12 @@ def test_pairs_are_independent(copies, share):
     assert float((2 * purified).var()) == pytest.approx(2e-4 * share, rel=0.05)
 
 
+def test_in_many_steps_a_pair_is_better_than_two_draws():
+    flat = torch.full((1, 1, 100, 100), 0.5)
+    one, two = (load_purifier("ddpm", GaussianDenoiser(), copies=n)(flat, key=Key(0)).var() for n in (1, 2))
+    assert two < 0.4 * one
+
+
 @pytest.mark.parametrize("method", ["one-shot", "mani-pure"])
 def test_calls_are_counted_and_gradients_are_whole(method):
     def denoiser(x, sigma):

@@ -60,6 +60,13 @@ def test_splits(tmp_path):
     assert open_data(tmp_path).ids == open_data(tmp_path / "Test").ids == ["cat/c.png"]
 
 
+def test_longer_names_are_splits_only_if_each_has_another_role(tmp_path):
+    save(tmp_path, "a/seg_train/cat/a.png", "a/seg_test/cat/b.png", "b/steam_train/a.png", "b/toy_train/b.png")
+    assert open_data(tmp_path / "a").ids == ["cat/b.png"]
+    assert open_data(tmp_path / "a", for_training=True).ids == ["cat/a.png"]
+    assert open_data(tmp_path / "b").labels == ["steam_train", "toy_train"]
+
+
 def test_train_is_a_class_beside_other_classes_and_a_split_alone(tmp_path):
     save(tmp_path, "vehicles/train/a.png", "vehicles/bus/b.png", "alone/train/cat/c.png")
     assert open_data(tmp_path / "vehicles").labels == ["bus", "train"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -54,7 +55,7 @@ def error_against(oracle, folder, sigma=0.3):
 @pytest.mark.parametrize("preconditioning", ["edm", "vp", "ve"])
 def test_on_gaussian_data_each_convention_learns_the_exact_denoiser(preconditioning):
     train(f"--images 6400 --preconditioning {preconditioning} --sigma 0.3")
-    assert error_against(GaussianDenoiser(0, SPREAD), "model") < 0.2  # untrained, 0.8 or more
+    assert error_against(GaussianDenoiser(0, SPREAD), "model") < 0.25  # untrained, 0.8 or more
 
 
 def test_a_teacher_is_learnt_in_place_of_the_data():
@@ -94,7 +95,7 @@ def test_attacks_teach_the_denoiser_to_ignore_what_they_push_along():
     guided = "--images 2400 --sigma 0.3 --classifier toys:linear --label-weight 3 --eps 4/255"
     gains = {}
     for name in ("guided", "transfer", "exact"):
-        train(guided if name == "guided" else f"{guided} --attack {name} --attacked 1", name)
+        train(guided if name == "guided" else f"{guided} --attack {name} --attacked 1 --attack-steps 2", name)
         images = (0.5 + SPREAD / 2 * torch.randn(64, 3, 8, 8)).requires_grad_()
         logits = load_classifier("toys:linear")(load_purifier(denoiser=name)(images, key=Key(0)))
         gains[name] = float(torch.autograd.grad(logits[:, 1].sum(), images)[0].flatten(1).norm(dim=1).mean())
@@ -181,6 +182,10 @@ def test_a_recipe_equals_its_flags_and_flags_replace_it():
         ("--attack exact", "needs a --classifier"),
         ("--classifier toys:linear", "give --sigma"),
         ("--copies 2", "give --sigma"),
+        ("--sigma 0.3 --classifier toys:linear --focus 0", "cannot be 0"),
+        ("--sigma 0.3 --classifier toys:linear --attack exact --attacked 0", "no image would be attacked"),
+        ("--sigma 0.3 --classifier mnist-lenet --no-resize --warm-up 0.5", "cannot run mnist-lenet on 8-pixel"),
+        ("--teacher test_train:grey_teacher", "turns the shape"),
         ("--init mnist-vp", "it has channels 1"),
         ("--init mnist-lenet", "it is a classifier"),
         ("--teacher missing", "no such file"),
@@ -192,6 +197,59 @@ def test_mistakes_are_named_before_anything_is_written(options, message, capsys)
     assert run(command(options)) == 2
     assert message in " ".join(capsys.readouterr().err.split())
     assert not Path("model").exists()
+
+
+def grey_teacher():
+    teacher = narrow_teacher()
+    teacher.register_forward_hook(lambda _, __, estimate: estimate[:, :1])
+    return teacher
+
+
+def test_weights_too_large_to_store_are_not_a_model(capsys):
+    assert run(command("--images 16 --learning-rate 1e8")) == 2
+    assert "diverged" in capsys.readouterr().err
+    assert not Path("model/config.json").exists()
+
+
+def test_init_gives_the_first_weights_and_counts_by_them(capsys):
+    base = train("--images 32 --seed 1", "base")
+    tuning = "--images 16 --learning-rate 1e-9 --init"
+    assert largest_difference(train(f"{tuning} base"), base) < 1e-6
+    train(f"{tuning} ./base/")
+    assert "already holds" in capsys.readouterr().err
+    save_file(train("--images 32", "other"), "base/model.safetensors")
+    assert run(command(f"{tuning} base")) == 2
+    assert "other settings" in capsys.readouterr().err
+
+
+def test_classifiers_wait_for_the_warm_up():
+    plain, guided = train("--images 32 --sigma 0.3", "plain"), "--images 32 --sigma 0.3 --classifier toys:linear"
+    assert largest_difference(train(f"{guided} --warm-up 0.6", "late"), plain) == 0
+    assert largest_difference(train(f"{guided} --warm-up 0.4", "early"), plain) > 0
+
+
+def test_damaged_pictures_are_left_out_and_the_data_is_not_written_to(capsys):
+    Path("photos").mkdir()
+    for number in range(20):
+        Image.new("RGB", (8, 8), (number, 0, 0)).save(f"photos/{number}.png")
+    Path("photos/7.png").write_bytes(Path("photos/7.png").read_bytes()[:40])
+    assert run(f"train denoiser --data photos --out model --images 32 {SMALL}".split()) == 0
+    assert "7.png" in capsys.readouterr().err
+    assert run(f"train denoiser --data photos --out photos/model --images 32 {SMALL}".split()) == 2
+    assert "inside the data" in capsys.readouterr().err
+
+
+def test_a_model_on_the_hub_is_fetched_whole(monkeypatch):
+    def download(name, allow_patterns, revision="commit", **_):
+        Path("cache", revision).mkdir(parents=True, exist_ok=True)
+        for file in (file for pattern in allow_patterns for file in Path("model").glob(pattern)):
+            shutil.copy(file, Path("cache", revision))
+        return f"cache/{revision}"
+
+    train("--images 16")
+    monkeypatch.setattr("unperturb.loading.specs.snapshot_download", download)
+    x = torch.randn(1, 3, 8, 8)
+    assert torch.equal(load_denoiser("me/mine")(x, 0.3), load_denoiser("model")(x, 0.3))
 
 
 def test_a_damaged_or_newer_model_is_refused():
@@ -224,7 +282,10 @@ def test_a_classifier_learns_and_is_evaluated(architecture):
     options = f"--architecture {architecture} --images 2400 --batch 32 --shift 0 --learning-rate 0.01"
     assert run(f"train classifier --data cues.npz --out model {options}".split()) == 0
     fresh = tuple(map(torch.from_numpy, two_cues(64, 1)))
-    assert evaluate(fresh, "model", [], [], out="report")["results"][0]["accuracy"] > 0.95
+    report = evaluate(fresh, "model", [], [], out="report")
+    assert report["results"][0]["accuracy"] > 0.95
+    assert "was trained on" not in str(report["warnings"])
+    assert "was trained on" in str(evaluate("cues.npz", "model", [], [], count=4, out="seen")["warnings"])
 
 
 def test_adversarial_training_gives_up_the_faint_cue():

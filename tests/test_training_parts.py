@@ -17,10 +17,14 @@ from unperturb.diffusion.tiling import Windowed
 from unperturb.loading.trained import DenoiserConfig
 from unperturb.networks.architectures import build_classifier
 from unperturb.training import pool
+from unperturb.training.denoising import Denoising
 from unperturb.training.features import Observer, View, feature_distance, label_distance
 from unperturb.training.levels import training_level
+from unperturb.training.loop import rate_factor
 from unperturb.training.muon import orthogonalised
 from unperturb.training.networks import ascend
+from unperturb.training.settings import Data, DenoiserSettings
+from unperturb.training.team import join_team
 
 
 def random_denoiser(widths=(8, 8), preconditioning="edm"):
@@ -91,6 +95,7 @@ def test_the_denoiser_takes_any_size(size):
 
 
 def test_windows_agree_with_the_whole_image():
+    """Where they start on the network's grid of cells, as here. test_bundled.py has the other case."""
     denoiser, x = random_denoiser((8,)), torch.randn(1, 3, 24, 734)
     whole, windowed = denoiser(x, 0.3), Windowed(denoiser, 384)
     assert windowed.tile_count(3, 24, 734) == 2
@@ -113,3 +118,31 @@ def test_an_epoch_shows_each_image_and_never_a_held_out_one(tmp_path, monkeypatc
     assert sorted(shown + images.held_out) == list(range(40))
     assert (255 * torch.cat([crops for crops, _ in batches])[:, 0, 0, 0]).round().tolist() == shown
     assert make().draw(7, [1, 3])[1] == batches[7][1][1::2]
+
+
+def test_half_of_the_crops_are_flipped(tmp_path):
+    np.savez(tmp_path / "a.npz", images=np.tile(np.arange(4, dtype=np.uint8), (9, 4, 1)))
+    for flip, share in ((False, 0), (True, 0.5)):
+        source = open_data(tmp_path / "a.npz")
+        images = pool.Pool(source, size=4, values=16, prepare=lambda image: image, batch=400, seed=0, flip=flip)
+        assert (images.draw(0, range(400))[0][:, 0, 0, 0] > 0).float().mean() == pytest.approx(share, abs=0.08)
+
+
+def test_the_rate_rises_and_then_falls_in_a_line():
+    assert [rate_factor(spent) for spent in (0, 0.02, 0.51, 1)] == pytest.approx([0.05, 1, 0.5, 0])
+
+
+@pytest.mark.parametrize("preconditioning", ["edm", "vp", "ve"])
+def test_each_conventions_weight_makes_the_first_loss_one(tmp_path, preconditioning):
+    """The network starts at zero, and its target has unit variance at any level if the data's deviation is ½."""
+    pixels = np.random.default_rng(0).choice(np.float32([0.25, 0.75]), size=(40, 16, 16, 3))
+    np.savez(tmp_path / "a.npz", images=pixels)
+    sets = [Data(path="a", batch=8, size=8), Data(path="a", batch=16)]
+    for sigma in (0.05, 1.5):
+        settings = DenoiserSettings(
+            data=sets, images=1, widths=[8], blocks=[1], preconditioning=preconditioning, sigma=sigma, focus=1
+        )
+        with join_team("cpu") as team:
+            sources, shapes = [open_data(tmp_path / "a.npz")] * 2, [[torch.Size((3, 16, 16))]] * 2
+            loss = Denoising(settings, sources, shapes, team, torch.float32).loss(0, 0)
+        assert loss.item() == pytest.approx(1, abs=0.04)

@@ -61,7 +61,7 @@ def _train(kind: type["DenoiserSettings | ClassifierSettings"], run: TrainingRun
             elif not job.finished:
                 job.run(lambda _: None, run.checkpoint_seconds)
     if team.leads:
-        record = job.record()
+        record = job.outcome()
         result(f"Trained on {record['images']:,} images in {duration(record['seconds'])}.")
         result(f"On {record['scored']:,} held-out images:")
         for name, value in record["scores"].items():

@@ -70,7 +70,7 @@ class TrainingOptions:
     "The attack's radius, for pixels from 0 to 1. By default 8/255, or 0.5 in l2."
 
     attack_steps: Annotated[int | None, Parameter(group="Attack")] = None
-    "By default 2 for a denoiser and 7 for a classifier."
+    "By default 1 for a denoiser and 7 for a classifier."
 
 
 @Parameter(name="*", group="Denoiser")

@@ -18,6 +18,10 @@ MAX_IMAGES = 50_000_000
 NO_LABEL = -1
 
 
+class UnreadableImageError(UnperturbError):
+    """One picture of a set is damaged, and the others may be whole."""
+
+
 class Source(ABC):
     """A data set whose labels are in memory and whose pixels are not.
 
@@ -51,7 +55,7 @@ def decode(picture: Path | bytes, name: str) -> Tensor:
     try:
         return from_integers(read_picture(picture).pixels.transpose(2, 0, 1))
     except UnperturbError as error:
-        raise UnperturbError(f"cannot read {name}: {error}") from error
+        raise UnreadableImageError(f"cannot read {name}: {error}") from error
 
 
 def from_integers(pixels: NDArray[np.unsignedinteger[Any]]) -> Tensor:

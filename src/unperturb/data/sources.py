@@ -9,7 +9,7 @@ from unperturb.data.downloads import open_hub, open_torchvision
 from unperturb.data.listing import open_listing
 from unperturb.data.parquet import ParquetShards, choose_shards
 from unperturb.data.source import Source, examples
-from unperturb.data.splits import FOR_TRAINING, SPLIT_WORDS, choose_split, refuse_split
+from unperturb.data.splits import FOR_TRAINING, SPLIT_WORDS, choose_split, refuse_split, role_of
 from unperturb.errors import UnperturbError
 from unperturb.loading.specs import Spec, explained
 
@@ -84,6 +84,8 @@ def _open_folder(top: Path, split: str | None) -> Source:
     entries = folders.children(top)
     with_pictures = [entry.name for entry in entries if folders.holds_pictures(entry)]
     splits = [entry.name for entry in entries if entry.name.lower() in SPLIT_WORDS and entry.is_dir()]
+    if len({role_of(name) for name in with_pictures} - {None}) == len(with_pictures) > 1:
+        splits = with_pictures  # as in seg_train/ and seg_test/
     # Beside bus/ and car/, train/ is a class.
     if set(splits) & set(with_pictures) and (len(splits) > 1 or with_pictures == splits):
         chosen = choose_split({*splits, *with_pictures}, split)

@@ -1,5 +1,6 @@
 """What evaluating and certifying share: models and a sample that are checked, and tasks run into a folder."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from unperturb.data.source import Source
 from unperturb.data.sources import open_data
+from unperturb.data.survey import survey
 from unperturb.errors import UnperturbError
 from unperturb.evaluation.checks import Finding, check_clean_accuracy
 from unperturb.evaluation.defence import Defence
@@ -23,7 +25,8 @@ from unperturb.jobs.sample import Resize, Sample, draw_sample, usual_batch
 from unperturb.jobs.saved_attacks import SavedAttack
 from unperturb.keys import Key
 from unperturb.loading.specs import Spec, explained, is_function
-from unperturb.runs.folder import RunFolder, same_answer
+from unperturb.loading.trained import trained_on
+from unperturb.runs.folder import RunFolder, refuse_inside_data, same_answer
 from unperturb.runs.workers import Task, Workers
 
 _ANSWER_LOGITS = 16
@@ -70,6 +73,7 @@ class Study:
             self.saved = [SavedAttack(spec, source) for spec in selection.adversarial]
             indices = self._draw(source)
             models = lineup.load()
+            self._warn_of_training_images(source)
             colour = any(len(image) == 3 for image in source.read(indices))
             resize = Resize(selection.size, models.classifier, colour)
             self.probe = resize(next(source.read(indices[:1])))[None]
@@ -89,15 +93,16 @@ class Study:
             yield
         self.findings += [Finding("input", str(warning.message)) for warning in caught or ()]
 
-    def run_folder(self, out: Path, settings: Mapping[str, Any], outputs: Sequence[str]) -> RunFolder:
-        data = self.selection.data
-        if not isinstance(data, Source) and Path(str(data).partition("#")[0]).expanduser().resolve() in (
-            out.resolve(),
-            *out.resolve().parents,
+    def _warn_of_training_images(self, source: Source) -> None:
+        for spec in dict.fromkeys(
+            [self.lineup.classifier, *(each.denoiser for each in self.lineup.methods.values())]
         ):
-            raise UnperturbError(
-                f"{out} is inside the data, where its files would be read as data: choose another --out"
-            )
+            if (seen := trained_on(spec)) and not self.selection.for_tuning and survey(source).identity in seen:
+                warnings.warn(f"{spec} was trained on this data, so it will do worse on new images", stacklevel=1)
+
+    def run_folder(self, out: Path, settings: Mapping[str, Any], outputs: Sequence[str]) -> RunFolder:
+        if not isinstance(self.selection.data, Source):
+            refuse_inside_data(out, os.fspath(self.selection.data))
         folder = RunFolder(
             out, {**settings, **self._settings(), "order": list(self.methods)}, self._answers(), outputs
         )

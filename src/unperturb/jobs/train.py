@@ -1,6 +1,5 @@
 """Trains a model into a folder, from which the same settings resume."""
 
-import hashlib
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -10,14 +9,15 @@ from typing import Any
 
 import torch
 
-from unperturb.data.source import Source
 from unperturb.data.sources import open_data
+from unperturb.data.survey import survey
 from unperturb.errors import UnperturbError
 from unperturb.files import atomic_write, write_json
+from unperturb.jobs.lineup import fingerprint
 from unperturb.loading.specs import explained
-from unperturb.loading.trained import CHECKPOINT, CONFIG, WEIGHTS, read_network, save_trained
+from unperturb.loading.trained import CHECKPOINT, CONFIG, RECORD, WEIGHTS, read_network, save_trained
 from unperturb.networks.precision import choose_dtype
-from unperturb.runs.folder import RunFolder
+from unperturb.runs.folder import RunFolder, refuse_inside_data
 from unperturb.training.card import write_card, write_samples
 from unperturb.training.classifying import Classifying
 from unperturb.training.denoising import Denoising
@@ -25,7 +25,7 @@ from unperturb.training.loop import Trainer
 from unperturb.training.settings import ClassifierSettings, DenoiserSettings
 from unperturb.training.team import Team
 
-CARD, RECORD, SAMPLES = "README.md", "training.json", "samples.png"
+CARD, SAMPLES = "README.md", "samples.png"
 RECORD_VERSION = 1
 _REPORTS = 10
 
@@ -38,18 +38,24 @@ class Training:
     ) -> None:
         self._settings, self._team, self._out = settings, team, out
         self._dtype = _training_dtype(precision, team.device)
+        for data in settings.data:
+            refuse_inside_data(out, data.path)
         sources = [open_data(data.path, for_training=True) for data in settings.data]
-        described = settings.model_dump(mode="json")
-        for number, (data, source) in enumerate(zip(described.pop("data"), sources, strict=True), 1):
-            described[f"data {number}"] = data | {"path": _identity(source)}
+        shapes, self._identities = zip(*map(survey, sources), strict=True)
+        self._objective = (
+            Denoising(settings, sources, shapes, team, self._dtype)
+            if isinstance(settings, DenoiserSettings)
+            else Classifying(settings, sources[0], shapes[0], team, self._dtype)
+        )
+        # The data and the first weights count by their content, so they may move but not change.
+        described = settings.model_dump(mode="json") | {
+            "init": settings.init and fingerprint(self._objective.network)
+        }
+        for number, (data, identity) in enumerate(zip(described.pop("data"), self._identities, strict=True), 1):
+            described[f"data {number}"] = data | {"path": identity}
         self._folder = RunFolder(out, described, {}, (CONFIG, WEIGHTS, CHECKPOINT, CARD, RECORD, SAMPLES))
         if team.leads:
             self._folder.check()
-        self._objective = (
-            Denoising(settings, sources, team, self._dtype)
-            if isinstance(settings, DenoiserSettings)
-            else Classifying(settings, sources[0], team, self._dtype)
-        )
         self.trainer = Trainer(self._objective, settings, team, self._dtype)
         self.finished = False
 
@@ -59,7 +65,8 @@ class Training:
         with self._folder.opened() if self._team.leads else nullcontext():
             checkpoint = self._out / CHECKPOINT
             begun = self._team.leads and checkpoint.exists()
-            self.finished = bool(self._team.from_leader(b"y" * ((self._out / CONFIG).exists() and not begun)))
+            whole = all((self._out / name).exists() for name in (CONFIG, WEIGHTS))
+            self.finished = bool(self._team.from_leader(b"y" * (whole and not begun)))
             if stored := self._team.from_leader(checkpoint.read_bytes() if begun else b""):
                 with explained(f"resume from {checkpoint} (delete it to start again)"):
                     self.trainer.resume(stored)
@@ -91,9 +98,10 @@ class Training:
         self._write_model()
         (self._out / CHECKPOINT).unlink()
 
-    def record(self) -> dict[str, Any]:
+    def outcome(self) -> dict[str, Any]:
         with explained(f"read {self._out / RECORD}"):
-            return dict(json.loads((self._out / RECORD).read_bytes()))
+            record = json.loads((self._out / RECORD).read_bytes())
+            return {name: record[name] for name in ("images", "seconds", "scored", "scores")}
 
     def _save_checkpoint(self) -> None:
         with atomic_write(self._out / CHECKPOINT) as file:
@@ -111,6 +119,7 @@ class Training:
             "format_version": RECORD_VERSION,
             "parameters": sum(weight.numel() for weight in stored.parameters()),
             "data": [(len(pool), len(pool.held_out)) for pool in objective.pools],
+            "trained_on": self._identities,
             "images": self.trainer.images,
             "steps": tally.steps,
             "seconds": round(tally.seconds, 1),
@@ -130,12 +139,3 @@ def _training_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision not in ("auto", "float32", "bfloat16"):
         raise UnperturbError(f"training's precision is auto, float32 or bfloat16, not {precision!r}")
     return torch.bfloat16 if choose_dtype(precision, device) == torch.bfloat16 else torch.float32
-
-
-def _identity(source: Source) -> str:
-    """The same wherever the data lies, and another if its names, its labels or its first image change."""
-    digest = hashlib.sha256(next(source.read([0])).numpy().data)
-    for values in (source.ids, source.labels or ()):
-        for value in values:
-            digest.update(f"{value}\0".encode(errors="backslashreplace"))
-    return f"{len(source):,} images ({digest.hexdigest()[:12]})"

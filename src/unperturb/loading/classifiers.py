@@ -45,7 +45,7 @@ def _load(spec: Spec) -> Loaded:
     if isinstance(found, Path):
         return from_weights_file(found)
     if is_trained(found):
-        return load_trained_classifier(found.folder)
+        return load_trained_classifier(found)
     config = found.config("config.json") or {}
     if "architecture" in config:
         return from_timm(found)

@@ -39,7 +39,7 @@ def load_denoiser(
         if isinstance(found, Path):
             raise UnperturbError("it is a lone file; give the folder that has its config.json")
         if is_trained(found):
-            return load_trained_denoiser(found.folder, dtype, target)
+            return load_trained_denoiser(found, dtype, target)
         from unperturb.loading.diffusers_unet import load_diffusers_unet
 
         return load_diffusers_unet(found, dtype, target)

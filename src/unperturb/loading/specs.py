@@ -64,6 +64,12 @@ class Repository:
         path = next((self.folder / name for name in candidates if (self.folder / name).is_file()), None)
         return None if path is None else dict(json.loads(path.read_bytes()))
 
+    def folder_with(self, file: str) -> Path:
+        """For a hub model, fetches `file` from the same commit as the configs, which names their folder."""
+        if not self.is_local:
+            snapshot_download(self.name, revision=self.folder.name, allow_patterns=[file])
+        return self.folder
+
 
 class _Silent(tqdm):
     """A few small files, usually cached, need no progress bars."""

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
 import safetensors.torch
@@ -16,14 +16,14 @@ from unperturb.diffusion.tiling import Windowed
 from unperturb.errors import UnperturbError
 from unperturb.files import atomic_write, write_json
 from unperturb.loading.classifier_libraries import Loaded
-from unperturb.loading.specs import Repository
+from unperturb.loading.specs import BUNDLED, Repository, explained
 from unperturb.networks.architectures import build_classifier
 from unperturb.networks.classifier import Preprocessing
 from unperturb.networks.precision import Frozen
 from unperturb.networks.unet import UNet
 
 FORMAT_VERSION = 1
-CONFIG, WEIGHTS, CHECKPOINT = "config.json", "model.safetensors", "checkpoint.pt"
+CONFIG, WEIGHTS, CHECKPOINT, RECORD = "config.json", "model.safetensors", "checkpoint.pt", "training.json"
 
 Preconditioning = Literal["edm", "vp", "ve"]
 Widths = Annotated[tuple[Annotated[int, Field(ge=1, le=2048)], ...], Field(min_length=1, max_length=6)]
@@ -72,6 +72,12 @@ class ClassifierConfig(_Config, frozen=True):
     size: Side
     classes: Annotated[int, Field(ge=2)]
     labels: tuple[str, ...] | None
+
+    @pydantic.model_validator(mode="after")
+    def _a_label_a_class(self) -> Self:
+        if self.labels is not None and len(self.labels) != self.classes:
+            raise UnperturbError(f"there are {len(self.labels)} labels for {self.classes} classes")
+        return self
 
     def network(self) -> nn.Module:
         return build_classifier(self.architecture, classes=self.classes, channels=self.channels, size=self.size)
@@ -127,12 +133,24 @@ def save_trained(folder: Path, config: DenoiserConfig | ClassifierConfig, networ
     write_json(folder / CONFIG, config.model_dump())
 
 
-def load_trained_denoiser(folder: Path, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    config = read_config(folder, DenoiserConfig)
-    network = Frozen(read_network(folder, config), dtype, device, channels_last=device.type == "cpu")
-    return _TrainedDenoiser(config, network)
+def load_trained_denoiser(repository: Repository, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    config = read_config(repository.folder, DenoiserConfig)
+    network = read_network(repository.folder_with(WEIGHTS), config)
+    return _TrainedDenoiser(config, Frozen(network, dtype, device, channels_last=device.type == "cpu"))
 
 
-def load_trained_classifier(folder: Path) -> Loaded:
-    config = read_config(folder, ClassifierConfig)
-    return Loaded(read_network(folder, config), config.preprocessing(), config.labels)
+def load_trained_classifier(repository: Repository) -> Loaded:
+    config = read_config(repository.folder, ClassifierConfig)
+    return Loaded(read_network(repository.folder_with(WEIGHTS), config), config.preprocessing(), config.labels)
+
+
+def trained_on(spec: object) -> list[str]:
+    """The identities of the data sets behind a model in a local folder, if it has kept its record."""
+    if (
+        not isinstance(spec, str | Path)
+        or spec in BUNDLED
+        or not (path := Path(spec, RECORD).expanduser()).is_file()
+    ):
+        return []
+    with explained(f"read {path}"):
+        return list(json.loads(path.read_bytes()).get("trained_on", ()))

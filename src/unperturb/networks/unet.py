@@ -12,7 +12,7 @@ _EMBEDDING = 64
 
 
 class _Block(nn.Module):
-    """It has no normalisation, whose statistics would depend on the image's size and make tiles disagree."""
+    """It has no normalisation, whose statistics would depend on the image's size and differ from tile to tile."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -118,8 +118,9 @@ class Purifier(nn.Module):
             pair_key = key if copy < 2 else key.fold("pair").fold(copy // 2)
             add_noise = partial(self._add_noise, round_, pair_key.fold("noise"), (-1) ** copy)
             x = recomputed(add_noise, (2 * image).sub_(1) if start is None else start)
+            steps_key = key.fold("copy").fold(copy) if copy else key
             for index in range(len(round_.sigmas) - 1):
-                step = partial(self._step, round_, index, pair_key.fold(index))
+                step = partial(self._step, round_, index, steps_key.fold(index))
                 # The last step's activations are the first to be needed, so recomputing them saves nothing.
                 keep = is_last and copy == round_.copies - 1 and round_.sigmas[index + 1] == 0
                 x = step(x, image) if keep else recomputed(step, x, image)

@@ -107,6 +107,13 @@ class RunFolder:
         return self.path / "shards" / f"{unit}.npz"
 
 
+def refuse_inside_data(out: Path, data: str | Path) -> None:
+    if Path(str(data).partition("#")[0]).expanduser().resolve() in (out.resolve(), *out.resolve().parents):
+        raise UnperturbError(
+            f"{out} is inside the data, where its files would be read as data: choose another --out"
+        )
+
+
 def same_answer(first: Sequence[float], second: Sequence[float]) -> bool:
     return len(first) == len(second) and math.dist(first, second) <= _ROUNDING * math.hypot(*first)
 

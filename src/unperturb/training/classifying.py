@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from unperturb.keys import Key
 from unperturb.loading.trained import ClassifierConfig
 from unperturb.networks.classifier import Classifier
 from unperturb.training.networks import MixedPrecision, ascend, initial_network
-from unperturb.training.pool import Pool, survey, with_channels
+from unperturb.training.pool import Pool, with_channels
 from unperturb.training.settings import ClassifierSettings
 from unperturb.training.team import Team
 
@@ -23,10 +24,16 @@ _MOST_CLASSES = 100_000
 
 
 class Classifying:
-    def __init__(self, settings: ClassifierSettings, source: Source, team: Team, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        settings: ClassifierSettings,
+        source: Source,
+        shapes: Sequence[torch.Size],
+        team: Team,
+        dtype: torch.dtype,
+    ) -> None:
         self._settings, self._data, self._team, self._dtype = settings, settings.data[0], team, dtype
         self._labels, classes, names = _classes(source)
-        shapes = survey(source)
         size = self._data.size or min(_LARGEST_SIZE, statistics.median_low(min(shape[1:]) for shape in shapes))
         self.config = ClassifierConfig(
             channels=3 if any(shape[0] == 3 for shape in shapes) else 1,
@@ -35,6 +42,8 @@ class Classifying:
             classes=classes,
             labels=names,
         )
+        if self._data.batch < 2 * team.size:
+            raise UnperturbError("a classifier's batch needs two images or more for each process")
         self.network = initial_network(self.config, settings.init, settings.seed, team.device)
         self._classifier = self._wrapped(self.network)
         pool = Pool(
@@ -47,7 +56,7 @@ class Classifying:
             flip=self._data.flip,
             shift=settings.shift,
         )
-        self.pools, self._held_out = [pool], pool.read_held_out()
+        self.pools, (self._held_out, self._held_out_indices) = [pool], pool.read_held_out()
         self.scored = len(self._held_out)
 
     def _wrapped(self, network: nn.Module) -> Classifier:
@@ -72,7 +81,7 @@ class Classifying:
     @torch.no_grad()
     def score(self, network: nn.Module) -> dict[str, float]:
         logits = torch.cat([self._wrapped(network)(x) for x in self._held_out.split(self._data.batch)])
-        right = logits.argmax(1) == self._labels[self.pools[0].held_out]
+        right = logits.argmax(1) == self._labels[self._held_out_indices]
         return {"Accuracy, %": 100 * float(right.float().mean())}
 
 

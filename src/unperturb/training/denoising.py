@@ -13,15 +13,17 @@ from torch import Tensor, nn
 from unperturb.attacks.losses import log_odds
 from unperturb.data.source import Source
 from unperturb.diffusion.denoisers import per_image
+from unperturb.errors import UnperturbError
 from unperturb.keys import Key
 from unperturb.loading.classifiers import load_classifier
 from unperturb.loading.denoisers import load_denoiser
+from unperturb.loading.specs import explained
 from unperturb.loading.trained import DenoiserConfig
 from unperturb.networks.classifier import Classifier
 from unperturb.training.features import Observer, feature_distance, label_distance
 from unperturb.training.levels import level_near, training_level
 from unperturb.training.networks import MixedPrecision, ascend, initial_network
-from unperturb.training.pool import Pool, survey, with_channels
+from unperturb.training.pool import Pool, with_channels
 from unperturb.training.settings import Data, DenoiserSettings
 from unperturb.training.team import Team
 
@@ -44,11 +46,15 @@ class Denoising:
     """
 
     def __init__(
-        self, settings: DenoiserSettings, sources: Sequence[Source], team: Team, dtype: torch.dtype
+        self,
+        settings: DenoiserSettings,
+        sources: Sequence[Source],
+        shapes: Sequence[Sequence[torch.Size]],
+        team: Team,
+        dtype: torch.dtype,
     ) -> None:
         self._settings, self._team, self._dtype = settings, team, dtype
         self._precision = str(dtype).removeprefix("torch.")
-        shapes = [survey(source) for source in sources]
         self.config = DenoiserConfig(
             channels=3 if any(shape[0] == 3 for each in shapes for shape in each) else 1,
             **settings.model_dump(include={"widths", "blocks", "preconditioning", "sigma", "copies"}),
@@ -76,13 +82,23 @@ class Denoising:
             seed=self._settings.seed,
             flip=data.flip,
         )
+        held_out = pool.read_held_out(_MOST_SCORED)[0]
+        # Tried now, since a model that does not fit the crops might otherwise fail hours later.
+        probe = held_out[:2].to(self._team.device)
+        if self._teacher:
+            with torch.no_grad(), explained(f"run the teacher on {size}-pixel crops"):
+                if (shape := self._teacher(probe, torch.full((len(probe),), 0.2).double()).shape) != probe.shape:
+                    raise UnperturbError(f"it turns the shape {tuple(probe.shape)} into {tuple(shape)}")
         observers = []
         for spec in data.classifiers:
             classifier = load_classifier(spec, precision=self._precision, device=self._team.device)
             if not data.resize and isinstance(classifier, Classifier):
                 classifier.preprocessing = dataclasses.replace(classifier.preprocessing, size=(size, size))
+            with torch.no_grad(), explained(f"run {spec} on {size}-pixel crops"):
+                if classifier(probe).ndim != 2:
+                    raise UnperturbError("it must return one row of logits for each image")
             observers.append(Observer(classifier))
-        return _Part(data, pool, observers, pool.read_held_out()[:_MOST_SCORED])
+        return _Part(data, pool, observers, held_out)
 
     def loss(self, step: int, spent: float) -> Tensor:
         """Each data set counts by its share of the batch's pixels."""

@@ -88,6 +88,13 @@ class Trainer:
         while self.spent < 1:
             self._step()
             after_step()
+        if not all(weight.half().isfinite().all() for weight in self.average.parameters()):  # as they are stored
+            raise self._diverged()
+
+    def _diverged(self) -> UnperturbError:
+        return UnperturbError(
+            f"training diverged at step {self.tally.steps}: give a lower --learning-rate, and another --out"
+        )
 
     def _step(self) -> None:
         start, tally = time.perf_counter(), self.tally
@@ -97,9 +104,7 @@ class Trainer:
         total = loss.detach().reshape(1)
         self._team.add_up([total, *(weight.grad for weight in self._weights if weight.grad is not None)])
         if not nn.utils.clip_grad_norm_(self._weights, 1.0).isfinite():
-            raise UnperturbError(
-                f"training diverged at step {tally.steps}: start again with a lower --learning-rate"
-            )
+            raise self._diverged()
         for optimiser in self._optimisers:
             optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * rate_factor(self.spent)
             optimiser.step()

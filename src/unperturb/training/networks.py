@@ -1,6 +1,7 @@
 """A network made ready to train, and the quick attack that training uses."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from unperturb.attacks.threat import Threat
 from unperturb.errors import UnperturbError
 from unperturb.keys import Key, global_noise
 from unperturb.loading.specs import explained, locate
-from unperturb.loading.trained import Config, is_trained, read_config, read_network
+from unperturb.loading.trained import WEIGHTS, Config, is_trained, read_config, read_network
 
 
 def initial_network(config: Config, init: str | None, seed: int, device: torch.device) -> nn.Module:
@@ -20,13 +21,13 @@ def initial_network(config: Config, init: str | None, seed: int, device: torch.d
     if init is not None:
         with explained(f"start from {init}"):
             found = locate(init)
-            if not hasattr(found, "folder") or not is_trained(found):
+            if isinstance(found, Path) or not is_trained(found):
                 raise UnperturbError("it was not made by unperturb train; to learn from it, give it as --teacher")
             theirs = read_config(found.folder, type(config))
             for name, value in config:
                 if name not in ("sigma", "copies") and value != getattr(theirs, name):
                     raise UnperturbError(f"it has {name} {getattr(theirs, name)}, and this run has {value}")
-            network.load_state_dict(read_network(found.folder, theirs).state_dict())
+            network.load_state_dict(read_network(found.folder_with(WEIGHTS), theirs).state_dict())
     return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 

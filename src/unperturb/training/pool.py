@@ -1,7 +1,9 @@
 """Training images in bounded memory. A batch depends on the seed and the step alone, so a run can resume."""
 
 import functools
+import itertools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,13 +12,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
+from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from unperturb.data.source import Source
+from unperturb.data.survey import readable
 from unperturb.errors import UnperturbError
 
 _POOL_BYTES = 1 << 30
 _MOST_HELD_OUT = 1000
-_SURVEYED = 64
 _MOST_LAPS = 64
 
 
@@ -25,13 +28,11 @@ def _order(count: int, *seed: int) -> NDArray[np.intp]:
     return np.random.default_rng(seed).permutation(count)
 
 
-def survey(source: Source) -> list[torch.Size]:
-    """The shapes of some images from all over the set."""
-    return [image.shape for image in source.read(sorted(_order(len(source), 0)[:_SURVEYED].tolist()))]
-
-
 def with_channels(image: Tensor, channels: int) -> Tensor:
-    return image.expand(channels, -1, -1) if len(image) <= channels else image.mean(0, keepdim=True)
+    if len(image) <= channels:
+        return image.expand(channels, -1, -1)
+    warnings.warn("nearly all of the images are grey, so those in colour are made grey too", stacklevel=1)
+    return rgb_to_grayscale(image)
 
 
 class Pool:
@@ -90,18 +91,20 @@ class Pool:
             indices.append(self._indices[chosen])
         return torch.stack(crops).float(), indices
 
-    def read_held_out(self) -> Tensor:
-        """The centre of each held-out image."""
-        images = map(self._prepare, self._source.read(self.held_out))
-        return torch.stack([self._crop(image, (0.5, 0.5), 0).clone() for image in images])
+    def read_held_out(self, most: int = _MOST_HELD_OUT) -> tuple[Tensor, list[int]]:
+        """The centre of each held-out image, and their indices in the data set."""
+        found = itertools.islice(readable(self._source, self.held_out), most)
+        centres = {index: self._crop(self._prepare(image), (0.5, 0.5), 0).clone() for index, image in found}
+        return torch.stack(list(centres.values())), list(centres)
 
     def load(self, turn: int) -> None:
         if turn != self._turn:
             epoch, part = divmod(turn, self._parts)
             chosen = _order(len(self), self._seed, 3, epoch)[part :: self._parts]
-            self._turn, self._indices = turn, np.sort(self._trained_on[chosen]).tolist()
-            self._images.clear()
-            self._images.extend(self._prepare(image).half() for image in self._source.read(self._indices))
+            self._turn, self._indices, self._images = turn, [], []
+            for index, image in readable(self._source, np.sort(self._trained_on[chosen]).tolist()):
+                self._indices.append(index)
+                self._images.append(self._prepare(image).half())
 
     def _crop(self, image: Tensor, place: Any, shift: int) -> Tensor:
         if shift or min(image.shape[1:]) < self._size:

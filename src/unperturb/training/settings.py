@@ -78,6 +78,10 @@ class DenoiserSettings(Settings, frozen=True, title="a denoiser's training"):
             raise UnperturbError("widths and blocks must each have one number a level")
         if self.attack and not guided:
             raise UnperturbError("an attack needs a --classifier to attack")
+        if guided and not self.focus:
+            raise UnperturbError("a classifier sees only the focused share of a batch, so --focus cannot be 0")
+        if self.attack and not self.attacked:
+            raise UnperturbError("with --attacked 0 no image would be attacked: leave out --attack instead")
         if self.copies > 1 and self.sigma is None:
             raise UnperturbError("copies are averaged at one noise level: give --sigma too")
         if guided and self.sigma is None:
