@@ -137,7 +137,7 @@ def test_unusable_folders_are_named_with_the_cause(tmp_path, unet_folder, spoil,
     [
         ("./absent", {}, "no such file or folder"),
         ("weights/absent.pt", {}, "no such file or folder"),
-        (__file__, {}, "lone file"),
+        (__file__, {}, "expected an EDM pickle"),
         ("absent:build", {}, "No module named 'absent'"),
         ("models:two_rounds", {}, "must return a torch.nn.Module"),
         ("models:gaussian", {"precision": "half"}, "precision must be"),

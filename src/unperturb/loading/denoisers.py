@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from unperturb.errors import UnperturbError
+from unperturb.loading.denoiser_files import load_denoiser_file
 from unperturb.loading.specs import Spec, explained, is_function, locate
 from unperturb.loading.trained import DenoiserConfig, is_trained, load_trained_denoiser, read_config
 from unperturb.loading.user_modules import from_factory
@@ -25,7 +25,8 @@ def load_denoiser(
 
     Args:
         spec: A bundled model, such as "default" or "robust"; a folder from `unperturb train`; the hub id or
-            folder of a diffusers pixel-space UNet; or `package.module:function` for a factory of such a module.
+            folder of a diffusers pixel-space UNet; a checkpoint file of EDM, score-SDE or guided-diffusion;
+            or `package.module:function` for a factory of such a module.
         precision: "auto" is the fastest that the hardware has; or "float32", "bfloat16", "float16", "float64".
         device: By default CUDA where there is one, otherwise the CPU.
     """
@@ -37,7 +38,7 @@ def load_denoiser(
             return from_factory(str(spec), precision, target)
         found = locate(spec)
         if isinstance(found, Path):
-            raise UnperturbError("it is a lone file; give the folder that has its config.json")
+            return load_denoiser_file(found, dtype, target)
         if is_trained(found):
             return load_trained_denoiser(found, dtype, target)
         from unperturb.loading.diffusers_unet import load_diffusers_unet

@@ -1,0 +1,49 @@
+"""Denoisers that come as one file, recognised by its content. docs/checkpoints.md lists them."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from unperturb.diffusion.denoisers import Preconditioned, VPDenoiser
+from unperturb.diffusion.tiling import Tiled
+from unperturb.errors import UnperturbError
+from unperturb.loading.checkpoint_files import PickledModule, read_checkpoint, state_dict_in
+from unperturb.loading.edm_pickle import edm_network, edm_preconditioning
+from unperturb.loading.guided_diffusion import (
+    guided_diffusion_denoiser,
+    guided_diffusion_network,
+    is_guided_diffusion,
+)
+from unperturb.loading.score_sde import is_score_sde, score_sde_network
+from unperturb.networks.precision import Frozen
+from unperturb.networks.research_unet import ResearchUNet
+
+Preconditioning = Callable[[nn.Module], Preconditioned]
+
+_EXPECTED = "an EDM pickle, a score-SDE checkpoint or a guided-diffusion state dict"
+
+
+def load_denoiser_file(path: Path, dtype: torch.dtype, device: torch.device) -> Tiled:
+    # Nothing holds the file's content by the time that the weights are cast, so each is freed as it goes.
+    return as_denoiser(*recognise(read_checkpoint(path, _EXPECTED)), dtype, device)
+
+
+def recognise(content: Any) -> tuple[ResearchUNet, Preconditioning]:
+    if isinstance(content, dict) and isinstance(wrapper := content.get("ema"), PickledModule):
+        preconditioning = edm_preconditioning(wrapper)
+        return edm_network(state_dict_in(wrapper.tensors())), preconditioning
+    if is_score_sde(content):
+        return score_sde_network(content), VPDenoiser
+    if is_guided_diffusion(stored := state_dict_in(content)):
+        return guided_diffusion_network(stored), guided_diffusion_denoiser
+    raise UnperturbError(f"expected {_EXPECTED}. For another model, give the folder that has its config.json")
+
+
+def as_denoiser(
+    network: ResearchUNet, preconditioning: Preconditioning, dtype: torch.dtype, device: torch.device
+) -> Tiled:
+    fast = Frozen(network, dtype, device, channels_last=device.type == "cpu")
+    return Tiled(preconditioning(fast), network.layout.size, network.layout.channels)
