@@ -14,8 +14,11 @@ from PIL import Image
 from torchvision.transforms.functional import to_tensor
 
 from unperturb import UnperturbError, load_classifier
+from unperturb.loading.research_classifiers import from_wide_resnet
+from unperturb.loading.trained import ClassifierConfig, save_trained
 from unperturb.networks.cifar_resnet import CifarResNet
 from unperturb.networks.classifier import Classifier, Preprocessing, predict
+from unperturb.networks.wide_resnet import WideResNet
 
 PHOTO = Image.fromarray(skimage.data.chelsea())
 
@@ -92,6 +95,51 @@ def test_cifar_resnet_files_are_recognised_by_content(tmp_path, layout):
     torch.testing.assert_close(load_classifier(path)(images), network(normalise(images)))
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda weights: {k: v for k, v in weights.items() if "num_batches_tracked" not in k},
+        lambda weights: {"state_dict": {f"module.model.{k}": v for k, v in weights.items()}},
+        lambda weights: weights | {"sub_block1.layer.0.conv1.weight": torch.ones(1)},
+    ],
+    ids=["bare", "wrapped", "with an unused group"],
+)
+def test_a_wide_resnet_file_takes_images_as_they_are(tmp_path, wrap):
+    network, images = WideResNet(16, 2, classes=7).eval(), torch.rand(2, 3, 32, 32)
+    torch.save(wrap(network.state_dict()), tmp_path / "model.dat")
+    classifier = load_classifier(tmp_path / "model.dat")
+    torch.testing.assert_close(classifier(images), network(images))
+    assert classifier.labels is None
+
+
+def test_wrn_70_16_gets_diffpures_normalisation():
+    with torch.device("meta"):
+        weights = WideResNet(70, 16, classes=10).state_dict()
+    loaded = from_wide_resnet(weights)
+    assert (loaded.preprocessing.std, loaded.labels[0]) == ((0.2471, 0.2435, 0.2616), "airplane")
+
+
+def test_the_weights_of_our_own_wide_resnet_are_not_taken_for_robustbenchs(tmp_path):
+    config = ClassifierConfig(channels=3, architecture="wrn-10-1", size=32, classes=10, labels=None)
+    save_trained(tmp_path, config, config.network())
+    with pytest.raises(UnperturbError, match="give its folder"):
+        load_classifier(tmp_path / "model.safetensors")
+
+
+def test_a_cifar_resnet50_is_torchvisions_with_a_small_stem(tmp_path):
+    network = torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [1, 2, 1, 1], num_classes=10)
+    network.conv1, network.maxpool = torch.nn.Conv2d(3, 64, 3, padding=1, bias=False), torch.nn.Identity()
+    images = torch.rand(2, 3, 32, 32)
+    network(images)  # which moves the running statistics from their defaults
+    weights = {
+        "module." + name.replace("downsample", "shortcut").replace("fc.", "linear."): value
+        for name, value in network.eval().state_dict().items()
+    }
+    torch.save(weights, tmp_path / "weights.pt")
+    normalise = torchvision.transforms.Normalize((0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616))
+    torch.testing.assert_close(load_classifier(tmp_path / "weights.pt")(images), network(normalise(images)))
+
+
 @needs_shared
 def test_resnet56_has_its_known_accuracy():
     rows = pyarrow.parquet.read_table(SHARED / "cifar10/test-00000-of-00001.parquet").slice(0, 512).to_pylist()
@@ -122,7 +170,7 @@ def test_code_in_a_file_is_not_run(tmp_path):
     [
         (b"", "not a whole"),
         (safetensors.torch.save({"w": torch.ones(99)})[:200], "not a whole"),
-        (safetensors.torch.save({"w": torch.ones(1)}), "not those of a CIFAR ResNet"),
+        (safetensors.torch.save({"w": torch.ones(1)}), "expected the weights of a CIFAR ResNet"),
     ],
     ids=["empty", "truncated", "other"],
 )

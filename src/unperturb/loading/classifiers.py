@@ -6,13 +6,17 @@ import torch
 from torch import nn
 
 from unperturb.errors import UnperturbError
+from unperturb.loading.checkpoint_files import read_checkpoint, state_dict_in
 from unperturb.loading.classifier_files import from_weights_file
 from unperturb.loading.classifier_libraries import Loaded, from_timm, from_torchvision, from_transformers
-from unperturb.loading.specs import Spec, explained, is_function, locate
-from unperturb.loading.trained import is_trained, load_trained_classifier
+from unperturb.loading.research_classifiers import from_bottleneck_resnet, from_wide_resnet
+from unperturb.loading.specs import Repository, Spec, explained, is_function, locate
+from unperturb.loading.trained import WEIGHTS, is_trained, load_trained_classifier
 from unperturb.loading.user_modules import from_factory
 from unperturb.networks.classifier import Classifier
 from unperturb.networks.precision import Frozen, choose_device, choose_dtype
+
+_EXPECTED_FILE = "the weights of a CIFAR ResNet, a CIFAR ResNet-50 or a ReLU WideResNet"
 
 
 def load_classifier(
@@ -22,8 +26,8 @@ def load_classifier(
 
     Args:
         spec: The hub id or folder of a timm or transformers model; `torchvision/NAME` or
-            `torchvision/NAME.WEIGHTS`; the weights file of a CIFAR ResNet; or `package.module:function`
-            for a factory whose module takes images in [0, 1].
+            `torchvision/NAME.WEIGHTS`; the weights file of a CIFAR ResNet or WideResNet; or
+            `package.module:function` for a factory whose module takes images in [0, 1].
         precision: "float32" gives the labels that the model gives elsewhere; "auto" is faster.
         device: By default CUDA where there is one, otherwise the CPU.
     """
@@ -43,7 +47,7 @@ def _load(spec: Spec) -> Loaded:
         return from_torchvision(spec.removeprefix("torchvision/"))
     found = locate(spec)
     if isinstance(found, Path):
-        return from_weights_file(found)
+        return _from_file(found)
     if is_trained(found):
         return load_trained_classifier(found)
     config = found.config("config.json") or {}
@@ -52,3 +56,18 @@ def _load(spec: Spec) -> Loaded:
     if "model_type" in config:
         return from_transformers(found)
     raise UnperturbError("expected the config.json of a timm or transformers model")
+
+
+def _from_file(path: Path) -> Loaded:
+    # Our own WideResNets name their tensors as RobustBench's do, and would load with the wrong normalisation.
+    if path.name == WEIGHTS and is_trained(Repository(str(path.parent), path.parent, is_local=True)):
+        raise UnperturbError("it is part of a model that train made: give its folder")
+    stored = state_dict_in(read_checkpoint(path, _EXPECTED_FILE))
+    if "block1.layer.0.conv1.weight" in stored:
+        return from_wide_resnet(stored)
+    if "linear.weight" in stored and "layer1.0.conv1.weight" in stored:
+        return from_bottleneck_resnet(stored) if "layer1.0.conv3.weight" in stored else from_weights_file(path)
+    raise UnperturbError(
+        f"expected {_EXPECTED_FILE}. For other weights, give their timm or transformers folder, "
+        "or a factory (package.module:function) that builds the model"
+    )
