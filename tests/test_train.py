@@ -19,7 +19,9 @@ from toys import Dying, Function, Linear
 
 from unperturb import Key, UnperturbError, attack, evaluate, load_classifier, load_denoiser, load_purifier
 from unperturb.cli.app import run
+from unperturb.loading.trained import DenoiserConfig, read_config, read_network
 from unperturb.parts import GaussianDenoiser
+from unperturb.training.recognition import Recogniser
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 SMALL = "--widths 16 --blocks 1 --batch 16 --precision float32 --device cpu"
@@ -102,6 +104,17 @@ def test_attacks_teach_the_denoiser_to_ignore_what_they_push_along():
     assert max(gains["transfer"], gains["exact"]) < gains["guided"] / 2
 
 
+@pytest.mark.parametrize("warm_up", [0, 0.99])
+def test_the_lowest_level_learns_the_classifiers_answers(warm_up):
+    shades = np.random.default_rng(0).choice(np.uint8([90, 165]), size=(100, 1, 1, 1))
+    np.savez("data.npz", images=shades * np.ones((8, 8, 3), np.uint8))
+    guided = f"--sigma 0.3 --classifier test_train:light_meter --class-weight 1 --warm-up {warm_up}"
+    train(f"--images 800 {guided} --attack exact --label-weight 0 --feature-weight 0")
+    recogniser = Recogniser(read_network(Path("model"), read_config(Path("model"), DenoiserConfig)), 2)
+    x = torch.tensor([0.5, -0.5])[:, None, None, None] + 0.5 * torch.randn(2, 3, 8, 8)
+    assert recogniser(x, torch.full((2,), 0.3).log() / 4).softmax(1).diag().min() > 0.8
+
+
 def test_a_killed_run_resumes_to_the_same_weights(capsys):
     options = "--images 480 --sigma 0.3 --classifier test_train:dying --checkpoint-seconds 0"
     expected = train(options, "whole")
@@ -182,6 +195,7 @@ def test_a_recipe_equals_its_flags_and_flags_replace_it():
         ("--attack exact", "needs a --classifier"),
         ("--classifier toys:linear", "give --sigma"),
         ("--copies 2", "give --sigma"),
+        ("--class-weight 1", "needs a --classifier"),
         ("--sigma 0.3 --classifier toys:linear --focus 0", "cannot be 0"),
         ("--sigma 0.3 --classifier toys:linear --attack exact --attacked 0", "no image would be attacked"),
         ("--sigma 0.3 --classifier mnist-lenet --no-resize --warm-up 0.5", "cannot run mnist-lenet on 8-pixel"),

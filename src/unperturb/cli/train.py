@@ -72,7 +72,8 @@ def _train(kind: type["DenoiserSettings | ClassifierSettings"], run: TrainingRun
 def _run_with_progress(job: "Training", checkpoint_seconds: float) -> None:
     trainer = job.trainer
     with progress_bar() as progress:
-        task = progress.add_task("Reading the images", total=1, completed=trainer.spent)
+        task = progress.add_task("Reading the images", total=1)
+        progress.update(task, completed=trainer.spent)
 
         def show(scores: dict[str, float]) -> None:
             state = f"{trainer.images:,} images, loss {trainer.tally.loss:.4f}"

@@ -112,6 +112,9 @@ class DenoiserOptions:
     label_weight: float | None = None
     "The weight of its answers. By default 0.1."
 
+    class_weight: float | None = None
+    "The weight of teaching the denoiser's lowest level those answers directly. By default 0."
+
     warm_up: float | None = None
     "The share of the budget to spend before classifiers and attacks join in. By default 0."
 

@@ -10,6 +10,7 @@ import skimage.util
 import torch
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from skimage.util import img_as_float32
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -73,7 +74,7 @@ def _attack(classifier: nn.Module, clean: Tensor, key: Key) -> Tensor:
 def _sample(photo: str, classifier: nn.Module) -> Tensor:
     """The photo at the size that the classifier sees, which is where an attack is made and undone."""
     pixels = skimage.data.stereo_motorcycle()[0] if photo == "motorcycle" else getattr(skimage.data, photo)()
-    pixels = skimage.util.img_as_float32(pixels if pixels.ndim == 3 else skimage.color.gray2rgb(pixels))
+    pixels = img_as_float32(pixels if pixels.ndim == 3 else skimage.color.gray2rgb(pixels))
     image = torch.from_numpy(pixels).permute(2, 0, 1)[None].to(device_of(classifier))
     if isinstance(classifier, Classifier):
         return classifier.resize(image)

@@ -48,9 +48,8 @@ class Training:
             else Classifying(settings, sources[0], shapes[0], team, self._dtype)
         )
         # The data and the first weights count by their content, so they may move but not change.
-        described = settings.model_dump(mode="json") | {
-            "init": settings.init and fingerprint(self._objective.network)
-        }
+        described = settings.model_dump(mode="json")
+        described["init"] = settings.init and fingerprint(self._objective.network)
         for number, (data, identity) in enumerate(zip(described.pop("data"), self._identities, strict=True), 1):
             described[f"data {number}"] = data | {"path": identity}
         self._folder = RunFolder(out, described, {}, (CONFIG, WEIGHTS, CHECKPOINT, CARD, RECORD, SAMPLES))

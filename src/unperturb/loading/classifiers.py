@@ -7,9 +7,8 @@ from torch import nn
 
 from unperturb.errors import UnperturbError
 from unperturb.loading.checkpoint_files import read_checkpoint, state_dict_in
-from unperturb.loading.classifier_files import from_weights_file
 from unperturb.loading.classifier_libraries import Loaded, from_timm, from_torchvision, from_transformers
-from unperturb.loading.research_classifiers import from_bottleneck_resnet, from_wide_resnet
+from unperturb.loading.research_classifiers import from_bottleneck_resnet, from_cifar_resnet, from_wide_resnet
 from unperturb.loading.specs import Repository, Spec, explained, is_function, locate
 from unperturb.loading.trained import WEIGHTS, is_trained, load_trained_classifier
 from unperturb.loading.user_modules import from_factory
@@ -66,7 +65,7 @@ def _from_file(path: Path) -> Loaded:
     if "block1.layer.0.conv1.weight" in stored:
         return from_wide_resnet(stored)
     if "linear.weight" in stored and "layer1.0.conv1.weight" in stored:
-        return from_bottleneck_resnet(stored) if "layer1.0.conv3.weight" in stored else from_weights_file(path)
+        return from_bottleneck_resnet(stored) if "layer1.0.conv3.weight" in stored else from_cifar_resnet(stored)
     raise UnperturbError(
         f"expected {_EXPECTED_FILE}. For other weights, give their timm or transformers folder, "
         "or a factory (package.module:function) that builds the model"

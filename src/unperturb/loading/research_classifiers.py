@@ -1,4 +1,4 @@
-"""The CIFAR classifiers that purification papers use: RobustBench's WideResNets, and DiffPure's ResNet-50."""
+"""The CIFAR classifiers that purification papers use: the small ResNets, WideResNets, and DiffPure's ResNet-50."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,16 +6,36 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from unperturb.loading.classifier_files import _CIFAR10_LABELS
+from unperturb.errors import UnperturbError
 from unperturb.loading.classifier_libraries import Loaded
 from unperturb.loading.stored_tensors import StoredTensors
 from unperturb.networks.bottleneck_resnet import BottleneckResNet
+from unperturb.networks.cifar_resnet import CifarResNet
 from unperturb.networks.classifier import Preprocessing
 from unperturb.networks.wide_resnet import WideResNet
 
+_CIFAR10_LABELS = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 # No file holds its normalisation, so each architecture gets that of its public weights.
 _UNNORMALISED = Preprocessing(size=(32, 32), resize=32, mean=(0, 0, 0), std=(1, 1, 1))
 _DIFFPURE = replace(_UNNORMALISED, mean=(0.4914, 0.4822, 0.4465), std=(0.2471, 0.2435, 0.2616))
+_AKAMASTER = replace(_UNNORMALISED, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))  # ImageNet's
+
+
+def from_cifar_resnet(stored: Mapping[str, Tensor]) -> Loaded:
+    blocks = len({name.split(".")[1] for name in stored if name.startswith("layer1.")})
+    classes = len(stored["linear.weight"])
+    network = CifarResNet(blocks, classes=classes)
+    if _shapes(stored) != _shapes(network.state_dict()):
+        raise UnperturbError(
+            "its tensors are not those of a CIFAR ResNet. For other weights, give their timm or "
+            "transformers folder, or a factory (package.module:function) that builds the model"
+        )
+    network.load_state_dict(stored, strict=False)
+    return Loaded(network, _AKAMASTER, _CIFAR10_LABELS if classes == 10 else None)
+
+
+def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in weights.items() if "num_batches_tracked" not in name}
 
 
 def from_wide_resnet(stored: Mapping[str, Tensor]) -> Loaded:

@@ -64,19 +64,23 @@ class UNet(nn.Module):
         for weight in (*self.head.parameters(), *self.log_gain.parameters()):
             nn.init.zeros_(weight)
 
-    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+    def encode(self, x: Tensor, time: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Each level's activations on the way down, and the embedding of `time`."""
         frequencies = torch.logspace(0, 5, _FREQUENCIES, base=2, device=time.device, dtype=time.dtype)
         angles = self.time_scale * time[:, None] * frequencies
         embedding = self.embedding(torch.cat([angles.cos(), angles.sin()], 1).to(x))
-        height, width = x.shape[2:]
         x = _mirrored(x, 2 ** len(self.encoders)) * self.log_gain(embedding).exp()[:, :, None, None]
-        x = _run(self.encoders[0], self.stem(functional.pixel_unshuffle(x, 2)), embedding)
-        skips = []
+        levels = [_run(self.encoders[0], self.stem(functional.pixel_unshuffle(x, 2)), embedding)]
         for level, down in enumerate(self.downs):
-            skips.append(x)
-            x = _run(self.encoders[level + 1], down(x), embedding)
+            levels.append(_run(self.encoders[level + 1], down(levels[-1]), embedding))
+        return levels, embedding
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        height, width = x.shape[2:]
+        levels, embedding = self.encode(x, time)
+        x = levels.pop()
         for level in reversed(range(len(self.ups))):
-            x = _run(self.decoders[level], skips.pop() + self.ups[level](x), embedding)
+            x = _run(self.decoders[level], levels.pop() + self.ups[level](x), embedding)
         return functional.pixel_shuffle(self.head(x), 2)[:, :, :height, :width]
 
 

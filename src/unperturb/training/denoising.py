@@ -4,13 +4,14 @@ import dataclasses
 import statistics
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from unperturb.attacks.losses import log_odds
+from unperturb.attacks.threat import Threat
 from unperturb.data.source import Source
 from unperturb.diffusion.denoisers import per_image
 from unperturb.errors import UnperturbError
@@ -20,10 +21,12 @@ from unperturb.loading.denoisers import load_denoiser
 from unperturb.loading.specs import explained
 from unperturb.loading.trained import DenoiserConfig
 from unperturb.networks.classifier import Classifier
-from unperturb.training.features import Observer, feature_distance, label_distance
+from unperturb.networks.unet import UNet
+from unperturb.training.features import Observer, View, feature_distance, label_distance
 from unperturb.training.levels import level_near, training_level
 from unperturb.training.networks import MixedPrecision, ascend, initial_network
 from unperturb.training.pool import Pool, with_channels
+from unperturb.training.recognition import Recogniser, recognised
 from unperturb.training.settings import Data, DenoiserSettings
 from unperturb.training.team import Team
 
@@ -38,6 +41,19 @@ class _Part(NamedTuple):
     pool: Pool
     observers: list[Observer]
     held_out: Tensor
+
+
+class _Batch(NamedTuple):
+    images: Tensor
+    inputs: Tensor  # the same, some of them attacked
+    sigma: Tensor
+    noise: Tensor
+
+    def rows(self, chosen: slice) -> "_Batch":
+        return _Batch(*(each[chosen] for each in self))
+
+    def noisy(self, images: Tensor) -> Tensor:
+        return torch.addcmul(2 * images - 1, per_image(self.sigma, images), self.noise)
 
 
 class Denoising:
@@ -59,7 +75,7 @@ class Denoising:
             channels=3 if any(shape[0] == 3 for each in shapes for shape in each) else 1,
             **settings.model_dump(include={"widths", "blocks", "preconditioning", "sigma", "copies"}),
         )
-        self.network = initial_network(self.config, settings.init, settings.seed, team.device)
+        self.network = cast(UNet, initial_network(self.config, settings.init, settings.seed, team.device))
         self._denoiser = self.denoiser(self.network)
         self._teacher = settings.teacher and load_denoiser(
             settings.teacher, precision=self._precision, device=team.device
@@ -95,8 +111,12 @@ class Denoising:
             if not data.resize and isinstance(classifier, Classifier):
                 classifier.preprocessing = dataclasses.replace(classifier.preprocessing, size=(size, size))
             with torch.no_grad(), explained(f"run {spec} on {size}-pixel crops"):
-                if classifier(probe).ndim != 2:
+                if (logits := classifier(probe)).ndim != 2:
                     raise UnperturbError("it must return one row of logits for each image")
+            if self._settings.class_weight and (classes := logits.shape[1]) > self.config.widths[-1]:
+                raise UnperturbError(
+                    f"--class-weight needs the last of --widths to hold {spec}'s {classes} classes"
+                )
             observers.append(Observer(classifier))
         return _Part(data, pool, observers, held_out)
 
@@ -111,43 +131,69 @@ class Denoising:
         rows = self._team.rows(data.batch)
         images = pool.draw(step, rows)[0].to(self._team.device)
         key = Key(settings.seed, rows, (number, step))
-        sigma, noise = self._levels(number, step, rows), key.normal(images)
-        guided = observers and spent >= settings.warm_up
-        focused = sum(row < settings.focus * data.batch for row in rows) if guided else 0
+        batch = _Batch(images, images, self._levels(number, step, rows), key.normal(images))
+        warm = spent >= settings.warm_up
+        focused = sum(row < settings.focus * data.batch for row in rows)
+        if not (focused and observers and (warm or settings.class_weight)):
+            return self._squared_error(batch)[0] / data.batch
 
-        inputs = images
-        if focused:
-            observer = observers[step % len(observers)]
-            with torch.no_grad():
-                clean = observer(images[:focused])
-            count = sum(row < settings.attacked * settings.focus * data.batch for row in rows)
-            if settings.attack and count:
+        observer = observers[step % len(observers)]
+        with torch.no_grad():
+            clean = observer(images[:focused])
+        classes = clean.logits.shape[1]
+        count = sum(row < settings.attacked * settings.focus * data.batch for row in rows)
+        if settings.attack and count:
+            # The recognition needs attacks of its own, or it would lose what it learnt in the warm-up.
+            victim = None if settings.class_weight and (not warm or step % 3 == 0) else observer.classifier
+            start = Key(settings.seed, rows[:count], (number, step, "attack"))
+            attacked = self._attack(batch.rows(slice(count)), victim, clean.logits[:count], data.threat, start)
+            attacked = torch.lerp(images[:count], attacked, self._attack_strength(spent))
+            batch = batch._replace(inputs=torch.cat([attacked, images[count:]]))
 
-                def attack_loss(x: Tensor) -> Tensor:
-                    if settings.attack == "exact":
-                        x = _to_image(self._denoiser(_noisy(x, sigma[:count], noise[:count]), sigma[:count]))
-                    return log_odds(observer.classifier(x), clean.logits[:count].argmax(1))
-
-                start = Key(settings.seed, rows[:count], (number, step, "attack"))
-                attacked = ascend(attack_loss, images[:count], data.threat, settings.attack_steps, start)
-                if settings.attack == "exact":
-                    # At full strength from the start, the easiest way out is to blank what the classifier sees.
-                    strength = min(1, (spent - settings.warm_up) / (1 - settings.warm_up) / _ATTACK_RISE)
-                    attacked = torch.lerp(images[:count], attacked, strength)
-                inputs = torch.cat([attacked, images[count:]])
-
-        estimate, target = self._denoiser(_noisy(inputs, sigma, noise), sigma), 2 * images - 1
-        if self._teacher:
-            with torch.no_grad():
-                target = self._teacher(_noisy(images, sigma, noise), sigma)
-        # Each convention's weight is 1 / c_out², which gives the network a target of one size at every level.
-        c_out = self.config.preconditioned(self.network).scalings(sigma).c_out
-        total = ((estimate - target) / per_image(c_out, images)).square().mean((1, 2, 3)).sum()
-        if focused:
-            view = observer(_to_image(estimate[:focused]))
+        if warm:
+            with recognised(self.network, classes) as found:
+                total, estimate = self._squared_error(batch)
+            view, recognition = observer(_to_image(estimate[:focused])), found[0][:focused]
             total = total + settings.feature_weight * feature_distance(view, clean).sum()
             total = total + settings.label_weight * label_distance(view, clean).sum()
+        else:
+            recognition = self._recognise(batch.rows(slice(focused)), classes)
+            total = self._squared_error(batch.rows(slice(focused, None)))[0]
+        if settings.class_weight:
+            total = total + settings.class_weight * label_distance(View(recognition, []), clean).sum()
         return total / data.batch
+
+    def _squared_error(self, batch: _Batch) -> tuple[Tensor, Tensor]:
+        """Its sum over the images, and the estimates."""
+        estimate, target = self._denoiser(batch.noisy(batch.inputs), batch.sigma), 2 * batch.images - 1
+        if self._teacher and len(target):
+            with torch.no_grad():
+                target = self._teacher(batch.noisy(batch.images), batch.sigma)
+        # Each convention's weight is 1 / c_out², which gives the network a target of one size at every level.
+        c_out = self.config.preconditioned(self.network).scalings(batch.sigma).c_out
+        return ((estimate - target) / per_image(c_out, target)).square().mean((1, 2, 3)).sum(), estimate
+
+    def _recognise(self, batch: _Batch, classes: int) -> Tensor:
+        _, _, c_in, time = self.config.preconditioned(self.network).scalings(batch.sigma)
+        x = batch.noisy(batch.inputs)
+        return MixedPrecision(Recogniser(self.network, classes), self._dtype)(per_image(c_in, x) * x, time.to(x))
+
+    def _attack(self, batch: _Batch, victim: nn.Module | None, clean: Tensor, threat: Threat, key: Key) -> Tensor:
+        """Away from the `clean` logits' classes. Without a `victim`, the denoiser's own recognition is attacked."""
+
+        def logits(x: Tensor) -> Tensor:
+            if victim is None:
+                return self._recognise(batch._replace(inputs=x), clean.shape[1])
+            exact = self._settings.attack == "exact"
+            return victim(_to_image(self._denoiser(batch.noisy(x), batch.sigma)) if exact else x)
+
+        labels = clean.argmax(1)
+        return ascend(lambda x: log_odds(logits(x), labels), batch.images, threat, self._settings.attack_steps, key)
+
+    def _attack_strength(self, spent: float) -> float:
+        """With an exact attack at full strength from the start, the easiest way out is to blank the image."""
+        start = 0 if self._settings.class_weight else self._settings.warm_up
+        return min(1, (spent - start) / (1 - start) / _ATTACK_RISE) if self._settings.attack == "exact" else 1
 
     def _levels(self, number: int, step: int, rows: Sequence[int]) -> Tensor:
         settings, batch = self._settings, self._parts[number].data.batch
@@ -175,10 +221,6 @@ class Denoising:
             error = (denoised - clean).square().mean().clamp_min(1e-10)
             scores[f"PSNR at sigma {sigma}, dB"] = -10 * float(error.log10())
         return scores
-
-
-def _noisy(images: Tensor, sigma: Tensor, noise: Tensor) -> Tensor:
-    return torch.addcmul(2 * images - 1, per_image(sigma, images), noise)
 
 
 def _to_image(x: Tensor) -> Tensor:

@@ -67,6 +67,7 @@ class DenoiserSettings(Settings, frozen=True, title="a denoiser's training"):
     warm_up: Annotated[float, Field(ge=0, lt=1)] = 0
     feature_weight: Weight = 1.0
     label_weight: Weight = 0.1
+    class_weight: Weight = 0.0
     attack: Literal["transfer", "exact"] | None = None
     attack_steps: Annotated[int, Field(ge=1, le=1000)] = 1
     attacked: Share = 0.5
@@ -78,6 +79,8 @@ class DenoiserSettings(Settings, frozen=True, title="a denoiser's training"):
             raise UnperturbError("widths and blocks must each have one number a level")
         if self.attack and not guided:
             raise UnperturbError("an attack needs a --classifier to attack")
+        if self.class_weight and not guided:
+            raise UnperturbError("--class-weight needs a --classifier to learn the classes from")
         if guided and not self.focus:
             raise UnperturbError("a classifier sees only the focused share of a batch, so --focus cannot be 0")
         if self.attack and not self.attacked:
