@@ -16,7 +16,6 @@ from torchvision.transforms.functional import to_tensor
 
 from unperturb import Key, Purifier, load_denoiser, load_purifier
 from unperturb.networks.precision import Frozen, choose_device
-from unperturb.purification.recipes import RECIPES
 
 
 def matmul_peak(dtype: torch.dtype, device: torch.device) -> float:
@@ -81,7 +80,7 @@ def main(*, batch: int = 16, repeats: int = 15, methods: bool = True, device: st
 
     print("\n| Method | Pixels | Calls an image | Images a second | Outside the network |")
     print("|---|---|---|---|---|")
-    cases = [(name, images) for name in RECIPES]
+    cases = [(name, images) for name in ("one-shot", "ddpm", "mani-pure", "purify++", "freqpure", "diffpure")]
     cases += [(name, photo[..., :224, :224]) for name in ("one-shot", "mani-pure", "purify++")]
     for name, inputs in cases:
         total, inside, calls = timed(load_purifier(name, denoiser), network, inputs)

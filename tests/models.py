@@ -80,3 +80,24 @@ def smooth_images(*shape, dtype=torch.float32):
     """Images in [0.25, 0.75] whose spectrum falls with frequency, as a photo's does."""
     x = torch.randn(*shape, dtype=dtype).cumsum(2).cumsum(3)
     return 0.5 + 0.25 * x / x.abs().amax((1, 2, 3), keepdim=True)
+
+
+def smooth_logits(images):
+    """Stands in for CGDM's classifier, with second derivatives that do not vanish."""
+    pooled = nn.functional.adaptive_avg_pool2d(images.mean(1, keepdim=True), 2).flatten(1)
+    return torch.sin(9 * pooled + torch.arange(4).to(pooled))
+
+
+def cheap_settings(method):
+    """The methods of hundreds of calls in a few, and CGDM's guide strong enough to matter."""
+    cgdm = {"steps": 6, "features": smooth_logits, "strength": 100}
+    return {"reap": {"steps": 2}, "gdmp": {"steps": 3}, "cgdm": cgdm}.get(method, {})
+
+
+class EmbeddingPrior(nn.Module):
+    def forward(self, noisy, time, text):
+        return noisy / 2 + text
+
+
+def embedding_prior():
+    return EmbeddingPrior()

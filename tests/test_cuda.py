@@ -1,6 +1,6 @@
 import pytest
 import torch
-from models import smooth_images
+from models import cheap_settings, smooth_images
 from toys import Linear, at_distances
 
 from unperturb import Key, evaluate, load_purifier
@@ -15,7 +15,9 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 def test_cuda_gives_the_cpus_images_and_gradients(unet_folder, method, precision, tolerance):
     def outcome(device, precision):
         source = images.clone().requires_grad_()
-        purified = load_purifier(method, unet_folder, device=device, precision=precision)(source, key=Key(0))
+        purified = load_purifier(method, unet_folder, device=device, precision=precision, **cheap_settings(method))(
+            source, key=Key(0)
+        )
         return purified, torch.autograd.grad(purified.square().sum(), source)[0]
 
     images = smooth_images(2, 3, 11, 20)

@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     [
         "docs/extending.md",
         "docs/attacks.md",
+        "docs/baselines.md",
         "docs/evaluating.md",
         "docs/certifying.md",
         pytest.param("docs/models.md", marks=pytest.mark.hub),

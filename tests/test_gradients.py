@@ -1,17 +1,21 @@
+import re
+
 import pytest
 import torch
-from models import Nonlinear, smooth_images
+from models import Nonlinear, cheap_settings, smooth_images
 
 from unperturb import Key, load_denoiser, load_purifier
 from unperturb.purification.recipes import RECIPES
 
 VARIANTS = [
-    *((method, {}) for method in RECIPES),
-    *((method, {"noise": "mani"}) for method in RECIPES if method != "mani-pure"),
+    *((method, cheap_settings(method)) for method in RECIPES),
+    *((method, cheap_settings(method) | {"noise": "mani"}) for method in RECIPES if method != "mani-pure"),
     *(("mani-pure", {"reading": reading}) for reading in ("A'", "B", "C")),
     ("mani-pure", {"gamma": 0.5, "phase_radius": 8}),
     ("purify++", {"solver": "euler", "process": "vp"}),
+    ("gdmp", {"steps": 3, "distance": "ssim", "noisy_target": False, "strength": 0.2}),
 ]
+NAMES = [re.sub(r" at 0x\w+", "", str(variant)) for variant in VARIANTS]
 
 
 def assert_matches_finite_differences(purifier, images):
@@ -25,7 +29,7 @@ def assert_matches_finite_differences(purifier, images):
         assert (gradient * direction).sum().item() == pytest.approx(slope.item(), rel=1e-5, abs=1e-5)
 
 
-@pytest.mark.parametrize(("method", "settings"), VARIANTS, ids=str)
+@pytest.mark.parametrize(("method", "settings"), VARIANTS, ids=NAMES)
 def test_gradient_matches_finite_differences(method, settings):
     images = smooth_images(2, 3, 32, 27, dtype=torch.float64)
     assert_matches_finite_differences(load_purifier(method, Nonlinear(), **settings), images)
@@ -39,7 +43,7 @@ def test_gradient_through_a_tiled_unet(unet_folder, method, shape):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("method", "settings"), VARIANTS, ids=str)
+@pytest.mark.parametrize(("method", "settings"), VARIANTS, ids=NAMES)
 def test_gradient_is_finite_on_constant_and_striped_images(method, settings, dtype):
     images = torch.tensor([0, 0.5, 0.7, 1, 0], dtype=dtype).reshape(5, 1, 1, 1).repeat(1, 3, 32, 30)
     images[4, :, ::2] = 1

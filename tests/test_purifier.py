@@ -9,7 +9,7 @@ from unperturb import Defended, Key, Purifier, UnperturbError, load_denoiser, lo
 from unperturb.parts import EDM, EulerMaruyama, GaussianDenoiser, ManiNoise, Recombination, Round
 from unperturb.purification.recipes import RECIPES
 
-STEPPED = [method for method in RECIPES if method != "one-shot"]
+STEPPED = [method for method in RECIPES if method not in ("one-shot", "adp")]
 
 
 def test_one_shot_is_one_estimate_of_the_noised_image():
@@ -28,19 +28,23 @@ def test_one_shot_is_one_estimate_of_the_noised_image():
         ("purify++", 0.2877, 15),
         ("freqpure", 0.3388, 50),
         ("mani-pure", 0.3388, 5),
+        ("reap", 0.4264, 470),
+        ("gdmp", 0.1276, 144),
+        ("cgdm", 0.3388, 100),
+        ("adp", 0.5, 19),
     ],
 )
 def test_defaults(method, sigma, calls):
     purifier = load_purifier(method, Nonlinear())
     purifier(smooth_images(1, 3, 8, 8))
-    assert purifier.sigma == purifier.denoiser.sigmas[0] == pytest.approx(sigma, abs=5e-5)
+    assert purifier.sigma == max(purifier.denoiser.sigmas) == pytest.approx(sigma, abs=5e-5)
     assert purifier.calls == len(purifier.denoiser.sigmas) == calls
 
 
 @pytest.mark.parametrize("steps", [1, 7, 53, 100, 101])
 @pytest.mark.parametrize("method", STEPPED)
 def test_any_number_of_steps_from_t_100(method, steps):
-    (round_,) = load_purifier(method, Nonlinear(), t=100, steps=steps).rounds
+    round_ = load_purifier(method, Nonlinear(), t=100, steps=steps).rounds[-1]
     assert (len(round_.sigmas) - 1, round(round_.sigmas[0], 4), round_.sigmas[-1]) == (steps, 0.3388, 0)
 
 
@@ -102,7 +106,7 @@ def test_every_draw_has_its_own_stream():
 @pytest.mark.parametrize(
     ("method", "settings", "message"),
     [
-        ("purify", {}, "use one-shot, diffpure"),
+        ("purify", {}, "use auto, one-shot, diffpure"),
         ("ddpm", {"steps": 0}, "steps = 0"),
         ("ddpm", {"steps": 2.5}, "steps = 2.5"),
         ("ddpm", {"sigma": -1}, "sigma = -1"),

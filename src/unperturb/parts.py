@@ -6,6 +6,7 @@ from unperturb.diffusion.sigmas import ddpm_sigma, ddpm_sigmas
 from unperturb.diffusion.solvers import EulerMaruyama, Exponential, Heun, VPEulerMaruyama
 from unperturb.diffusion.step import Step
 from unperturb.diffusion.tiling import Tiled
+from unperturb.purification.clipure import CosineCLIPure, PriorCLIPure
 from unperturb.purification.guides import Recombination
 from unperturb.purification.noises import ManiNoise, WhiteNoise
 from unperturb.purification.purifier import Round
@@ -14,11 +15,13 @@ __all__ = [
     "EDM",
     "VE",
     "VP",
+    "CosineCLIPure",
     "EulerMaruyama",
     "Exponential",
     "GaussianDenoiser",
     "Heun",
     "ManiNoise",
+    "PriorCLIPure",
     "Recombination",
     "Round",
     "Step",

@@ -30,7 +30,6 @@ ATTACKS: dict[str, tuple[View, Any]] = {
     "square": ("black box", Square()),
     "spsa": ("black box", SPSA()),
 }
-_SURROGATE_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Attack:
     name: str
     view: View
     algorithm: Algorithm
-    surrogate_steps: int = _SURROGATE_STEPS
+    surrogate_steps: int | Literal["auto"] = "auto"
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -63,7 +62,7 @@ def make_attack(name: str, settings: Mapping[str, Any], shared: Mapping[str, Any
     if unknown := sorted(settings.keys() - known.keys()):
         raise UnperturbError(f"{name} has no setting {unknown[0]!r}; it has {', '.join(known)}")
     chosen = {setting: value for setting, value in (shared or {}).items() if setting in known} | dict(settings)
-    surrogate_steps = chosen.pop("surrogate_steps", _SURROGATE_STEPS)
-    if not isinstance(surrogate_steps, int) or surrogate_steps < 1:
-        raise UnperturbError(f"surrogate_steps must be a whole number from 1 up, not {surrogate_steps!r}")
+    surrogate_steps = chosen.pop("surrogate_steps", "auto")
+    if surrogate_steps != "auto" and (not isinstance(surrogate_steps, int) or surrogate_steps < 1):
+        raise UnperturbError(f"surrogate_steps must be auto or a whole number from 1 up, not {surrogate_steps!r}")
     return Attack(name, view, dataclasses.replace(algorithm, **chosen), surrogate_steps)

@@ -63,7 +63,7 @@ class MethodOptions:
 class PurifierOptions(MethodOptions):
     method: Annotated[str | None, Parameter(alias="--settings")] = None
     """auto (the default, which suits the denoiser), purify++, mani-pure, freqpure, diffpure, ddpm, one-shot,
-    package.module:function, or a .toml file from tune."""
+    reap, gdmp, cgdm, adp, package.module:function, or a .toml file from tune."""
 
     steps: int | None = None
     "The steps back to zero noise."

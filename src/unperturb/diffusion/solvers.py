@@ -20,6 +20,7 @@ from unperturb.errors import UnperturbError
 
 Solver = Callable[[Step], Tensor]
 Lam = Annotated[float, Field(ge=0, allow_inf_nan=False)] | Callable[[float], float]
+_PROBE = 2e-3  # ADP's finite difference and its shortest step, 1e-3 for pixels in [0, 1]
 
 
 @checked
@@ -101,3 +102,26 @@ class VPEulerMaruyama(LamSolver):
         pull = (1 + lam**2) / 2 * beta_dt * (scale / step.sigma) ** 2
         x = _move(step, pull / growth, lam * math.sqrt(beta_dt) * scale / growth)
         return x.mul_(growth * scale_next / scale)
+
+
+@checked
+class AdaptiveAscent:
+    """ADP's step (Yoon, Hwang and Lee 2021), which climbs the density instead of following an SDE.
+
+    With s = (D − x)/σ, x′ = x + α·s. Each image's α is 1 − σ′/σ of Newton's step along s, and at most σ.
+    """
+
+    calls: ClassVar[int] = 2
+
+    def __call__(self, step: Step) -> Tensor:
+        if step.sigma_next == 0:
+            return step.estimate
+        score = (step.estimate - step.x).div_(step.sigma)
+        trial = step.x.add(score, alpha=_PROBE)
+        change = (trial - step.denoiser(trial, step.sigma)).div_(step.sigma).add_(score)
+        power, bend = ((score * other).mean((1, 2, 3), keepdim=True) for other in (score, change))
+        wanted = (1 - step.sigma_next / step.sigma) * _PROBE * power
+        # The division is made only where its result is used, which keeps the gradient finite.
+        within = bend * step.sigma > wanted
+        alpha = torch.where(within, wanted / torch.where(within, bend, 1), step.sigma)
+        return step.x.addcmul(score, alpha * ((bend > 0) & (alpha > _PROBE)))

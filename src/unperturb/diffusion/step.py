@@ -22,6 +22,8 @@ class Step:
         image: What the purifier was given, in [0, 1].
         denoiser: For further calls.
         key: Noise for this solver or guide alone, on this step alone.
+        index: The step's place in its round, from 0.
+        memory: What this guide returned beside its displacement on the step before, if anything.
     """
 
     x: Tensor
@@ -31,6 +33,8 @@ class Step:
     image: Tensor
     denoiser: Denoiser
     key: Key
+    index: int = 0
+    memory: Tensor | None = None
 
     @property
     def reference(self) -> Tensor:

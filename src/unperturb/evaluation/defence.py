@@ -1,6 +1,7 @@
 """Any defence, as the models that attacks and the judge call."""
 
 from dataclasses import dataclass, replace
+from typing import Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +14,12 @@ from unperturb.errors import UnperturbError
 from unperturb.evaluation.foreign import call, is_random, with_independent_rows
 from unperturb.keys import Key
 from unperturb.networks.classifier import Classifier
+from unperturb.purification.clipure import CLIPure
 from unperturb.purification.defended import Defended
 from unperturb.purification.purifier import Purifier, Round
 from unperturb.tensors import at_least_float32
+
+_SURROGATE_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -56,22 +60,33 @@ class Defence:
             raise UnperturbError("the logits hold NaN or infinity")
         return at_least_float32(logits)
 
+    @property
+    def _wraps_classifier(self) -> bool:
+        return self.purifier is None and isinstance(self.classifier, CLIPure)
+
     def seen_by(self, attack: Attack) -> "Defence":
+        if attack.view == "bpda" and self._wraps_classifier:
+            return replace(self, classifier=cast(CLIPure, self.classifier).straight_through())
         if attack.view == "bpda":
             return replace(self, straight_through=True)
         return self.shortened(attack.surrogate_steps) if attack.view == "surrogate" else self
 
     def view_of(self, attack: Attack) -> View:
         """What the attack really sees: with nothing to skip or shorten, the whole defence."""
-        if attack.view == "bpda" and self.purifier is None:
+        if attack.view == "bpda" and self.purifier is None and not self._wraps_classifier:
             return "exact"
         return "exact" if attack.view == "surrogate" and self.seen_by(attack) is self else attack.view
 
-    def shortened(self, steps: int) -> "Defence":
+    def shortened(self, steps: int | Literal["auto"]) -> "Defence":
         """The same noise and guides, with at most `steps` calls a round (Lee and Kim 2023)."""
         if type(self.purifier) is not Purifier:
             return self
-        short = Purifier(self.purifier.denoiser, [_shortened(round_, steps) for round_ in self.purifier.rounds])
+        rounds = [
+            _shortened(round_, count)
+            for round_ in self.purifier.rounds
+            if (count := _own_surrogate_steps(round_) if steps == "auto" else steps)
+        ]
+        short = Purifier(self.purifier.denoiser, rounds)
         return replace(self, purifier=short) if short.calls < self.purifier.calls else self
 
     def calls(self, shape: tuple[int, ...]) -> int:
@@ -105,6 +120,10 @@ def make_defence(module: nn.Module | None, classifier: nn.Module | None, images:
     defence = Defence(module, with_independent_rows(classifier, seen), random or is_random(classifier, seen))
     defence.classify(seen, Key(0))  # to refuse now what gives no logits
     return defence
+
+
+def _own_surrogate_steps(round_: Round) -> int:
+    return _SURROGATE_STEPS if round_.surrogate_steps is None else round_.surrogate_steps
 
 
 def _shortened(round_: Round, steps: int) -> Round:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from unperturb.attacks.target import Count, batched_draws
 from unperturb.checked import checked
-from unperturb.diffusion.solvers import EulerMaruyama, Exponential, Heun, VPEulerMaruyama
+from unperturb.diffusion.solvers import AdaptiveAscent, EulerMaruyama, Exponential, Heun, VPEulerMaruyama
 from unperturb.errors import UnperturbError
 from unperturb.evaluation.defence import Defence
 from unperturb.keys import Key
@@ -17,7 +17,8 @@ from unperturb.purification.noises import WhiteNoise
 from unperturb.purification.purifier import Purifier
 
 ABSTAIN = -1
-_BLIND_SOLVERS = (EulerMaruyama, Exponential, Heun, VPEulerMaruyama)  # a solver could read `step.image`
+# Any other could read `step.image`.
+_BLIND_SOLVERS = (AdaptiveAscent, EulerMaruyama, Exponential, Heun, VPEulerMaruyama)
 
 
 class Certificates(NamedTuple):

@@ -14,13 +14,12 @@ from unperturb.evaluation.defence import Defence, make_defence
 from unperturb.evaluation.plan import BARE
 from unperturb.loading.classifiers import load_classifier
 from unperturb.loading.denoisers import DEFAULT_DENOISER, load_denoiser
-from unperturb.loading.methods import find_recipe, suit
+from unperturb.loading.methods import CLIPURE, find_recipe, load_clipure, load_rounds, suit
 from unperturb.loading.settings_files import is_settings_file, overridden, parse_choice, read_settings
 from unperturb.loading.specs import Spec, explained, is_function
 from unperturb.loading.user_modules import placed
 from unperturb.networks.precision import Frozen, choose_device
 from unperturb.purification.purifier import Purifier
-from unperturb.purification.settings import build_rounds
 from unperturb.tensors import device_of
 
 
@@ -35,7 +34,8 @@ class Method:
 
     @property
     def is_users_code(self) -> bool:
-        return isinstance(self.source, nn.Module) or is_function(self.source) or is_function(self.denoiser)
+        specs = (self.source, self.denoiser, *self.settings.values())
+        return isinstance(self.source, nn.Module) or any(map(is_function, specs))
 
 
 def choose_method(
@@ -74,14 +74,20 @@ class Lineup:
         elif self.device is None:
             device = device_of(classifier) or torch.device("cpu")
         denoisers: dict[str | None, nn.Module] = {}
-        modules = {name: self._module(method, denoisers, device) for name, method in self.methods.items()}
+        modules = {
+            name: self._module(method, classifier, denoisers, device) for name, method in self.methods.items()
+        }
         return Models(classifier.to(device), modules, torch.empty(0, device=device).device)
 
-    def _module(self, method: Method, denoisers: dict[str | None, nn.Module], device: torch.device) -> Any:
+    def _module(
+        self, method: Method, classifier: nn.Module, denoisers: dict[str | None, nn.Module], device: torch.device
+    ) -> Any:
         if isinstance(method.source, nn.Module):
             return method.source if self.device is None else method.source.to(device)
         if method.source == BARE:
             return None
+        if method.source.lower() == CLIPURE:
+            return load_clipure(classifier, method.settings, device)
         function = find_recipe(method.source)
         if is_function(method.source):
             with explained(f"build {method.source}"):
@@ -93,7 +99,7 @@ class Lineup:
                     if unknown := sorted(method.settings.keys() - parameters.keys()):
                         raise UnperturbError(f"it has no setting {unknown[0]!r}")
                     return placed(made.eval().requires_grad_(False), self.precision, device)
-        rounds = build_rounds(function, method.settings)
+        rounds = load_rounds(function, method.settings, self.precision, device)
         if method.denoiser not in denoisers:
             denoisers[method.denoiser] = load_denoiser(method.denoiser, precision=self.precision, device=device)
         return Purifier(denoisers[method.denoiser], rounds).eval()
@@ -125,6 +131,8 @@ def describe_methods(lineup: Lineup, models: Models) -> dict[str, dict[str, Any]
             entry |= {"sigma": round(module.sigma, 9), "calls": module.calls}
             if isinstance(method.source, str):
                 entry["denoiser"] = method.denoiser or DEFAULT_DENOISER
+            if module.guide_models:
+                entry["guide_weights"] = fingerprint(module.guide_models)
             if frozen := next((part for part in module.modules() if isinstance(part, Frozen)), None):
                 entry["precision"] = str(frozen.dtype).removeprefix("torch.")
         if module is not None:

@@ -13,10 +13,9 @@ from unperturb.evaluation.summary import WORST
 from unperturb.jobs.evaluate import Evaluation
 from unperturb.jobs.lineup import Method
 from unperturb.jobs.presets import Preset
-from unperturb.loading.methods import find_recipe
+from unperturb.loading.methods import find_recipe, load_rounds
 from unperturb.loading.settings_files import SettingsFile, overridden, parse_value, write_settings
 from unperturb.loading.specs import BUNDLED, explained
-from unperturb.purification.settings import build_rounds
 from unperturb.reports.figures import save_figure, tradeoff_figure
 
 SETTINGS_NAME, FIGURE_NAME = OUTPUTS = ("settings.toml", "tradeoff.png")
@@ -37,13 +36,15 @@ def make_candidates(method: Method, tries: Sequence[str], fixed: Mapping[str, An
         raise UnperturbError("tune needs a method with settings")
     recipe, grid = find_recipe(method.source), _parse_grid(tries)
     with explained(f"tune {method.source}"):
-        rounds = build_rounds(
+        rounds = load_rounds(
             recipe, overridden(method.settings, {name: values[0] for name, values in grid.items()})
         )
     if not grid:
         grid = {name: values for name, values in _USUAL_GRID.items() if name not in fixed}
         if fixed.keys() & {"t", "total_steps"}:
             grid.pop("sigma", None)
+        if not any(hasattr(round_.solver, "lam") for round_ in rounds):
+            grid.pop("lam", None)
         if all(len(round_.sigmas) == 2 for round_ in rounds):
             grid = {name: values for name, values in grid.items() if name == "sigma"}  # one step has no solver
     if not 2 <= (count := math.prod(map(len, grid.values()))) <= _MOST_CANDIDATES:
@@ -85,13 +86,18 @@ def choose(report: Mapping[str, Any], max_drop: float) -> tuple[Candidate, bool]
 def write_choice(evaluation: Evaluation, max_drop: float, report: Mapping[str, Any]) -> None:
     best, _ = choose(report, max_drop)
     method, out = evaluation.study.lineup.methods[best.name], evaluation.folder.path
-    denoiser = method.denoiser
-    if denoiser and denoiser not in BUNDLED and os.path.exists(os.path.expanduser(denoiser)):
-        denoiser = os.path.abspath(os.path.expanduser(denoiser))
+    denoiser = method.denoiser and _from_anywhere(method.denoiser)
     tuned_on = method.tuned_on.union(evaluation.sample.fingerprints)
     settings = {name: value for name, value in method.settings.items() if value is not None}
+    if isinstance(settings.get("features"), str):
+        settings["features"] = _from_anywhere(settings["features"])
     write_settings(out / SETTINGS_NAME, SettingsFile(str(method.source), denoiser, settings, tuned_on))
     save_figure(tradeoff_figure(report, _candidates(report), best.name), out / FIGURE_NAME)
+
+
+def _from_anywhere(spec: str) -> str:
+    path = os.path.expanduser(spec)
+    return os.path.abspath(path) if spec not in BUNDLED and os.path.exists(path) else spec
 
 
 def _candidates(report: Mapping[str, Any]) -> list[Candidate]:

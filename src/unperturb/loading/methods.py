@@ -3,13 +3,22 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import torch
+from torch import nn
+
 from unperturb.errors import UnperturbError
+from unperturb.loading.classifiers import load_classifier
 from unperturb.loading.denoisers import suited_settings
 from unperturb.loading.settings_files import overridden
 from unperturb.loading.specs import Spec, explained, imported, is_function
-from unperturb.purification.recipes import RECIPES, Recipe
+from unperturb.loading.user_modules import from_factory
+from unperturb.purification.clipure import CosineCLIPure, PriorCLIPure
+from unperturb.purification.purifier import Round
+from unperturb.purification.recipes import RECIPES, Recipe, cgdm
+from unperturb.purification.settings import build_rounds
 
-AUTO = "auto"
+AUTO, CLIPURE = "auto", "clipure"
+_FEATURES = "cifar10-wrn"
 Choice = TypeVar("Choice")
 
 
@@ -35,6 +44,11 @@ def find_recipe(method: Spec | Recipe) -> Recipe:
         return method
     if isinstance(method, str) and method.lower() in RECIPES:
         return RECIPES[method.lower()]
+    if isinstance(method, str) and method.lower() == CLIPURE:
+        raise UnperturbError(
+            "clipure gives labels, not images: it is a method of evaluate and attack, "
+            "and in Python it is unperturb.parts.CosineCLIPure(classifier)"
+        )
     if is_function(method):
         with explained(f"load the recipe {method}"), imported(str(method)) as recipe:
             if not callable(recipe):
@@ -43,3 +57,27 @@ def find_recipe(method: Spec | Recipe) -> Recipe:
     raise UnperturbError(
         f"there is no method {method!r}: use {AUTO}, {', '.join(RECIPES)}, package.module:function or a .toml file"
     )
+
+
+def load_rounds(
+    recipe: Recipe, settings: Mapping[str, Any], precision: str = "auto", device: str | torch.device | None = None
+) -> list[Round]:
+    """Also loads the classifier that `cgdm` names. Its second derivatives are too fine for half precision."""
+    if recipe is cgdm and not callable(features := settings.get("features") or _FEATURES):
+        exact = "float64" if precision == "float64" else "float32"
+        settings = {**settings, "features": load_classifier(features, precision=exact, device=device)}
+    return build_rounds(recipe, settings)
+
+
+def load_clipure(classifier: nn.Module, settings: Mapping[str, Any], device: torch.device) -> nn.Module:
+    own = dict(settings)
+    prior = own.pop("prior", None)
+    if unknown := sorted(own.keys() - {"steps", "step_size"}):
+        raise UnperturbError(f"clipure has no setting {unknown[0]!r}; it has prior, step_size, steps")
+    if prior is None:
+        return CosineCLIPure(classifier, **own)
+    with explained(f"load the prior {prior}"):
+        if not is_function(prior):
+            raise UnperturbError("name a factory, as package.module:function")
+        prior = from_factory(prior, "auto", device)
+    return PriorCLIPure(classifier, prior, **own)

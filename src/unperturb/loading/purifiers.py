@@ -6,14 +6,13 @@ import torch
 
 from unperturb.diffusion.step import Denoiser
 from unperturb.loading.denoisers import load_denoiser
-from unperturb.loading.methods import AUTO, find_recipe, suit
+from unperturb.loading.methods import AUTO, find_recipe, load_rounds, suit
 from unperturb.loading.settings_files import is_settings_file, overridden, read_settings
 from unperturb.loading.specs import Spec
 from unperturb.loading.user_modules import placed
 from unperturb.networks.precision import choose_device
 from unperturb.purification.purifier import Purifier
 from unperturb.purification.recipes import Recipe
-from unperturb.purification.settings import build_rounds
 
 
 def load_purifier(
@@ -29,8 +28,8 @@ def load_purifier(
 
     Args:
         method: "auto" (the default), which is what suits the denoiser; "purify++", "mani-pure", "freqpure",
-            "diffpure", "ddpm" or "one-shot"; a recipe of your own, as a function or as
-            `package.module:function`; or a .toml settings file.
+            "diffpure", "ddpm", "one-shot", "reap", "gdmp", "cgdm" or "adp"; a recipe of your own, as a function
+            or as `package.module:function`; or a .toml settings file.
         denoiser: A spec, as for `load_denoiser`, or any `(x, sigma)` module.
         precision: As for `load_denoiser`. "auto" leaves a module of your own as it is.
         device: As for `load_denoiser`. A module of your own stays where it is unless one is named.
@@ -44,7 +43,7 @@ def load_purifier(
         denoiser = file.denoiser if denoiser is None else denoiser
     # Settings first: a mistake in them should not wait for the weights to download.
     recipe, settings = suit(AUTO if method is None else method, settings, denoiser)
-    rounds = build_rounds(find_recipe(recipe), settings)
+    rounds = load_rounds(find_recipe(recipe), settings, precision, device)
     if callable(denoiser):
         return Purifier(placed(denoiser, precision, None if device is None else choose_device(device)), rounds)
     return Purifier(load_denoiser(denoiser, precision=precision, device=device), rounds).eval()

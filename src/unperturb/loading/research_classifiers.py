@@ -14,7 +14,7 @@ from unperturb.networks.cifar_resnet import CifarResNet
 from unperturb.networks.classifier import Preprocessing
 from unperturb.networks.wide_resnet import WideResNet
 
-_CIFAR10_LABELS = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+CIFAR10_LABELS = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 # No file holds its normalisation, so each architecture gets that of its public weights.
 _UNNORMALISED = Preprocessing(size=(32, 32), resize=32, mean=(0, 0, 0), std=(1, 1, 1))
 _DIFFPURE = replace(_UNNORMALISED, mean=(0.4914, 0.4822, 0.4465), std=(0.2471, 0.2435, 0.2616))
@@ -31,7 +31,7 @@ def from_cifar_resnet(stored: Mapping[str, Tensor]) -> Loaded:
             "transformers folder, or a factory (package.module:function) that builds the model"
         )
     network.load_state_dict(stored, strict=False)
-    return Loaded(network, _AKAMASTER, _CIFAR10_LABELS if classes == 10 else None)
+    return Loaded(network, _AKAMASTER, CIFAR10_LABELS if classes == 10 else None)
 
 
 def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
@@ -49,7 +49,7 @@ def from_wide_resnet(stored: Mapping[str, Tensor]) -> Loaded:
     tensors.fill(network)
     tensors.require_all_taken()
     preprocessing = _DIFFPURE if (depth, widening) == (70, 16) else _UNNORMALISED
-    return Loaded(network, preprocessing, _CIFAR10_LABELS if classes == 10 else None)
+    return Loaded(network, preprocessing, CIFAR10_LABELS if classes == 10 else None)
 
 
 def from_bottleneck_resnet(stored: Mapping[str, Tensor]) -> Loaded:
@@ -60,4 +60,4 @@ def from_bottleneck_resnet(stored: Mapping[str, Tensor]) -> Loaded:
         network = BottleneckResNet(blocks, classes)
     tensors.fill(network)
     tensors.require_all_taken()
-    return Loaded(network, _DIFFPURE, _CIFAR10_LABELS if classes == 10 else None)
+    return Loaded(network, _DIFFPURE, CIFAR10_LABELS if classes == 10 else None)

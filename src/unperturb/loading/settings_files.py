@@ -58,8 +58,10 @@ def read_settings(path: str | os.PathLike[str], *, denoiser_given: bool, trust_c
         if not isinstance(method, str) or not isinstance(denoiser, str | None):
             raise UnperturbError('it needs a line such as method = "purify++", and any denoiser in quotes too')
         denoiser = None if denoiser_given else denoiser
-        refuse_code([method, denoiser], trusted=trust_code)
+        refuse_code([method, denoiser, *settings.values()], trusted=trust_code)
         denoiser = denoiser and beside(path, denoiser)
+        if isinstance(settings.get("features"), str):
+            settings["features"] = beside(path, settings["features"])
         tuning = settings.pop("tuning", {})
         if stray := sorted(tuning.keys() - {"images"}):
             raise UnperturbError(f"{stray[0]} stands under [tuning]; move it above that line")

@@ -1,7 +1,10 @@
 """A classifier behind a purifier."""
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from unperturb.errors import UnperturbError
 from unperturb.keys import Key
 
 
@@ -16,3 +19,12 @@ class Defended(nn.Module):
 
     def forward(self, images: Tensor, key: Key | None = None) -> Tensor:
         return self.classifier(self.purifier(images) if key is None else self.purifier(images, key=key))
+
+    @torch.no_grad()
+    def vote(self, images: Tensor, draws: int = 10, key: Key | None = None) -> Tensor:
+        """Each image's most frequent class over `draws` calls. A tie goes to the higher mean probability."""
+        if type(draws) is not int or draws < 1:
+            raise UnperturbError(f"draws must be a whole number from 1 up, not {draws!r}")
+        logits = torch.stack([self(images, key and key.fold("vote").fold(draw)) for draw in range(draws)])
+        counts = functional.one_hot(logits.argmax(2), logits.shape[2]).sum(0)
+        return (counts + logits.double().softmax(2).mean(0)).argmax(1)

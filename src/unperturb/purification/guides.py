@@ -12,7 +12,7 @@ from unperturb.checked import checked
 from unperturb.diffusion.step import Step
 from unperturb.purification.spectra import frequency_radius
 
-Guide = Callable[[Step], Tensor]
+Guide = Callable[[Step], Tensor | tuple[Tensor, Tensor]]  # the second is for its next step's `memory`
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 _RADIUS_PIXELS = 32  # radii are cycles per this many pixels, which on CIFAR-10 are the papers' bins

@@ -15,7 +15,7 @@ from unperturb.errors import UnperturbError
 from unperturb.keys import Key
 from unperturb.purification.guides import Guide
 from unperturb.purification.noises import Noise, WhiteNoise
-from unperturb.purification.recompute import recomputed
+from unperturb.purification.recompute import Tensors, recomputed
 from unperturb.tensors import at_least_float32, check_images, device_of
 
 MOST_COPIES = 1000
@@ -29,9 +29,12 @@ class Round:
         sigmas: Falling noise levels that end at 0, for pixels in [-1, 1].
         noise: `(image, key) -> noise` of unit power.
         solver: `(step) -> next state`.
-        guides: Each `(step) -> displacement`, added to the next state.
+        guides: Each `(step) -> displacement`, added to the next state. One that needs to remember something
+            returns `(displacement, memory)`.
         copies: The result is the mean over this many noisy copies. They come in pairs with opposite noise,
             which cancels most of its effect. That also takes away randomness that an attacker would face.
+        surrogate_steps: The steps that a surrogate attack takes through this round, if the method prescribes
+            them. 0 leaves the round out.
     """
 
     sigmas: Sequence[float]
@@ -39,6 +42,7 @@ class Round:
     solver: Solver = field(default_factory=Exponential)
     guides: Sequence[Guide] = ()
     copies: int = 1
+    surrogate_steps: int | None = None
 
     def __post_init__(self) -> None:
         sigmas = tuple(float(sigma) for sigma in self.sigmas)
@@ -69,6 +73,11 @@ class Purifier(nn.Module):
             raise UnperturbError(f"a purifier needs a list of one or more Rounds, not {rounds!r}")
         self.denoiser = denoiser
         self.rounds = tuple(rounds)
+        # So that `.to()` reaches a guide's own network.
+        held = (
+            value for each in rounds for guide in each.guides for value in getattr(guide, "__dict__", {}).values()
+        )
+        self.guide_models = nn.ModuleList(dict.fromkeys(value for value in held if isinstance(value, nn.Module)))
 
     @property
     def sigma(self) -> float:
@@ -117,22 +126,24 @@ class Purifier(nn.Module):
         for copy in range(round_.copies):
             pair_key = key if copy < 2 else key.fold("pair").fold(copy // 2)
             add_noise = partial(self._add_noise, round_, pair_key.fold("noise"), (-1) ** copy)
-            x = recomputed(add_noise, (2 * image).sub_(1) if start is None else start)
+            (x,) = recomputed(add_noise, (2 * image).sub_(1) if start is None else start)
             steps_key = key.fold("copy").fold(copy) if copy else key
+            memories = [x.new_empty(0) for _ in round_.guides]
             for index in range(len(round_.sigmas) - 1):
                 step = partial(self._step, round_, index, steps_key.fold(index))
                 # The last step's activations are the first to be needed, so recomputing them saves nothing.
                 keep = is_last and copy == round_.copies - 1 and round_.sigmas[index + 1] == 0
-                x = step(x, image) if keep else recomputed(step, x, image)
+                x, *memories = step(x, image, *memories) if keep else recomputed(step, x, image, *memories)
             total = x if total is None else torch.lerp(total, x, 1 / (copy + 1))
             del x
         assert total is not None
         return total
 
-    def _add_noise(self, round_: Round, key: Key, sign: int, x: Tensor) -> Tensor:
-        return x.add(round_.noise(x, key), alpha=sign * round_.sigmas[0])
+    def _add_noise(self, round_: Round, key: Key, sign: int, x: Tensor) -> Tensors:
+        return (x.add(round_.noise(x, key), alpha=sign * round_.sigmas[0]),)
 
-    def _step(self, round_: Round, index: int, key: Key, x: Tensor, image: Tensor) -> Tensor:
+    def _step(self, round_: Round, index: int, key: Key, x: Tensor, image: Tensor, *memories: Tensor) -> Tensors:
+        """The next state, and each guide's next memory. An empty one stands for none."""
         sigma, sigma_next = round_.sigmas[index : index + 2]
         step = Step(
             x=x,
@@ -142,12 +153,17 @@ class Purifier(nn.Module):
             image=image,
             denoiser=self._denoise,
             key=key.fold("solver"),
+            index=index,
         )
         # In this order a step holds at most five copies of a photo.
-        displacements = [guide(replace(step, key=key.fold(number))) for number, guide in enumerate(round_.guides)]
+        guided = [
+            guide(replace(step, key=key.fold(number), memory=memory if memory.numel() else None))
+            for number, (guide, memory) in enumerate(zip(round_.guides, memories, strict=True))
+        ]
         x = round_.solver(step)
         del step
-        return sum(displacements, start=x)
+        pairs = [each if isinstance(each, tuple) else (each, x.new_empty(0)) for each in guided]
+        return sum((displacement for displacement, _ in pairs), start=x), *(memory for _, memory in pairs)
 
     def _denoise(self, x: Tensor, sigma: float) -> Tensor:
         estimate = self.denoiser(x, sigma)

@@ -1,16 +1,20 @@
 """Each method as a function from its settings to its rounds. docs/methods.md gives the sources."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import Field
+from torch import Tensor
 
 from unperturb.diffusion.processes import EDM, VE, VP, Process
 from unperturb.diffusion.sigmas import ddpm_sigma, ddpm_sigmas, ddpm_step, vp_sigmas
-from unperturb.diffusion.solvers import Exponential, Heun, VPEulerMaruyama
+from unperturb.diffusion.solvers import AdaptiveAscent, Exponential, Heun, VPEulerMaruyama
 from unperturb.errors import UnperturbError
+from unperturb.purification.contrast import Contrast
 from unperturb.purification.guides import Recombination
 from unperturb.purification.noises import ManiNoise
+from unperturb.purification.proximity import Proximity
 from unperturb.purification.purifier import Round
 
 Recipe = Callable[..., Sequence[Round]]
@@ -28,7 +32,7 @@ def one_shot(*, sigma: Sigma = None, t: DdpmStep = None) -> list[Round]:
 
 def diffpure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps | None = None) -> list[Round]:
     start = _level(sigma, t, default=_T100)
-    return [Round(vp_sigmas(start, steps or max(1, round(ddpm_step(start)))), solver=VPEulerMaruyama())]
+    return [Round(vp_sigmas(start, steps or _unit_strides(start)), solver=VPEulerMaruyama())]
 
 
 def ddpm(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 5) -> list[Round]:
@@ -63,6 +67,43 @@ def mani_pure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 5) -> l
     return [Round(sigmas, noise=ManiNoise(), guides=[Recombination()])]
 
 
+def reap(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps | None = None) -> list[Round]:
+    last = _level(sigma, t, default=ddpm_sigma(125))
+    levels = [min(ddpm_sigma(30), last)] * 4 + [min(ddpm_sigma(50), last)] * 2 + [last] * 2
+    return [
+        Round(ddpm_sigmas(level, steps or _unit_strides(level)), surrogate_steps=short)
+        for level, short in zip(levels, (1, 0, 0, 0, 1, 0, 5, 0), strict=True)
+    ]
+
+
+def gdmp(
+    *,
+    sigma: Sigma = None,
+    t: DdpmStep = None,
+    steps: Steps | None = None,
+    rounds: Annotated[int, Field(ge=1, le=100)] = 4,
+) -> list[Round]:
+    start = _level(sigma, t, default=ddpm_sigma(36))
+    return [Round(ddpm_sigmas(start, steps or _unit_strides(start)), guides=[Proximity()])] * rounds
+
+
+def cgdm(
+    *, features: Callable[[Tensor], Tensor], sigma: Sigma = None, t: DdpmStep = None, steps: Steps | None = None
+) -> list[Round]:
+    return [replace(round_, guides=[Contrast(features)]) for round_ in diffpure(sigma=sigma, t=t, steps=steps)]
+
+
+def adp(
+    *,
+    sigma: Sigma = None,
+    t: DdpmStep = None,
+    steps: Annotated[int, Field(ge=1, le=100)] = 10,
+    rate: Annotated[float, Field(ge=0.01, le=0.9)] = 0.4,
+) -> list[Round]:
+    start = _level(sigma, t, default=0.5)
+    return [Round([*(start * (1 - rate) ** index for index in range(steps)), 0], solver=AdaptiveAscent())]
+
+
 RECIPES: dict[str, Recipe] = {
     "one-shot": one_shot,
     "diffpure": diffpure,
@@ -70,7 +111,15 @@ RECIPES: dict[str, Recipe] = {
     "purify++": purify_plus_plus,
     "freqpure": freqpure,
     "mani-pure": mani_pure,
+    "reap": reap,
+    "gdmp": gdmp,
+    "cgdm": cgdm,
+    "adp": adp,
 }
+
+
+def _unit_strides(sigma: float) -> int:
+    return max(1, round(ddpm_step(sigma)))
 
 
 def _level(sigma: float | None, t: int | None, default: float) -> float:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
 
+Tensors = tuple[Tensor, ...]
 
-def recomputed(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+
+def recomputed(function: Callable[..., Tensors], *tensors: Tensor) -> Tensors:
     """Call `function`, keeping only its arguments for backpropagation. Keyed noise makes the rerun exact.
 
     Torch's checkpoint drops activations but keeps the graph, which takes megabytes a call of a large network.
@@ -16,19 +18,19 @@ def recomputed(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
         return function(*tensors)
     rerun = _as_now(function, tensors[0])
-    result = function(*(tensor.detach() for tensor in tensors))
-    if result.requires_grad:  # it has weights of its own to train, which only a graph can reach
-        del result
+    results = function(*(tensor.detach() for tensor in tensors))
+    if any(result.requires_grad for result in results):  # it has weights to train, which only a graph can reach
+        del results
         return checkpoint(function, *tensors, use_reentrant=False)
-    return _Rerun.apply(rerun, [result], *tensors)
+    return _Rerun.apply(rerun, [results], *tensors)
 
 
-def _as_now(function: Callable[..., Tensor], like: Tensor) -> Callable[..., Tensor]:
+def _as_now(function: Callable[..., Tensors], like: Tensor) -> Callable[..., Tensors]:
     """`function` under the present autocast and global random state, which a user's own parts may depend on."""
     kind, cpu_state, (devices, states) = like.device.type, torch.get_rng_state(), get_device_states(like)
     dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
-    def rerun(*tensors: Tensor) -> Tensor:
+    def rerun(*tensors: Tensor) -> Tensors:
         with torch.random.fork_rng(devices), torch.autocast(kind, dtype, enabled):
             torch.set_rng_state(cpu_state)
             if devices:
@@ -40,20 +42,21 @@ def _as_now(function: Callable[..., Tensor], like: Tensor) -> Callable[..., Tens
 
 class _Rerun(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rerun: Callable[..., Tensor], result: list[Tensor], *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, rerun: Callable[..., Tensors], results: list[Tensors], *tensors: Tensor) -> Tensors:
         ctx.rerun = rerun
         ctx.save_for_backward(*tensors)
-        return result.pop()
+        return results.pop()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         again = torch.is_grad_enabled()
         with torch.enable_grad():
             # Aliases, since one argument may have been computed from another.
             tensors = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
-            result = ctx.rerun(*tensors)
-        if not result.requires_grad:
+            pairs = [pair for pair in zip(ctx.rerun(*tensors), gradients, strict=True) if pair[0].requires_grad]
+        if not pairs:
             return (None,) * (2 + len(tensors))
+        results, gradients = zip(*pairs, strict=True)
         wanted = [tensor for tensor in tensors if tensor.requires_grad]
-        found = iter(torch.autograd.grad(result, wanted, gradient, create_graph=again, allow_unused=True))
+        found = iter(torch.autograd.grad(results, wanted, gradients, create_graph=again, allow_unused=True))
         return None, None, *(next(found) if tensor.requires_grad else None for tensor in tensors)

@@ -23,7 +23,7 @@ from unperturb.purification.recipes import Recipe
 _NOISES = {"white": WhiteNoise, "mani": ManiNoise}
 _SOLVERS = {"euler": EulerMaruyama, "heun": Heun, "exponential": Exponential, "vp-euler": VPEulerMaruyama}
 _PARTS = ("noise", "solver", "guides", "copies")
-_NUMBERS = ("sigma", "t", "steps", "lam")
+_NUMBERS = ("sigma", "t", "steps", "lam", "rounds", "strength")
 
 
 def build_rounds(recipe: Recipe, settings: Mapping[str, Any]) -> list[Round]:
@@ -82,7 +82,8 @@ def _swap_parts(round_: Round, settings: Mapping[str, Any]) -> Round:
     guides = settings.get("guides", round_.guides)
     if not (isinstance(guides, list | tuple) and all(map(callable, guides))):
         raise UnperturbError(f"guides must be a list of functions of a step, not {guides!r}")
-    return Round(round_.sigmas, noise, solver, guides, settings.get("copies", round_.copies))
+    copies = settings.get("copies", round_.copies)
+    return dataclasses.replace(round_, noise=noise, solver=solver, guides=guides, copies=copies)
 
 
 def _part(kind: str, choice: Any, named: Mapping[str, Callable[[], Any]]) -> Any:
@@ -106,6 +107,5 @@ def _set_fields(round_: Round, settings: Mapping[str, Any]) -> Round:
         changes = {name: settings[name] for name in _fields(part) if name in settings}
         return dataclasses.replace(part, **changes) if changes else part
 
-    return Round(
-        round_.sigmas, tuned(round_.noise), tuned(round_.solver), [*map(tuned, round_.guides)], round_.copies
-    )
+    guides = [*map(tuned, round_.guides)]
+    return dataclasses.replace(round_, noise=tuned(round_.noise), solver=tuned(round_.solver), guides=guides)
