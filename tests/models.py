@@ -90,7 +90,7 @@ def smooth_logits(images):
 
 def cheap_settings(method):
     """The methods of hundreds of calls in a few, and CGDM's guide strong enough to matter."""
-    cgdm = {"steps": 6, "features": smooth_logits, "strength": 100}
+    cgdm = {"steps": 6, "features": smooth_logits, "strength": 2000}
     return {"reap": {"steps": 2}, "gdmp": {"steps": 3}, "cgdm": cgdm}.get(method, {})
 
 

@@ -37,7 +37,8 @@ def test_reap_has_the_published_rounds(t, calls):
 def test_reap_is_attacked_through_its_own_surrogate_unless_told_otherwise():
     defence = Defence(load_purifier("reap", Nonlinear(), noise="mani", lam=0.5), Linear())
     assert outline(defence.seen_by(make_attack("pgd-surrogate", {})).purifier) == [(30, 1), (50, 1), (125, 5)]
-    assert defence.seen_by(make_attack("pgd-surrogate", {"surrogate_steps": 3})).purifier.calls == 24
+    uniform = make_attack("pgd-surrogate", {"surrogate_steps": 3, "own_surrogate": False})
+    assert defence.seen_by(uniform).purifier.calls == 24
 
 
 class Scripted(nn.Module):
@@ -130,8 +131,9 @@ def test_cgdm_follows_the_contrastive_loss_and_trains_its_head_with_adam():
         optimiser.step()
         step = replace(make_step(states[index], Nonlinear(), sigma, sigma_next), index=index, memory=memory)
         displacement, memory = guide(step)
-        # What an ancestral step makes of the noise prediction's change.
-        expected = (1 - (sigma_next / sigma) ** 2) * -sigma * 500 * state.grad
+        # The original's Euler step of 0.001, for this change in the noise prediction.
+        beta, kept = math.sqrt(0.01 + 39.8 * math.log1p(sigma**2)), 1 / (1 + sigma**2)
+        expected = -beta * 1e-3 * 500 * state.grad / math.sqrt(1 - kept) * math.hypot(1, sigma_next)
         torch.testing.assert_close(displacement, expected, rtol=1e-3, atol=1e-7)
 
 
@@ -154,8 +156,16 @@ def test_cgdm_runs_on_the_bundled_classifier_in_every_grad_mode():
     assert purifier.double().rounds[0].guides[0].features.network.dtype == torch.float64
 
 
-def test_a_settings_file_cannot_name_code_as_its_features(tmp_path):
-    (tmp_path / "a.toml").write_text('method = "cgdm"\nfeatures = "models:brightness"')
+def test_cgdm_loads_in_inference_mode_and_refuses_batch_statistics():
+    with torch.inference_mode():
+        assert load_purifier("cgdm", GaussianDenoiser(), steps=2)(torch.rand(1, 3, 8, 8)).isfinite().all()
+    with pytest.raises(UnperturbError, match="training mode"):
+        load_purifier("cgdm", GaussianDenoiser(), features=nn.BatchNorm2d(3))
+
+
+@pytest.mark.parametrize("spec", ["models:brightness", " models:brightness ", "models:brightness,classes=a"])
+def test_a_settings_file_cannot_name_code_as_its_features(tmp_path, spec):
+    (tmp_path / "a.toml").write_text(f'method = "cgdm"\nfeatures = "{spec}"')
     with pytest.raises(UnperturbError, match="names code to run"):
         load_purifier(tmp_path / "a.toml", GaussianDenoiser())
 
@@ -188,6 +198,10 @@ def test_adp_stops(factor):
     found = AdaptiveAscent()(make_step(x, lambda x, _: factor * x, 0.5, 0.3))
     assert torch.equal(found, x)
     assert torch.equal(torch.autograd.grad(found.sum(), x)[0], torch.ones_like(x))
+
+
+def test_adp_ends_where_no_noise_is_left():
+    assert load_purifier("adp", Nonlinear(), steps=100, rate=0.9).rounds[0].sigmas[-2] == pytest.approx(5e-4)
 
 
 def test_only_those_that_see_white_noise_alone_are_certified():

@@ -4,6 +4,7 @@ import copy
 import json
 import math
 
+import numpy as np
 import open_clip
 import pytest
 import skimage.data
@@ -17,6 +18,7 @@ from torchvision.transforms.functional import to_tensor
 
 from unperturb import Key, UnperturbError, evaluate, load_classifier, load_purifier
 from unperturb.attacks.catalogue import make_attack
+from unperturb.cli.app import run
 from unperturb.evaluation.defence import make_defence
 from unperturb.parts import CosineCLIPure, PriorCLIPure
 
@@ -119,7 +121,8 @@ def test_a_folder_without_weights_or_with_foreign_parts_is_refused(tmp_path, tex
 
 
 def prior(noisy, time, text):
-    return torch.tanh(noisy * time[:, None] / 1000) + text
+    tokens = (noisy * time[:, None] / 1000).reshape(len(noisy), 1, 3, 4)
+    return functional.scaled_dot_product_attention(tokens, tokens, tokens).flatten(1) + text
 
 
 def test_each_cosine_step_turns_the_embedding_by_the_arctangent_of_its_size(clip):
@@ -181,7 +184,18 @@ def test_clipure_is_evaluated_like_any_other_method(folders, tmp_path):
     report = evaluate(data, spec, methods, ["pgd-eot", "bpda-eot"], eps=0.5, steps=10, eot=1, draws=2, out=tmp_path)
     rows = {(row["method"], row["attack"]): row["accuracy"] for row in report["results"]}
     assert (rows["still", "none"], rows["still", "worst"]) == (1, 0)
-    assert ("prior", "bpda-eot") in rows
+    assert {row["view"] for row in report["results"] if row["attack"] == "bpda-eot"} == {"exact", "bpda"}
+
+
+def test_clipure_is_tuned_with_a_long_list_of_classes_and_warns_of_its_published_steps(folders, tmp_path, capsys):
+    names = json.dumps([f"a class of number {number}" for number in range(20)])
+    np.savez(tmp_path / "data.npz", images=smooth_images(4, 3, 32, 32).numpy(), labels=np.arange(4))
+    given = ["--data", str(tmp_path / "data.npz"), "--classifier", f"{folders['vit']},classes={names}"]
+    given += ["--method", "clipure", "--attack", "pgd-transfer,steps=1"]
+    assert run(["tune", *given, "--out", str(tmp_path / "tuned")]) == 0
+    assert "step_size = 0." in (tmp_path / "tuned" / "settings.toml").read_text()
+    assert run(["evaluate", *given, "--out", str(tmp_path / "run")]) == 0
+    assert "undo each other" in (tmp_path / "run" / "report.json").read_text()
 
 
 def test_clipure_says_what_it_needs():

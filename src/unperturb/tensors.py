@@ -5,6 +5,7 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from unperturb.errors import UnperturbError
 
@@ -37,6 +38,12 @@ def check_images(images: Tensor) -> None:
         else:
             advice = "pass them before normalisation, and normalise inside the classifier"
         raise UnperturbError(f"images must be in [0, 1], but these span [{low:.3g}, {high:.3g}]: {advice}")
+
+
+def refuse_batch_statistics(model: object) -> None:
+    layers = model.modules() if isinstance(model, nn.Module) else ()
+    if any(isinstance(layer, _BatchNorm) and layer.training for layer in layers):
+        raise UnperturbError("the model's batch normalisation is in training mode: call .eval() on it first")
 
 
 def at_least_float32(x: Tensor) -> Tensor:

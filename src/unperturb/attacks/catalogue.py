@@ -37,13 +37,14 @@ class Attack:
     name: str
     view: View
     algorithm: Algorithm
-    surrogate_steps: int | Literal["auto"] = "auto"
+    surrogate_steps: int = 2
+    own_surrogate: bool = True
 
     @property
     def settings(self) -> dict[str, Any]:
         algorithm: Any = self.algorithm
-        surrogate = {"surrogate_steps": self.surrogate_steps} if self.view == "surrogate" else {}
-        return dataclasses.asdict(algorithm) | surrogate
+        surrogate = {"surrogate_steps": self.surrogate_steps, "own_surrogate": self.own_surrogate}
+        return dataclasses.asdict(algorithm) | (surrogate if self.view == "surrogate" else {})
 
     def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
         """No optimiser is trusted: its result is checked and projected here."""
@@ -62,7 +63,9 @@ def make_attack(name: str, settings: Mapping[str, Any], shared: Mapping[str, Any
     if unknown := sorted(settings.keys() - known.keys()):
         raise UnperturbError(f"{name} has no setting {unknown[0]!r}; it has {', '.join(known)}")
     chosen = {setting: value for setting, value in (shared or {}).items() if setting in known} | dict(settings)
-    surrogate_steps = chosen.pop("surrogate_steps", "auto")
-    if surrogate_steps != "auto" and (not isinstance(surrogate_steps, int) or surrogate_steps < 1):
-        raise UnperturbError(f"surrogate_steps must be auto or a whole number from 1 up, not {surrogate_steps!r}")
-    return Attack(name, view, dataclasses.replace(algorithm, **chosen), surrogate_steps)
+    surrogate_steps = chosen.pop("surrogate_steps", Attack.surrogate_steps)
+    if not isinstance(own_surrogate := chosen.pop("own_surrogate", True), bool):
+        raise UnperturbError(f"own_surrogate must be true or false, not {own_surrogate!r}")
+    if not isinstance(surrogate_steps, int) or surrogate_steps < 1:
+        raise UnperturbError(f"surrogate_steps must be a whole number from 1 up, not {surrogate_steps!r}")
+    return Attack(name, view, dataclasses.replace(algorithm, **chosen), surrogate_steps, own_surrogate)

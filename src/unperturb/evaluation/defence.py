@@ -1,11 +1,10 @@
 """Any defence, as the models that attacks and the judge call."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from unperturb.attacks.catalogue import Attack, View
 from unperturb.diffusion.solvers import Exponential, LamSolver
@@ -17,9 +16,7 @@ from unperturb.networks.classifier import Classifier
 from unperturb.purification.clipure import CLIPure
 from unperturb.purification.defended import Defended
 from unperturb.purification.purifier import Purifier, Round
-from unperturb.tensors import at_least_float32
-
-_SURROGATE_STEPS = 2
+from unperturb.tensors import at_least_float32, refuse_batch_statistics
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ class Defence:
             return replace(self, classifier=cast(CLIPure, self.classifier).straight_through())
         if attack.view == "bpda":
             return replace(self, straight_through=True)
-        return self.shortened(attack.surrogate_steps) if attack.view == "surrogate" else self
+        return self.shortened(attack) if attack.view == "surrogate" else self
 
     def view_of(self, attack: Attack) -> View:
         """What the attack really sees: with nothing to skip or shorten, the whole defence."""
@@ -77,14 +74,14 @@ class Defence:
             return "exact"
         return "exact" if attack.view == "surrogate" and self.seen_by(attack) is self else attack.view
 
-    def shortened(self, steps: int | Literal["auto"]) -> "Defence":
-        """The same noise and guides, with at most `steps` calls a round (Lee and Kim 2023)."""
+    def shortened(self, attack: Attack) -> "Defence":
+        """The same noise and guides, in a few calls a round (Lee and Kim 2023)."""
         if type(self.purifier) is not Purifier:
             return self
         rounds = [
             _shortened(round_, count)
             for round_ in self.purifier.rounds
-            if (count := _own_surrogate_steps(round_) if steps == "auto" else steps)
+            if (count := _surrogate_steps(round_, attack))
         ]
         short = Purifier(self.purifier.denoiser, rounds)
         return replace(self, purifier=short) if short.calls < self.purifier.calls else self
@@ -107,8 +104,7 @@ def make_defence(module: nn.Module | None, classifier: nn.Module | None, images:
     if isinstance(module, Defended) and type(module).forward is Defended.forward:
         return make_defence(module.purifier, module.classifier, images)
     for part in (module, classifier):
-        if part is not None and any(isinstance(layer, _BatchNorm) and layer.training for layer in part.modules()):
-            raise UnperturbError("its batch normalisation is in training mode: call .eval() on it first")
+        refuse_batch_statistics(part)
     if module is not None and not isinstance(module, Purifier) and call(module, images, Key(0)).ndim == 2:
         module, classifier = None, module
     if classifier is None:
@@ -122,8 +118,9 @@ def make_defence(module: nn.Module | None, classifier: nn.Module | None, images:
     return defence
 
 
-def _own_surrogate_steps(round_: Round) -> int:
-    return _SURROGATE_STEPS if round_.surrogate_steps is None else round_.surrogate_steps
+def _surrogate_steps(round_: Round, attack: Attack) -> int:
+    own = round_.surrogate_steps
+    return own if attack.own_surrogate and own is not None else attack.surrogate_steps
 
 
 def _shortened(round_: Round, steps: int) -> Round:

@@ -15,7 +15,7 @@ from unperturb.evaluation.plan import BARE
 from unperturb.loading.classifiers import load_classifier
 from unperturb.loading.denoisers import DEFAULT_DENOISER, load_denoiser
 from unperturb.loading.methods import CLIPURE, find_recipe, load_clipure, load_rounds, suit
-from unperturb.loading.settings_files import is_settings_file, overridden, parse_choice, read_settings
+from unperturb.loading.settings_files import is_settings_file, names_code, overridden, parse_choice, read_settings
 from unperturb.loading.specs import Spec, explained, is_function
 from unperturb.loading.user_modules import placed
 from unperturb.networks.precision import Frozen, choose_device
@@ -35,7 +35,7 @@ class Method:
     @property
     def is_users_code(self) -> bool:
         specs = (self.source, self.denoiser, *self.settings.values())
-        return isinstance(self.source, nn.Module) or any(map(is_function, specs))
+        return isinstance(self.source, nn.Module) or any(map(names_code, specs))
 
 
 def choose_method(

@@ -53,7 +53,7 @@ PRESETS = {
     ),
     "mani-pure": Preset(512, 10, {"pgd-eot": _MANI_PGD, "bpda-eot": _MANI_PGD, "autoattack-standard": {}}),
     "diffpure": Preset(512, 10, {"autoattack-standard": {}, "autoattack": {}, "bpda-eot": _DIFFPURE_BPDA}),
-    "reap": Preset(512, 10, {"pgd-surrogate": _REAP_PGD, "bpda-eot": _REAP_PGD}),
+    "reap": Preset(512, 10, {"pgd-surrogate": _REAP_PGD | {"surrogate_steps": 7}, "bpda-eot": _REAP_PGD}),
 }
 
 

@@ -13,13 +13,14 @@ from unperturb.evaluation.summary import WORST
 from unperturb.jobs.evaluate import Evaluation
 from unperturb.jobs.lineup import Method
 from unperturb.jobs.presets import Preset
-from unperturb.loading.methods import find_recipe, load_rounds
+from unperturb.loading.methods import CLIPURE, find_recipe, load_rounds
 from unperturb.loading.settings_files import SettingsFile, overridden, parse_value, write_settings
 from unperturb.loading.specs import BUNDLED, explained
 from unperturb.reports.figures import save_figure, tradeoff_figure
 
 SETTINGS_NAME, FIGURE_NAME = OUTPUTS = ("settings.toml", "tradeoff.png")
 _USUAL_GRID: dict[str, list[Any]] = {"sigma": [0.15, 0.25, 0.35, 0.5], "steps": [2, 5], "lam": [0, 0.75]}
+_CLIPURE_GRID: dict[str, list[Any]] = {"step_size": [0.01, 0.03, 0.1]}
 _MOST_CANDIDATES = 500
 SUITE = Preset(count=64, draws=4, attacks={"pgd-transfer": {}, "pgd-eot": {"steps": 20, "eot": 1}})
 
@@ -34,19 +35,11 @@ def make_candidates(method: Method, tries: Sequence[str], fixed: Mapping[str, An
     """One for each combination of `tries`, such as "sigma=0.1,0.2". By default, of all that is not `fixed`."""
     if not isinstance(method.source, str) or method.source == BARE:
         raise UnperturbError("tune needs a method with settings")
-    recipe, grid = find_recipe(method.source), _parse_grid(tries)
-    with explained(f"tune {method.source}"):
-        rounds = load_rounds(
-            recipe, overridden(method.settings, {name: values[0] for name, values in grid.items()})
-        )
-    if not grid:
-        grid = {name: values for name, values in _USUAL_GRID.items() if name not in fixed}
-        if fixed.keys() & {"t", "total_steps"}:
-            grid.pop("sigma", None)
-        if not any(hasattr(round_.solver, "lam") for round_ in rounds):
-            grid.pop("lam", None)
-        if all(len(round_.sigmas) == 2 for round_ in rounds):
-            grid = {name: values for name, values in grid.items() if name == "sigma"}  # one step has no solver
+    grid = _parse_grid(tries)
+    first = overridden(method.settings, {name: values[0] for name, values in grid.items()})
+    usual = _CLIPURE_GRID if method.source.lower() == CLIPURE else _usual_grid(method.source, first)
+    settled = {*fixed, "sigma"} if fixed.keys() & {"t", "total_steps"} else fixed
+    grid = grid or {name: values for name, values in usual.items() if name not in settled}
     if not 2 <= (count := math.prod(map(len, grid.values()))) <= _MOST_CANDIDATES:
         raise UnperturbError(f"--try must give from 2 to {_MOST_CANDIDATES} combinations, not {count}")
     candidates = {}
@@ -55,6 +48,16 @@ def make_candidates(method: Method, tries: Sequence[str], fixed: Mapping[str, An
         name = " ".join(f"{setting}={value}" for setting, value in own.items())
         candidates[name] = replace(method, settings=overridden(method.settings, own))
     return candidates
+
+
+def _usual_grid(method: str, settings: Mapping[str, Any]) -> dict[str, list[Any]]:
+    recipe = find_recipe(method)
+    with explained(f"tune {method}"):
+        rounds = load_rounds(recipe, settings, device="cpu")
+    if all(len(round_.sigmas) == 2 for round_ in rounds):
+        return {"sigma": _USUAL_GRID["sigma"]}  # one step has no solver
+    has_lam = any(hasattr(round_.solver, "lam") for round_ in rounds)
+    return {name: values for name, values in _USUAL_GRID.items() if name != "lam" or has_lam}
 
 
 def _parse_grid(tries: Sequence[str]) -> dict[str, list[Any]]:

@@ -1,5 +1,6 @@
 """What a method's name means, which for `auto` depends on the denoiser."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -65,7 +66,8 @@ def load_rounds(
     """Also loads the classifier that `cgdm` names. Its second derivatives are too fine for half precision."""
     if recipe is cgdm and not callable(features := settings.get("features") or _FEATURES):
         exact = "float64" if precision == "float64" else "float32"
-        settings = {**settings, "features": load_classifier(features, precision=exact, device=device)}
+        with torch.inference_mode(False):  # its weights will enter a graph
+            settings = {**settings, "features": load_classifier(features, precision=exact, device=device)}
     return build_rounds(recipe, settings)
 
 
@@ -75,7 +77,13 @@ def load_clipure(classifier: nn.Module, settings: Mapping[str, Any], device: tor
     if unknown := sorted(own.keys() - {"steps", "step_size"}):
         raise UnperturbError(f"clipure has no setting {unknown[0]!r}; it has prior, step_size, steps")
     if prior is None:
-        return CosineCLIPure(classifier, **own)
+        made = CosineCLIPure(classifier, **own)
+        if not own:
+            warnings.warn(
+                "clipure's published steps undo each other, so it is the bare classifier: tune its step_size",
+                stacklevel=2,
+            )
+        return made
     with explained(f"load the prior {prior}"):
         if not is_function(prior):
             raise UnperturbError("name a factory, as package.module:function")

@@ -16,6 +16,7 @@ from unperturb.loading.specs import beside, explained, is_function
 
 FORMAT_VERSION = 1
 _LARGEST_FILE = 50_000_000
+_CHOICE = re.compile(r",(?=\s*[\w-]+\s*=)")
 
 
 class SettingsFile(NamedTuple):
@@ -45,8 +46,13 @@ def read_table(path: Path, version: int) -> dict[str, Any]:
     return table
 
 
+def names_code(spec: object) -> bool:
+    """Read as the loaders read it, which drop spaces and whatever settings follow."""
+    return isinstance(spec, str) and (is_function(spec) or is_function(_CHOICE.split(spec)[0].strip()))
+
+
 def refuse_code(specs: Iterable[object], *, trusted: bool) -> None:
-    if not trusted and (code := next(filter(is_function, specs), None)):
+    if not trusted and (code := next(filter(names_code, specs), None)):
         raise UnperturbError(f"it names code to run, {code}; allow that with --trust-code or trust_code=True")
 
 
@@ -83,7 +89,7 @@ def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dic
 
 
 def parse_choice(text: str) -> tuple[str, dict[str, Any]]:
-    name, *assignments = re.split(r",(?=\s*[\w-]+\s*=)", text)
+    name, *assignments = _CHOICE.split(text)
     return name.strip(), parse_assignments(assignments)
 
 

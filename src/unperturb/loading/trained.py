@@ -1,6 +1,7 @@
 """The folder of a model that `train` made: config.json and model.safetensors. docs/training.md has the format."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -149,7 +150,7 @@ def trained_on(spec: object) -> list[str]:
     if (
         not isinstance(spec, str | Path)
         or spec in BUNDLED
-        or not (path := Path(spec, RECORD).expanduser()).is_file()
+        or not os.path.isfile(path := Path(spec, RECORD).expanduser())
     ):
         return []
     with explained(f"read {path}"):

@@ -10,12 +10,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from unperturb.checked import checked
+from unperturb.diffusion.processes import VP
 from unperturb.diffusion.step import Step
 from unperturb.keys import Key
 from unperturb.purification.guides import NonNegative
 from unperturb.purification.inner_gradient import inner_gradients
+from unperturb.tensors import refuse_batch_statistics
 
 _BLOCKS = 3
+_STRIDE = 1e-3
 _WIDEST = 64  # each image has a head of its own, which at 1,000 classes would otherwise take 200 MB
 _NEGATIVES = 2 / math.e  # the loss's floor for the other images' weight, which is all there is for one image
 _BETAS, _ADAM_EPS = (0.9, 0.999), 1e-8
@@ -40,6 +43,9 @@ class Contrast:
     start: Annotated[int, Field(ge=1)] = 1
     head_rate: NonNegative = 0.01
 
+    def __post_init__(self) -> None:
+        refuse_batch_statistics(self.features)
+
     def __call__(self, step: Step) -> Tensor | tuple[Tensor, Tensor]:
         if step.index < self.start - 1:
             return torch.zeros_like(step.x)
@@ -55,9 +61,10 @@ class Contrast:
         mean, square = by_head.lerp(mean, _BETAS[0]), by_head.square().lerp(square, _BETAS[1])
         first, second = (1 - beta ** (step.index - self.start + 1) for beta in _BETAS)
         head = head - self.head_rate / first * mean * (square / second + _ADAM_EPS**2).rsqrt()
-        # The estimate changes by −σ·κ·∇, and an ancestral step moves this share of the way to the estimate.
-        pull = 1 - (step.sigma_next / step.sigma) ** 2
-        return -self.strength * step.sigma * pull * by_state, torch.cat([logits, head, mean, square], 1)
+        # As over the original's stride, whatever ours: the gradient already grows with the gap between states.
+        beta_dt = VP().beta(VP().time(step.sigma)) * _STRIDE
+        rate = beta_dt * math.hypot(1, step.sigma) / step.sigma * math.hypot(1, step.sigma_next)
+        return -self.strength * rate * by_state, torch.cat([logits, head, mean, square], 1)
 
     def _logits(self, state: Tensor) -> Tensor:
         return self.features(((state + 1) / 2).clamp(0, 1)).to(state)

@@ -17,8 +17,9 @@ from unperturb.purification.noises import ManiNoise
 from unperturb.purification.proximity import Proximity
 from unperturb.purification.purifier import Round
 
+_LEAST_SIGMA = 1e-4
 Recipe = Callable[..., Sequence[Round]]
-Sigma = Annotated[float, Field(ge=1e-4, le=ddpm_sigma(1000))] | None
+Sigma = Annotated[float, Field(ge=_LEAST_SIGMA, le=ddpm_sigma(1000))] | None
 DdpmStep = Annotated[int, Field(ge=1, le=1000)] | None
 Steps = Annotated[int, Field(ge=1, le=10_000)]
 
@@ -101,7 +102,8 @@ def adp(
     rate: Annotated[float, Field(ge=0.01, le=0.9)] = 0.4,
 ) -> list[Round]:
     start = _level(sigma, t, default=0.5)
-    return [Round([*(start * (1 - rate) ** index for index in range(steps)), 0], solver=AdaptiveAscent())]
+    levels = (start * (1 - rate) ** index for index in range(steps))
+    return [Round([*(level for level in levels if level >= _LEAST_SIGMA), 0], solver=AdaptiveAscent())]
 
 
 RECIPES: dict[str, Recipe] = {
