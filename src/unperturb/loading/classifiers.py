@@ -62,7 +62,9 @@ def load_classifier(
         if is_function(spec):
             return from_factory(str(spec), precision, target)
         network, preprocessing, labels = _load(found)
-        return Classifier(Frozen(network, dtype, target), preprocessing, labels).eval()
+        # A lone file is one of our own architectures, which are known to take that layout and gain by it.
+        frozen = Frozen(network, dtype, target, channels_last=isinstance(found, Path) and target.type == "cpu")
+        return Classifier(frozen, preprocessing, labels).eval()
 
 
 def _find(spec: Spec) -> str | Path | Repository:
