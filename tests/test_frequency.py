@@ -1,5 +1,7 @@
 """MANI's noise and FreqPure's recombination, against NumPy on the full spectrum."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -28,7 +30,8 @@ def test_ring_sizes_at_32_pixels():
 
 def mani(plane, white, reading, bands, gamma):
     r, spectrum = radius(plane.shape), np.fft.fft2(plane)
-    ring = np.minimum(np.floor(bands * r / r.max()), bands - 1)
+    squares = np.rint((r * r.size) ** 2).astype(int)  # whole numbers, so that the rings' edges are exact
+    ring = np.minimum(np.vectorize(math.isqrt)(bands**2 * squares // squares.max()), bands - 1)
     omega = np.zeros(plane.shape)
     for index in np.unique(ring):
         omega[ring == index] = 1 / (np.abs(spectrum[ring == index]).mean() ** gamma + 1e-8)
