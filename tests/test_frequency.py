@@ -25,7 +25,8 @@ def rms(values):
 
 
 def test_ring_sizes_at_32_pixels():
-    assert Rings(32, 32, 8, torch.device("cpu")).sizes.tolist() == [21, 76, 128, 176, 220, 246, 120, 37]
+    """Counted in whole numbers: diagonal coefficients such as (6, 6) lie on edges, and take the outer ring."""
+    assert Rings(32, 32, 8, torch.device("cpu")).sizes.tolist() == [21, 76, 124, 180, 220, 242, 120, 41]
 
 
 def mani(plane, white, reading, bands, gamma):
