@@ -42,10 +42,12 @@ CASES = [
 
 
 def peak_bytes(command: list[str]) -> int:
-    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise SystemExit(f"this failed: {' '.join(command)}")
+    with tempfile.TemporaryFile("w+") as errors:
+        child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors)
+        _, status, usage = os.wait4(child.pid, 0)
+        if status:
+            errors.seek(0)
+            raise SystemExit(f"{errors.read()}\nthis failed with status {status}: {' '.join(command)}")
     return usage.ru_maxrss * 1024
 
 
