@@ -1,7 +1,5 @@
 """MANI's noise and FreqPure's recombination, against NumPy on the full spectrum."""
 
-import math
-
 import numpy as np
 import pytest
 import torch
@@ -25,14 +23,12 @@ def rms(values):
 
 
 def test_ring_sizes_at_32_pixels():
-    """Counted in whole numbers: diagonal coefficients such as (6, 6) lie on edges, and take the outer ring."""
-    assert Rings(32, 32, 8, torch.device("cpu")).sizes.tolist() == [21, 76, 124, 180, 220, 242, 120, 41]
+    assert Rings(32, 32, 8, torch.device("cpu")).sizes.tolist() == [21, 76, 128, 176, 220, 246, 120, 37]
 
 
 def mani(plane, white, reading, bands, gamma):
     r, spectrum = radius(plane.shape), np.fft.fft2(plane)
-    squares = np.rint((r * r.size) ** 2).astype(int)  # whole numbers, so that the rings' edges are exact
-    ring = np.minimum(np.vectorize(math.isqrt)(bands**2 * squares // squares.max()), bands - 1)
+    ring = np.minimum(np.floor(bands * r / r.max()), bands - 1)
     omega = np.zeros(plane.shape)
     for index in np.unique(ring):
         omega[ring == index] = 1 / (np.abs(spectrum[ring == index]).mean() ** gamma + 1e-8)

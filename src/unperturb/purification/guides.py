@@ -10,12 +10,13 @@ from torch import Tensor
 
 from unperturb.checked import checked
 from unperturb.diffusion.step import Step
-from unperturb.purification.spectra import ON_EDGE, frequency_radius
+from unperturb.purification.spectra import frequency_radius
 
 Guide = Callable[[Step], Tensor | tuple[Tensor, Tensor]]  # the second is for its next step's `memory`
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 _RADIUS_PIXELS = 32  # radii are cycles per this many pixels, which on CIFAR-10 are the papers' bins
+_ON_EDGE = 1e-12  # a coefficient exactly on a disc's edge is inside it, whatever the rounding
 _NO_PHASE = 1e-5  # a smaller coefficient is rounding error; 8-bit quantisation alone gives 1e-3
 
 
@@ -40,7 +41,7 @@ class Recombination:
         height, width = step.x.shape[2:]
         reach = max(self.amplitude_radius, self.phase_radius)
         columns = min(math.ceil(reach * width / _RADIUS_PIXELS), width // 2) + 1
-        radius = frequency_radius(height, width, step.x.device, columns) * (_RADIUS_PIXELS * (1 - ON_EDGE))
+        radius = frequency_radius(height, width, step.x.device, columns) * (_RADIUS_PIXELS * (1 - _ON_EDGE))
         disc = radius <= reach
         displacement = torch.empty_like(step.estimate)
         # One channel at a time, to keep a photo's spectra small. The edit is made on the [0, 1] scale,

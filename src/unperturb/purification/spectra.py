@@ -1,18 +1,18 @@
 """Frequencies in cycles per pixel, so that a radius means the same detail on any size and shape of image."""
 
+import numpy as np
 import torch
 from torch import Tensor
-
-# Decides the side of a coefficient that lies exactly on a circle. Square roots round differently on each CPU.
-ON_EDGE = 1e-12
 
 
 def frequency_radius(height: int, width: int, device: torch.device, columns: int | None = None) -> Tensor:
     """The radius of each coefficient of `rfft2`, or of those in its first `columns` columns."""
-    rows = torch.arange(height, dtype=torch.float64, device=device)
-    vertical = torch.minimum(rows, height - rows) * width
-    horizontal = torch.arange(width // 2 + 1, dtype=torch.float64, device=device)[:columns] * height
-    return (vertical[:, None] ** 2 + horizontal**2).sqrt_().div_(height * width)
+    # Whole numbers up to the root, so that a coefficient on a ring's edge falls alike everywhere. NumPy's root
+    # is correctly rounded, and torch's is not on every CPU.
+    rows = np.arange(height, dtype=np.float64)
+    vertical = np.minimum(rows, height - rows) * width
+    horizontal = np.arange(width // 2 + 1, dtype=np.float64)[:columns] * height
+    return torch.from_numpy(np.sqrt(vertical[:, None] ** 2 + horizontal**2) / (height * width)).to(device)
 
 
 class Rings:
@@ -20,7 +20,7 @@ class Rings:
 
     def __init__(self, height: int, width: int, count: int, device: torch.device) -> None:
         radius = frequency_radius(height, width, device)
-        self.index = (count * (1 + ON_EDGE) * radius / radius.max().clamp_min(1e-9)).long().clamp_max_(count - 1)
+        self.index = (count * radius / radius.max().clamp_min(1e-9)).long().clamp_max_(count - 1)
         self._count = count
         # rfft2 leaves out the mirror image of these columns.
         self._multiplicity = radius.new_ones(radius.shape[1])
