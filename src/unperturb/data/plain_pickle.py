@@ -1,9 +1,8 @@
 """Reads pickles of plain values and arrays of bytes. Nothing that a file names is ever imported or called."""
 
-import pickle
 from typing import IO, Any
 
-from unperturb.errors import UnperturbError
+from unperturb.pickles import Ignored, unpickle
 
 
 class PickledArray:
@@ -19,12 +18,6 @@ class PickledArray:
         _, self.shape, _, self.is_fortran, self.data = state
 
 
-class _Ignored:
-    def __init__(self, *arguments: Any) -> None: ...
-
-    def __setstate__(self, state: Any) -> None: ...
-
-
 def _as_bytes(text: str, encoding: str) -> bytes:
     """How Python 3 writes bytes in protocol 2."""
     return text.encode("latin-1")
@@ -33,20 +26,16 @@ def _as_bytes(text: str, encoding: str) -> bytes:
 _STAND_INS = {
     ("numpy.core.multiarray", "_reconstruct"): PickledArray,
     ("numpy.core.numeric", "_frombuffer"): PickledArray,
-    ("numpy", "ndarray"): _Ignored,
-    ("numpy", "dtype"): _Ignored,
+    ("numpy", "ndarray"): Ignored,
+    ("numpy", "dtype"): Ignored,
     ("_codecs", "encode"): _as_bytes,
 }
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        stand_in = _STAND_INS.get((module.replace("numpy._core", "numpy.core"), name))
-        if stand_in is None:
-            raise UnperturbError(f"it asks for {module}.{name}, and code in a file is never run")
-        return stand_in
+def _stand_in_for(module: str, name: str) -> Any:
+    return _STAND_INS.get((module.replace("numpy._core", "numpy.core"), name))
 
 
 def load_plain(stream: IO[bytes]) -> Any:
     """Python 2's strings come as bytes."""
-    return _Unpickler(stream, encoding="bytes").load()
+    return unpickle(stream, _stand_in_for, encoding="bytes")

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import skimage.color
 import skimage.data
-import skimage.util
 import torch
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine

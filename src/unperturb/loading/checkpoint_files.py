@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from unperturb.errors import UnperturbError, summary
+from unperturb.pickles import Ignored, unpickle
 
 # A zip archive, and the pickled number that PyTorch's older format starts with.
 _TORCH_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9")
@@ -33,12 +34,6 @@ class PickledModule:
             if child is not None:
                 found |= {f"{name}.{inner}": tensor for inner, tensor in child.tensors().items()}
         return {name: tensor for name, tensor in found.items() if isinstance(tensor, Tensor)}
-
-
-class _Ignored:
-    def __init__(self, *arguments: Any) -> None: ...
-
-    def __setstate__(self, state: Any) -> None: ...
 
 
 def _module(record: dict[str, Any]) -> PickledModule:
@@ -72,21 +67,13 @@ _STAND_INS = {
     "collections.OrderedDict": OrderedDict,
     "dnnlib.util.EasyDict": OrderedDict,
     "builtins.set": set,
-    **dict.fromkeys(_NUMPY, _Ignored),
+    **dict.fromkeys(_NUMPY, Ignored),
 }
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        stand_in = _STAND_INS.get(f"{module}.{name}")
-        if stand_in is None:
-            raise UnperturbError(f"it asks for {module}.{name}, and code in a file is never run")
-        return stand_in
 
 
 def _load_torch(stream: IO[bytes]) -> Any:
     try:
-        with torch.serialization.safe_globals([(_Ignored, name) for name in _NUMPY]):
+        with torch.serialization.safe_globals([(Ignored, name) for name in _NUMPY]):
             return torch.load(stream, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:  # whose text advises turning the restriction off
         raise UnperturbError("it is not a file of plain tensors, and code in a file is never run") from None
@@ -103,7 +90,7 @@ def read_checkpoint(path: Path, expected: str) -> Any:
             if start[8:] == b"{":  # the header's length, then JSON
                 return safetensors.torch.load_file(path)
             if start.startswith(_PICKLE_START):
-                return _Unpickler(file).load()
+                return unpickle(file, lambda module, name: _STAND_INS.get(f"{module}.{name}"))
         except UnperturbError as error:
             raise UnperturbError(f"{error}; expected {expected}") from None
         except Exception as error:
