@@ -15,6 +15,8 @@ from unperturb.cli.certify import certify
 from unperturb.cli.demo import demo
 from unperturb.cli.evaluate import evaluate
 from unperturb.cli.purify import purify
+from unperturb.cli.reproduce import reproduce
+from unperturb.cli.serve import serve
 from unperturb.cli.terminal import note
 from unperturb.cli.train import train
 from unperturb.cli.tune import tune
@@ -27,7 +29,7 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-_COMMANDS: list[Callable[..., Any]] = [demo, purify, evaluate, attack, tune, certify]
+_COMMANDS: list[Callable[..., Any]] = [demo, purify, evaluate, attack, tune, certify, reproduce, serve]
 for place, command in enumerate(_COMMANDS):
     app.command(command, sort_key=place)
 train.sort_key = len(_COMMANDS)
