@@ -1,13 +1,13 @@
 """Classifiers from timm, torchvision and transformers, each with the preprocessing that its library states."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from PIL import Image
 from torch import Tensor, nn
 
 from unperturb.errors import UnperturbError
+from unperturb.extras import require_extra
 from unperturb.loading.specs import Repository, require_all_weights
 from unperturb.networks.classifier import Preprocessing
 
@@ -75,8 +75,7 @@ class _Logits(nn.Module):
 
 
 def from_transformers(repository: Repository) -> Loaded:
-    if find_spec("transformers") is None:
-        raise UnperturbError("it needs transformers: pip install transformers")
+    require_extra("transformers", "transformers", feature="it")
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
     model, loading_info = AutoModelForImageClassification.from_pretrained(

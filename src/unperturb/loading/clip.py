@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from unperturb.errors import UnperturbError
+from unperturb.extras import require_extra
 from unperturb.loading.prompts import Lines, imagenet_templates, read_prompts
 from unperturb.loading.specs import Repository
 from unperturb.networks.classifier import Preprocessing
@@ -28,8 +28,7 @@ def load_clip(
     templates: Lines | None = None,
 ) -> ZeroShotClassifier:
     """`source` is a repository in open_clip's format, or one of its names, as `NAME` or `NAME.WEIGHTS`."""
-    if find_spec("open_clip") is None:
-        raise UnperturbError("it needs open_clip: pip install open_clip_torch")
+    require_extra("clip", "open_clip", feature="it")
     import open_clip
 
     labels, names, forms = read_prompts(classes, templates)

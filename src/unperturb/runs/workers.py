@@ -6,12 +6,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
 from unperturb.errors import UnperturbError, summary
+from unperturb.extras import require_extra
 
 Models = TypeVar("Models")
 _MOST_WORKERS = 256
@@ -35,8 +35,8 @@ class Workers:
             raise UnperturbError("give --workers or --scheduler, not both")
         if self.count is not None and not 1 <= self.count <= _MOST_WORKERS:
             raise UnperturbError(f"workers must be from 1 to {_MOST_WORKERS}, not {self.count}")
-        if self.are_used and find_spec("distributed") is None:
-            raise UnperturbError('workers need Dask: pip install "dask[distributed]"')
+        if self.are_used:
+            require_extra("dask", "dask", "distributed", feature="running on workers")
 
     @property
     def are_used(self) -> bool:
