@@ -19,6 +19,8 @@ def check_images(images: Tensor) -> None:
         raise UnperturbError(f"images must be a float NCHW torch.Tensor, not {type(images).__name__}")
     if not images.is_floating_point():
         raise UnperturbError(f"images must be floats in [0, 1], not {images.dtype}: pass images / 255")
+    if torch.compiler.is_exporting():  # a trace has no values, and comparing its sizes would fix them
+        return
     shape = tuple(images.shape)
     if images.ndim != 4 or 0 in shape[1:]:
         hint = "; for one image pass image[None]" if images.ndim == 3 else ""

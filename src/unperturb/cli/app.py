@@ -14,6 +14,7 @@ from unperturb.cli.attack import attack
 from unperturb.cli.certify import certify
 from unperturb.cli.demo import demo
 from unperturb.cli.evaluate import evaluate
+from unperturb.cli.export import export
 from unperturb.cli.purify import purify
 from unperturb.cli.reproduce import reproduce
 from unperturb.cli.serve import serve
@@ -29,7 +30,7 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-_COMMANDS: list[Callable[..., Any]] = [demo, purify, evaluate, attack, tune, certify, reproduce, serve]
+_COMMANDS: list[Callable[..., Any]] = [demo, purify, evaluate, attack, tune, certify, reproduce, serve, export]
 for place, command in enumerate(_COMMANDS):
     app.command(command, sort_key=place)
 train.sort_key = len(_COMMANDS)

@@ -18,6 +18,8 @@ Prediction = Literal["epsilon", "v_prediction", "sample"]
 def sigma_per_image(sigma: float | Tensor, x: Tensor) -> Tensor:
     """One float64 level for each image of `x`, on the CPU."""
     levels = torch.as_tensor(sigma, dtype=torch.float64, device="cpu").detach().flatten()
+    if torch.compiler.is_exporting():  # a trace has no values, and `len` would fix its batch
+        return levels.expand(x.shape[0])
     if len(levels) not in (1, len(x)):
         raise UnperturbError(f"sigma must be one number or one an image ({len(x)}), not {len(levels)}")
     if not (levels.isfinite() & (levels >= 0)).all():

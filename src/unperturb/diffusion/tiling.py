@@ -69,6 +69,11 @@ class Tiled(nn.Module):
         planes = channels if self.channels == 1 else 1
         return planes * math.prod(map(self._count, (height, width), self._tile(height, width)))
 
+    def covers(self, x: Tensor) -> list[_Cover]:
+        """The tiles along the height of `x`, and along its width."""
+        axes = zip(x.shape[2:], self._tile(*x.shape[2:]), strict=True)
+        return [_cover(*axis, self._count(*axis), x) for axis in axes]
+
     def _tile(self, height: int, width: int) -> tuple[int, int]:
         return self.size
 
@@ -79,7 +84,7 @@ class Tiled(nn.Module):
     def forward(self, x: Tensor, sigma: float | Tensor) -> Tensor:
         if x.ndim != 4:
             raise UnperturbError(f"x must have shape (batch, channels, height, width), not {tuple(x.shape)}")
-        if len(x) == 0:
+        if x.shape[0] == 0:
             return x.clone()
         state = at_least_float32(x).to(device_of(self))
         return self._any_channels(state, sigma_per_image(sigma, x)).to(x.device)
@@ -101,8 +106,11 @@ class Tiled(nn.Module):
         tile = self._tile(*x.shape[2:])
         if x.shape[2:] == tile:
             return self._denoise(x, sigma, recompute=False)
-        rows, columns = (_cover(*axis, self._count(*axis), x) for axis in zip(x.shape[2:], tile, strict=True))
-        tile_rows = max(1, _BAND_CALLS * self._tiles_a_call(x, tile) // (len(x) * len(columns.pixels)))
+        rows, columns = self.covers(x)
+        if torch.compiler.is_exporting():  # a graph's calls cannot depend on its batch
+            tile_rows = len(rows.pixels)
+        else:
+            tile_rows = max(1, _BAND_CALLS * self._tiles_a_call(x, tile) // (len(x) * len(columns.pixels)))
         estimate = torch.zeros_like(x)
         for pixels, weights in zip(rows.pixels.split(tile_rows), rows.weights.split(tile_rows), strict=True):
             band = self._denoise_band(x.index_select(2, pixels.flatten()), sigma, columns, tile)
@@ -115,13 +123,15 @@ class Tiled(nn.Module):
         cut = band.index_select(3, columns.pixels.flatten())
         grid = cut.reshape(batch, channels, -1, height, len(columns.pixels), width).permute(0, 2, 4, 1, 3, 5)
         tiles = grid.flatten(0, 2)
-        estimates = self._denoise(tiles, sigma.repeat_interleave(len(tiles) // batch), recompute=True)
+        estimates = self._denoise(tiles, sigma.repeat_interleave(grid.shape[1] * grid.shape[2]), recompute=True)
         joined = estimates.reshape(grid.shape).permute(0, 3, 1, 4, 2, 5).reshape(cut.shape)
         weighted = joined * columns.weights.flatten()
         return torch.zeros_like(band).index_add_(3, columns.pixels.flatten(), weighted)
 
     def _denoise(self, tiles: Tensor, sigma: Tensor, *, recompute: bool) -> Tensor:
         """With `recompute`, backpropagation holds one call's activations however many tiles a photo has."""
+        if torch.compiler.is_exporting():
+            return self.denoiser(tiles, sigma.to(tiles))
         count = self._tiles_a_call(tiles, tiles.shape[2:])
         calls = zip(tiles.split(count), sigma.to(tiles).split(count), strict=True)
         if recompute and tiles.requires_grad:

@@ -12,7 +12,7 @@ from unperturb.errors import UnperturbError
 from unperturb.tensors import at_least_float32, check_images, device_of
 
 _LUMA = (0.299, 0.587, 0.114)
-_WIDEST = 4  # a longer strip is cropped before it is resized, so that enlarging it stays cheap
+WIDEST = 4  # a longer strip is cropped before it is resized, so that enlarging it stays cheap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class Classifier(nn.Module):
             return images
         if isinstance(target, int):
             short = min(images.shape[2:])
-            images = _centre_crop(images, (_WIDEST * short, _WIDEST * short))
+            images = _centre_crop(images, (WIDEST * short, WIDEST * short))
             target = (target * images.shape[2] // short, target * images.shape[3] // short)
         target = (max(target[0], size[0]), max(target[1], size[1]))
         resized = functional.interpolate(images, target, mode=self.preprocessing.interpolation, antialias=True)

@@ -88,7 +88,8 @@ def _mirrored(x: Tensor, multiple: int) -> Tensor:
     """Extended to sides that are multiples. Torch's own reflection refuses to add more than the side."""
     for axis in (2, 3):
         length = x.shape[axis]
-        if length % multiple:
-            folded = torch.arange(length + -length % multiple, device=x.device) % (2 * length)
+        if torch.compiler.is_exporting() or length % multiple:  # a graph serves every length
+            places = torch.arange((length + multiple - 1) // multiple * multiple, device=x.device)
+            folded = places % places.new_full((), 2 * length)  # the ONNX exporter has no `%` by a free length
             x = x.index_select(axis, torch.minimum(folded, 2 * length - 1 - folded))
     return x

@@ -49,7 +49,10 @@ class ManiNoise:
 
     def __call__(self, image: Tensor, key: Key) -> Tensor:
         rings = Rings(image.shape[2], image.shape[3], self.bands, image.device)
-        noise = key.normal(image)
+        return self.adapt(key.normal(image), image, rings)
+
+    def adapt(self, noise: Tensor, image: Tensor, rings: Rings) -> Tensor:
+        """Shapes white `noise` in place."""
         # One channel at a time, to keep a photo's spectra small.
         for channel in range(image.shape[1]):
             plane = image[:, channel]

@@ -102,7 +102,7 @@ class Purifier(nn.Module):
             key = Key()
         elif not isinstance(key, Key):
             raise UnperturbError(f"key must be an unperturb.Key, such as Key(0), not {key!r}")
-        if len(images) == 0:
+        if images.shape[0] == 0:
             return images.clone()
         grey = images.shape[1] == 1
         image = at_least_float32(images).to(device_of(self)).contiguous()
@@ -114,7 +114,7 @@ class Purifier(nn.Module):
             x = self._round(round_, key.fold(number), x, image, is_last=number == len(self.rounds) - 1)
         assert x is not None
 
-        if not all(bound.isfinite() for bound in x.detach().aminmax()):
+        if not torch.compiler.is_exporting() and not all(bound.isfinite() for bound in x.detach().aminmax()):
             raise UnperturbError("purification gave NaN or infinity: check the denoiser and its precision")
         if grey:
             x = x.mean(1, keepdim=True)

@@ -34,5 +34,5 @@ class Rings:
     def _sum(self, values: Tensor) -> Tensor:
         # In float64: a photo's ring holds millions of terms, added one by one.
         terms = (values * self._multiplicity).flatten(1)
-        sums = terms.new_zeros(len(values), self._count)
+        sums = terms.new_zeros(values.shape[0], self._count)
         return sums.scatter_add(1, self.index.flatten().expand_as(terms), terms)

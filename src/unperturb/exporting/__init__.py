@@ -1,0 +1,1 @@
+"""A purifier, or a defended model, as one ONNX file."""
