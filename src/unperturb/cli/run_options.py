@@ -16,19 +16,16 @@ if TYPE_CHECKING:
     from unperturb.jobs.evaluate import Evaluation
     from unperturb.jobs.lineup import Method
     from unperturb.jobs.presets import Preset
-    from unperturb.jobs.study import Study
+    from unperturb.jobs.study import Selection, Study
 
 _NOT_REPEATED = ("out", "workers", "scheduler", "dry_run")  # they change no result
 
 
 @Parameter(name="*", group="Run")
 @dataclass(frozen=True, kw_only=True)
-class RunOptions:
+class DataOptions:
     data: str
     "Class folders, a CSV of path and label, Parquet, IDX, a CIFAR archive, .npz, torchvision/NAME or a hub id."
-
-    classifier: str
-    "A timm or transformers hub id or folder, torchvision/NAME, a CIFAR ResNet file, or package.module:function."
 
     out: Path
     "The run folder. The same command resumes it."
@@ -57,21 +54,32 @@ class RunOptions:
     dry_run: Flag = False
     "State the cost, and stop."
 
+    def selection(self, usual_size: str = "auto", **more: Any) -> "Selection":
+        from unperturb.jobs.study import Selection
+
+        return Selection(
+            data=self.data,
+            count=self.count,
+            seed=self.seed,
+            size=usual_size if self.size == "auto" else self.size,
+            classes=self.classes and self.classes.expanduser(),
+            batch=self.batch_size,
+            **more,
+        )
+
+
+@Parameter(name="*", group="Run")
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(DataOptions):
+    classifier: str
+    "A timm or transformers hub id or folder, torchvision/NAME, a CIFAR ResNet file, or package.module:function."
+
     def study(self, methods: "Mapping[str, Method]", options: MethodOptions, **selection: Any) -> "Study":
         from unperturb.jobs.lineup import Lineup
-        from unperturb.jobs.study import Selection, Study
+        from unperturb.jobs.study import Study
 
         return Study(
-            Lineup(self.classifier, methods, options.precision, options.device),
-            Selection(
-                data=self.data,
-                count=self.count,
-                seed=self.seed,
-                size=self.size,
-                classes=self.classes and self.classes.expanduser(),
-                batch=self.batch_size,
-                **selection,
-            ),
+            Lineup(self.classifier, methods, options.precision, options.device), self.selection(**selection)
         )
 
 
@@ -129,7 +137,7 @@ class AttackOptions:
         return Evaluation(study, attacks, threat, draws, run.out.expanduser(), outputs)
 
 
-def command_line(name: str, *groups: Any, **others: Any) -> str:
+def command_line(name: str | Sequence[str], *groups: Any, **others: Any) -> str:
     """A command that repeats the run, from the options that are not at their defaults."""
     given = {
         field.name: getattr(group, field.name)
@@ -137,7 +145,7 @@ def command_line(name: str, *groups: Any, **others: Any) -> str:
         for field in dataclasses.fields(group)
         if field.name not in _NOT_REPEATED and getattr(group, field.name) != field.default
     }
-    words = ["unperturb", name]
+    words = ["unperturb", *([name] if isinstance(name, str) else name)]
     for option, value in (given | others).items():
         flag = f"--{option.replace('_', '-')}"
         for item in value if isinstance(value, tuple | list) else [] if value is None else [value]:

@@ -5,20 +5,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from unperturb.cli.run_options import RunOptions
+from unperturb.cli.run_options import DataOptions
 from unperturb.cli.terminal import note, plural, progress_bar, result, table
 
 if TYPE_CHECKING:
     from unperturb.evaluation.cost import Cost
     from unperturb.jobs.certify import Certification
     from unperturb.jobs.evaluate import Evaluation
+    from unperturb.reproduction.job import Reproduction
 
 _LONG_RUN = 3600
 _LOG_INTERVAL = 60
 
 
 def carry_out(
-    job: "Evaluation | Certification", run: RunOptions, command: str, *, hint: str, **more: Any
+    job: "Evaluation | Certification | Reproduction", run: DataOptions, command: str, *, hint: str, **more: Any
 ) -> dict[str, Any] | None:
     """The report, or None after a dry run."""
     from unperturb.evaluation.cost import total
@@ -47,8 +48,7 @@ def print_report(report: Mapping[str, Any]) -> None:
     from unperturb.reports.figures import threat_text
     from unperturb.reports.tables import UPPER_BOUND, percent
 
-    for line in _warning_lines(report["warnings"]):
-        result(line)
+    print_warnings(report)
     result(
         f"Accuracy in % on {plural(report['data']['count'], 'image')} at {threat_text(report)}, with 95% intervals"
     )
@@ -73,7 +73,12 @@ def print_report(report: Mapping[str, Any]) -> None:
     result(UPPER_BOUND)
 
 
-def print_written(run: RunOptions, names: Sequence[str]) -> None:
+def print_warnings(report: Mapping[str, Any]) -> None:
+    for line in _warning_lines(report["warnings"]):
+        result(line)
+
+
+def print_written(run: DataOptions, names: Sequence[str]) -> None:
     folder = run.out.expanduser()
     result(f"Wrote {', '.join(name for name in names if (folder / name).exists())} in {folder}")
 

@@ -48,12 +48,7 @@ class Evaluation:
         out: Path,
         outputs: Sequence[str] = (),
     ) -> None:
-        if not 1 <= draws <= _MOST_DRAWS:
-            raise UnperturbError(f"draws must be from 1 to {_MOST_DRAWS}, not {draws}")
-        if threat.per_pixel(study.probe.numel()) > 1:
-            raise UnperturbError(
-                f"eps is for pixels in [0, 1], and {threat} is more than the whole image: divide by 255"
-            )
+        check_budget(threat, draws, study)
         self.study, self.sample, self.defences = study, study.sample, study.loaded.defences
         names = [saved.name for saved in study.saved]
         distinct = len(set(names)) == len(names)
@@ -150,7 +145,7 @@ class Evaluation:
         for shard in self.sample.shards(numbers):
             whole = replace(shard, saved={name: next(images) for name, images in saved.items()})
             yield from (
-                Task(name, partial(_run_unit, self.plan, stage, whole)) for name, stage in pending[shard.number]
+                Task(name, partial(run_unit, self.plan, stage, whole)) for name, stage in pending[shard.number]
             )
 
     def _report(self, outcomes: summary.Outcomes, command: str | None) -> dict[str, Any]:
@@ -186,7 +181,16 @@ class Evaluation:
         }
 
 
-def _run_unit(plan: Plan, stage: Stage, shard: Shard, loaded: Loaded) -> Arrays:
+def check_budget(threat: Threat, draws: int, study: Study) -> None:
+    if not 1 <= draws <= _MOST_DRAWS:
+        raise UnperturbError(f"draws must be from 1 to {_MOST_DRAWS}, not {draws}")
+    if threat.per_pixel(study.probe.numel()) > 1:
+        raise UnperturbError(
+            f"eps is for pixels in [0, 1], and {threat} is more than the whole image: divide by 255"
+        )
+
+
+def run_unit(plan: Plan, stage: Stage, shard: Shard, loaded: Loaded) -> Arrays:
     start = time.perf_counter()
     with explained(
         f"run {'the clean images' if stage.attack == CLEAN else stage.attack} on {', '.join(stage.methods)}"

@@ -104,13 +104,13 @@ class Study:
         if not isinstance(self.selection.data, Source):
             refuse_inside_data(out, os.fspath(self.selection.data))
         folder = RunFolder(
-            out, {**settings, **self._settings(), "order": list(self.methods)}, self._answers(), outputs
+            out, {**settings, **self.settings(), "order": list(self.methods)}, self.answers(), outputs
         )
         folder.check()
         return folder
 
     @torch.no_grad()
-    def _answers(self) -> dict[str, list[float]]:
+    def answers(self) -> dict[str, list[float]]:
         """Some logits on one image, which tell two models apart where their names and weights do not."""
         answers, image = {}, self.probe.to(self.loaded.device)
         for name, defence in self.loaded.defences.items():
@@ -121,7 +121,7 @@ class Study:
                     answers[name] = first
         return answers
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         """All that results depend on here. Files count by their content, so they may move."""
         return {
             "seed": self.selection.seed,

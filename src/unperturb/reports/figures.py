@@ -40,14 +40,14 @@ def progress_figure(report: Report, attack: str) -> Figure:
             "color": f"C{list(report['methods']).index(curve['method'])}",
             "marker": "." * (len(curve["steps"]) < 30),
         }
-        loss.plot(curve["steps"], curve["loss"], label=_plain(f"method {curve['method']}"), **style)
+        loss.plot(curve["steps"], curve["loss"], label=plain(f"method {curve['method']}"), **style)
         accuracy.plot(curve["steps"], curve["accuracy"], **style)
     loss.set(xlabel="step", ylabel="loss")
     accuracy.set(xlabel="step", ylabel="accuracy", ylim=(-0.03, 1.03))
     accuracy.yaxis.set_major_formatter(PercentFormatter(1))
     for axes in (loss, accuracy):
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        _tidy(axes)
+        tidy(axes)
     figure.legend(loc="outside right upper", frameon=False, fontsize=8, ncols=1 + len(report["methods"]) // 13)
     return figure
 
@@ -60,15 +60,15 @@ def tradeoff_figure(report: Report, candidates: Sequence[tuple[str, Any, Any]], 
         x, y, colour = clean["accuracy"], robust["accuracy"], f"C{number}"
         axes.plot(clean["interval"], [y, y], [x, x], robust["interval"], color=colour, alpha=0.25)
         marker, size = ("*", 14) if name == best else ("osD^v"[number // 10 % 5], 7)
-        label = _plain(name + (" (chosen)" if name == best else ""))
+        label = plain(name + (" (chosen)" if name == best else ""))
         axes.plot(x, y, marker, color=colour, markersize=size, fillstyle="none", markeredgewidth=1.8, label=label)
     axes.set(xlabel="clean accuracy", ylabel="robust accuracy, worst case")
     attacks = f"{', '.join(report['attacks'])} at {threat_text(report)}"
-    axes.set_title(_plain(f"{report['data']['count']} tuning images, 95% intervals\n{attacks}"), fontsize=10)
+    axes.set_title(plain(f"{report['data']['count']} tuning images, 95% intervals\n{attacks}"), fontsize=10)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1, decimals=0))
         axis.set_major_locator(MaxNLocator(steps=[1, 2, 5, 10]))
-    _tidy(axes)
+    tidy(axes)
     figure.legend(loc="outside right upper", frameon=False, fontsize=8, ncols=1 + len(candidates) // 30)
     return figure
 
@@ -89,18 +89,18 @@ def certified_figure(report: Report, method: str, certified: NDArray[Any]) -> Fi
         ylim=(0, 1.02),
     )
     noise = f"pixel noise {report['pixel_sigma']:.3g}, α = {report['alpha']:g}"
-    axes.set_title(_plain(f"{method}, {noise}: {len(certified)} images, 95% interval"), fontsize=10)
+    axes.set_title(plain(f"{method}, {noise}: {len(certified)} images, 95% interval"), fontsize=10)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(frameon=False, loc="lower left")
-    _tidy(axes)
+    tidy(axes)
     return figure
 
 
-def _tidy(axes: Axes) -> None:
+def tidy(axes: Axes) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.2)
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """matplotlib takes text between dollar signs for mathematics, and fails on a file name's stray bytes."""
     return text.encode(errors="backslashreplace").decode().replace("$", r"\$")

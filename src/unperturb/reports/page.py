@@ -64,7 +64,7 @@ def write_page(path: Path, report: Mapping[str, Any], gallery: Gallery, seconds:
         report=report,
         threat=threat_text(report),
         upper_bound=UPPER_BOUND,
-        charts={attack: _data_url(png(progress_figure(report, attack))) for attack in traced},
+        charts={attack: data_url(png(progress_figure(report, attack))) for attack in traced},
         gallery=gallery,
         time=duration(seconds),
     )
@@ -78,8 +78,8 @@ def _thumbnail(image: NDArray[Any]) -> str:
     picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
     buffer = io.BytesIO()
     picture.save(buffer, "PNG")
-    return _data_url(buffer.getvalue())
+    return data_url(buffer.getvalue())
 
 
-def _data_url(content: bytes) -> str:
+def data_url(content: bytes) -> str:
     return "data:image/png;base64," + base64.b64encode(content).decode()

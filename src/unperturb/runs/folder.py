@@ -76,9 +76,7 @@ class RunFolder:
                 for folder in (self.path, self.path / "shards", self.path / "images"):
                     for leftover in folder.glob(f".{'[0-9a-f]' * 16}.partial"):
                         leftover.unlink()
-                if not (self.path / "run.json").exists():
-                    content = {"settings": self.settings, "answers": self.answers}
-                    write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **content})
+                self.start()
                 yield
         except filelock.Timeout:
             raise UnperturbError(f"another run is writing to {self.path}") from None
@@ -86,6 +84,12 @@ class RunFolder:
             raise UnperturbError(
                 f"cannot write to {self.path}: {summary(error)}. The same command resumes the run"
             ) from error
+
+    def start(self) -> None:
+        """Marks the folder as this run's, without holding it."""
+        if not (self.path / "run.json").exists():
+            content = {"settings": self.settings, "answers": self.answers}
+            write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **content})
 
     def has(self, unit: str) -> bool:
         """A file cut short by a copy is not a zip file any more, and is made again."""

@@ -1,0 +1,1 @@
+"""The papers' experiments: declared in files, and measured as `evaluate` measures."""

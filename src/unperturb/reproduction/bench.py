@@ -1,0 +1,176 @@
+"""Measures cells behind one classifier. Each unit of work is named by all that it depends on, and so is shared."""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unperturb.evaluation import checks
+from unperturb.evaluation.cost import Cost, Stopwatch, total
+from unperturb.evaluation.judge import Arrays
+from unperturb.evaluation.plan import BARE, CLEAN, Plan, Stage
+from unperturb.jobs.evaluate import check_budget, run_unit
+from unperturb.jobs.lineup import Lineup, Method
+from unperturb.jobs.study import Loaded, Selection, Study
+from unperturb.loading.specs import explained
+from unperturb.reproduction.cells import Cell
+from unperturb.runs.folder import RunFolder
+from unperturb.runs.workers import Task, Workers
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One method under one attack, over the whole sample. A transferred attack's images come from `after`."""
+
+    name: str
+    plan: Plan
+    after: "_Job | None" = None
+
+    @property
+    def stage(self) -> Stage:
+        return Stage(self.plan.rows[-1], self.plan.methods)
+
+    def unit(self, shard: int) -> str:
+        return f"{self.name}-{shard:05}"
+
+
+class Bench:
+    """Checks the models and the sample on construction, and writes nothing before `run`."""
+
+    def __init__(
+        self, cells: Sequence[Cell], lineup: Lineup, selection: Selection, draws: int, store: RunFolder
+    ) -> None:
+        methods = {BARE: Method(BARE)} | {_name(cell): cell.method for cell in cells}
+        self.study, self._draws, self._store = Study(replace(lineup, methods=methods), selection), draws, store
+        self.sample, self._settings, self._answers = self.study.sample, self.study.settings(), self.study.answers()
+        for cell in cells:
+            check_budget(cell.threat, draws, self.study)
+        jobs = [self._job(cell) for cell in cells]
+        self._attacks = {job.after.name: job.after for job in jobs if job.after}
+        self._scorings = {job.name: job for job in jobs if job.name not in self._attacks}
+
+    def price(self) -> dict[str, Cost]:
+        """Each unit that is still to do."""
+        stopwatch = Stopwatch(next(self.sample.shards([0])).images.to(self.study.loaded.device))
+        with explained("attack the models"):
+            return {
+                job.unit(number): total(
+                    [
+                        stopwatch.price(work, self.sample.shapes[number], len(self.sample.batches[number]))
+                        for work in job.plan.work(job.stage, self.study.loaded.defences)
+                    ]
+                )
+                for number, jobs in self._pending(self._attacks | self._scorings).items()
+                for job in jobs
+            }
+
+    def run(self, workers: Workers, on_saved: Callable[[str], None]) -> None:
+        for jobs in (self._attacks, self._scorings):
+            if pending := self._pending(jobs):
+                self.study.execute(self._tasks(pending), self._store, workers, on_saved)
+
+    def outcome(self, cell: Cell) -> Arrays:
+        """The cell's arrays over the whole sample. Those named "shown" have only the sample's few shown images."""
+        job = self._job(cell)
+        parts = [self._store.load(job.unit(number)) for number in range(len(self.sample.batches))]
+        names = [name for name in parts[0] if not name.startswith(("shown", "0.shown"))]
+        return {
+            name.removeprefix("0."): np.concatenate([part[name] for part in parts])
+            for name in names
+            if all(name in part for part in parts)
+        }
+
+    def pairs(self, cell: Cell) -> Iterator[tuple[Tensor, Tensor]]:
+        """The clean images and the attacked ones, a batch at a time."""
+        job = self._job(cell)
+        for shard in self.sample.shards(range(len(self.sample.batches))):
+            yield shard.images, self._attacked(job.after or job, shard.number) if cell.attack else shard.images
+
+    def shown(self, cell: Cell) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """A few images: clean, as the defence got them, and as the classifier saw them."""
+        job, sample = self._job(cell), self.sample
+        numbers = [n for n, batch in enumerate(sample.batches) if any(at in batch for at in sample.shown)]
+        triples: list[tuple[Tensor, Tensor, Tensor]] = []
+        for shard in sample.shards(numbers):
+            arrays = self._store.load(job.unit(shard.number))
+            given, seen = (torch.from_numpy(arrays[name]) for name in ("shown_input", "0.shown_output"))
+            triples += zip(shard.images[shard.shown], given, seen, strict=True)
+        return triples
+
+    def doubts(self, cell: Cell, outcome: Arrays) -> list[checks.Finding]:
+        """`evaluate`'s checks that one attack allows. The report says once if none was exact."""
+        plan, name, labels = self._job(cell).plan, _name(cell), self.sample.labels
+        if cell.attack is None:
+            accuracy = float(np.mean(outcome["predictions"] == labels[:, None]))
+            return list(checks.check_clean_accuracy(name, accuracy, self.sample.classes))
+        if not plan.attacks:
+            return []
+        defence = self.study.loaded.defences[name]
+        findings = checks.check_method(plan, name, defence, {(name, cell.attack.name): outcome}, labels)
+        return [finding for finding in findings if finding.code != "no-exact-attack"]
+
+    def description(self, cell: Cell) -> Mapping[str, object]:
+        return self.study.methods[_name(cell)]
+
+    def purifier(self, cell: Cell) -> torch.nn.Module | None:
+        return self.study.loaded.defences[_name(cell)].purifier
+
+    def _job(self, cell: Cell) -> _Job:
+        method, attack = _name(cell), cell.attack
+        plan = Plan(
+            methods=(method,),
+            attacks={attack.name: attack} if attack else {},
+            saved=(),
+            threat=cell.threat,
+            draws=self._draws,
+            seed=self.study.selection.seed,
+            batch=self.study.batch,
+        )
+        inputs = {
+            **self._settings,
+            "methods": self._settings["methods"][method],
+            # Rounded, so that another machine's arithmetic seldom counts as another model.
+            "answers": [f"{logit:.2g}" for name in self._users_code(method) for logit in self._answers[name]],
+            "draws": self.study.loaded.defences[method].draws(self._draws),
+            "attack": [attack.name, attack.settings, str(cell.threat)] if attack else CLEAN,
+        }
+        name = hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()[:20]
+        if attack is None or attack.view != "transfer" or method == BARE:
+            return _Job(name, plan)
+        after = self._job(replace(cell, method=Method(BARE)))
+        return _Job(name, replace(plan, attacks={}, saved=(attack.name,)), after)
+
+    def _users_code(self, method: str) -> list[str]:
+        """Code can change under the same name and weights."""
+        names = [BARE] * ("factory" in self._settings) + [method] * (method != BARE)
+        return [name for name in names if name in self._answers]
+
+    def _pending(self, jobs: Mapping[str, _Job]) -> dict[int, list[_Job]]:
+        pending = defaultdict(list)
+        for number in range(len(self.sample.batches)):
+            for job in jobs.values():
+                if not self._store.has(job.unit(number)):
+                    pending[number].append(job)
+        return pending
+
+    def _tasks(self, pending: Mapping[int, Sequence[_Job]]) -> Iterator[Task[Loaded]]:
+        for shard in self.sample.shards(list(pending)):
+            for job in pending[shard.number]:
+                if not self._store.has(job.unit(shard.number)):  # another process may have done it meanwhile
+                    saved = {job.stage.attack: self._attacked(job.after, shard.number)} if job.after else {}
+                    work = partial(run_unit, job.plan, job.stage, replace(shard, saved=saved))
+                    yield Task(job.unit(shard.number), work)
+
+    def _attacked(self, job: _Job, shard: int) -> Tensor:
+        return torch.from_numpy(self._store.load(job.unit(shard), adversarial=True)["adversarial"])
+
+
+def _name(cell: Cell) -> str:
+    denoiser = cell.method.denoiser
+    return cell.method_name + (f" on {denoiser}" if denoiser else "")

@@ -1,0 +1,81 @@
+"""Finds and reads experiment files: ours by name, and users' by path."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from unperturb.errors import UnperturbError
+from unperturb.loading.settings_files import is_settings_file, parse_choice, read_table, refuse_code
+from unperturb.loading.specs import beside, explained
+from unperturb.reproduction.experiment import Experiment
+from unperturb.reproduction.names import experiment_names, experiment_path
+
+FORMAT_VERSION = 1
+_DEEPEST = 10
+_PLACE = re.compile(r"\.(\d+)")
+
+
+def read_experiment(name: str, *, trust_code: bool = False) -> Experiment:
+    path = _find(name)
+    with explained(f"read the experiment {name}"):
+        table = _read(path, _DEEPEST)
+        table["models"] = {"classifier": {"kind": "classifier"}} | table["models"]
+        table["models"].setdefault("denoiser", {"kind": "denoiser", "default": "default"})
+        try:
+            experiment = Experiment.model_validate(table)
+        except pydantic.ValidationError as error:
+            raise UnperturbError(_explain(error)) from None
+        refuse_code(_specs(experiment), trusted=trust_code)
+    return experiment
+
+
+def _find(name: str) -> Path:
+    if is_settings_file(name):
+        return Path(name).expanduser()
+    if name.lower() not in experiment_names():
+        raise UnperturbError(f"there is no experiment {name!r}: give a .toml file, or a name from --list")
+    return experiment_path(name.lower())
+
+
+def _read(path: Path, depth: int) -> dict[str, Any]:
+    """A file's own values replace those of the one that it is `based_on`, and its models join them."""
+    if not depth:
+        raise UnperturbError("its based_on lines go in a circle")
+    table = read_table(path, FORMAT_VERSION)
+    models, base_name = table.get("models", {}), table.pop("based_on", None)
+    if not isinstance(models, dict) or not all(isinstance(role, dict) for role in models.values()):
+        raise UnperturbError("each model is a table, such as [models.classifier]")
+    for role in models.values():
+        if isinstance(role.get("default"), str):
+            role["default"] = beside(path, role["default"])
+    if base_name is None:
+        return table | {"models": models}
+    if not isinstance(base_name, str):
+        raise UnperturbError("based_on takes a name or a path, in quotes")
+    is_path = is_settings_file(base_name)
+    base = _read(path.parent / os.path.expanduser(base_name) if is_path else _find(base_name), depth - 1)
+    if table.keys() & {"rows", "columns"}:
+        base.pop("claims", None)  # which name the old ones
+    return base | table | {"models": base["models"] | models}
+
+
+def _specs(experiment: Experiment) -> list[object]:
+    """Everything that could name code, among them the settings that follow a method or a model."""
+    texts = [role.default for role in experiment.models.values()]
+    for each in experiment.conditions:
+        texts += [each.method, *each.set.values()]
+    return [part for text in texts if isinstance(text, str) for part in (text, *_values(text))]
+
+
+def _values(choice: str) -> list[str]:
+    return [value for value in parse_choice(choice)[1].values() if isinstance(value, str)]
+
+
+def _explain(error: pydantic.ValidationError) -> str:
+    problem = error.errors()[0]
+    place = _PLACE.sub(lambda match: f" {int(match[1]) + 1}", ".".join(map(str, problem["loc"])))
+    message = "there is no such key" if problem["type"] == "extra_forbidden" else problem["msg"]
+    return f"{place}: {message}" if place else message.removeprefix("Value error, ")

@@ -1,0 +1,164 @@
+"""From an experiment's rows and columns to what each cell measures."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from unperturb.attacks.catalogue import Attack, make_attack
+from unperturb.attacks.threat import Threat
+from unperturb.errors import UnperturbError
+from unperturb.evaluation.plan import BARE, CLEAN
+from unperturb.jobs.lineup import Method, choose_method
+from unperturb.loading.methods import AUTO, CLIPURE, load_rounds
+from unperturb.loading.settings_files import overridden, parse_choice
+from unperturb.loading.specs import explained
+from unperturb.purification.recipes import RECIPES
+from unperturb.reproduction.cast import Cast
+from unperturb.reproduction.experiment import Column, Conditions, Experiment, Row
+
+Place = tuple[str, str]  # a row's label and a column's
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Caps that make an experiment cheaper than the paper's. None leaves the protocol alone."""
+
+    attack_steps: int | None = None
+    eot: int | None = None
+    method_steps: int | None = None
+    skip: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("attack_steps", "eot", "method_steps"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise UnperturbError(f"--max-{name.replace('_', '-')} must be at least 1, not {value}")
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One accuracy. `attack` is None for the clean images."""
+
+    classifier: str
+    method: Method
+    attack: Attack | None
+    threat: Threat
+
+    @property
+    def method_name(self) -> str:
+        """As `evaluate --method` takes it."""
+        return ",".join([str(self.method.source), *(f"{n}={v}" for n, v in self.method.settings.items())])
+
+
+class Layout:
+    """The cells that can run with these models.
+
+    Attributes:
+        roles: The names of the models that they use.
+        departures: How they differ from the file's protocol.
+        notes: Why any others are left empty.
+    """
+
+    def __init__(self, experiment: Experiment, cast: Cast, limits: Limits, *, trust_code: bool) -> None:
+        self._experiment, self._cast, self._limits, self._trust_code = experiment, cast, limits, trust_code
+        self.cells: dict[Place, Cell] = {}
+        self.roles: list[str] = []
+        self.departures: list[str] = []
+        self.notes: list[str] = []
+        self._missing: list[str] = []
+        for row in self._kept(experiment.rows):
+            for column in self._kept([column for column in experiment.columns if not column.quoted]):
+                self._add(row, column)
+        if not self.cells:
+            reason = cast.how_to_fill(self._missing[0]) if self._missing else "Every cell is skipped or quoted"
+            raise UnperturbError(f"there is nothing to run. {reason}")
+        self.departures += [f"{label} was not run." for label in self._skipped()]
+
+    def _skipped(self) -> list[str]:
+        labels = [row.label for row in self._experiment.rows] + [each.label for each in self._experiment.columns]
+        for text in self._limits.skip:
+            if not any(text.casefold() in label.casefold() for label in labels):
+                raise UnperturbError(f"no label has {text!r} in it, to skip; they are {'; '.join(labels)}")
+        return [label for label in labels if self._is_skipped(label)]
+
+    def _is_skipped(self, label: str) -> bool:
+        return any(text.casefold() in label.casefold() for text in self._limits.skip)
+
+    def _kept(self, lines: Sequence[Any]) -> list[Any]:
+        return [line for line in lines if not self._is_skipped(line.label)]
+
+    def _add(self, row: Row, column: Column) -> None:
+        given = _merged(self._experiment.defaults, row, column)
+        roles = {"classifier": "classifier", "denoiser": "denoiser"}
+        for name in (each.model for each in (self._experiment.defaults, row, column) if each.model):
+            roles[self._cast.roles[name].kind] = name
+        choice = given.method or AUTO
+        if "method" in roles:
+            choice = self._cast.specs.get(roles["method"], BARE)
+        if parse_choice(choice)[0].lower() in (BARE, CLIPURE):
+            del roles["denoiser"]
+        if missing := next((name for name in roles.values() if name not in self._cast.specs), None):
+            self._missing.append(missing)
+            if self._cast.roles[missing].where:
+                _once(self.notes, f"{row.label} is only quoted. {self._cast.how_to_fill(missing)}.")
+            return
+        self._cast.check(roles.values())
+        specs = {kind: self._cast.specs[name] for kind, name in roles.items()}
+        if parse_choice(choice)[0].lower() == CLIPURE and specs["classifier"] not in self._cast.clip:
+            _once(self.notes, f"{row.label} is only quoted, since it needs a CLIP classifier.")
+            return
+        with explained(f"set up {row.label}, {column.label}"):
+            method = choose_method(choice, {}, specs.get("denoiser"), trust_code=self._trust_code)
+            if method.source != BARE:
+                method = replace(method, settings=overridden(method.settings, given.set))
+            self.cells[row.label, column.label] = Cell(
+                specs["classifier"],
+                self._shortened(method),
+                None if given.attack in (None, CLEAN) else self._attack(str(given.attack)),
+                Threat.parse(given.norm or "linf", given.eps),
+            )
+        for name in roles.values():
+            _once(self.roles, name)
+
+    def _shortened(self, method: Method) -> Method:
+        """Fewer steps from the same noise."""
+        most, recipe = self._limits.method_steps, RECIPES.get(str(method.source).lower())
+        if most is None or recipe is None:
+            return method
+        rounds = load_rounds(recipe, method.settings, device="cpu")
+        if (steps := max(len(round_.sigmas) - 1 for round_ in rounds)) <= most:
+            return method
+        _once(self.departures, f"{method.source} takes {most} steps a round, not {steps}.")
+        level = {"sigma": rounds[0].sigmas[0]} if "total_steps" in method.settings else {}
+        return replace(method, settings=overridden(method.settings, {**level, "steps": most}))
+
+    def _attack(self, choice: str) -> Attack:
+        name, own = parse_choice(choice)
+        full = make_attack(name, own)
+        caps = {"steps": self._limits.attack_steps}
+        if full.view != "transfer":
+            caps |= {"eot": self._limits.eot, "samples": self._limits.eot}
+        cut = {
+            setting: most
+            for setting, most in caps.items()
+            if most is not None and full.settings.get(setting, 0) > most
+        }
+        if cut:
+            changes = "; ".join(f"{setting} {most}, not {full.settings[setting]}" for setting, most in cut.items())
+            _once(self.departures, f"{name} is weaker, which flatters the defences: {changes}.")
+        return make_attack(name, own | cut)
+
+
+def _merged(*layers: Conditions) -> Conditions:
+    values: dict[str, Any] = {}
+    settings: Mapping[str, Any] = {}
+    for layer in layers:
+        if layer.norm is not None:
+            values.pop("eps", None)  # which was in another norm
+        values |= layer.model_dump(include=set(Conditions.model_fields), exclude_none=True)
+        settings = overridden(settings, layer.set)
+    return Conditions.model_validate(values | {"set": settings})
+
+
+def _once(items: list[str], item: str) -> None:
+    if item not in items:
+        items.append(item)

@@ -1,0 +1,191 @@
+"""An experiment from its file to its documents."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from unperturb.evaluation import summary
+from unperturb.evaluation.checks import Finding
+from unperturb.evaluation.cost import Cost
+from unperturb.evaluation.judge import Arrays
+from unperturb.evaluation.plan import BARE, CLEAN
+from unperturb.files import write_json
+from unperturb.jobs.lineup import Lineup
+from unperturb.jobs.study import Selection
+from unperturb.reproduction import figures, illustration
+from unperturb.reproduction.bench import Bench
+from unperturb.reproduction.cast import Cast
+from unperturb.reproduction.cells import Layout, Limits, Place
+from unperturb.reproduction.claims import judge
+from unperturb.reproduction.documents import DOCUMENTS, write_documents
+from unperturb.reproduction.experiment import Experiment
+from unperturb.reproduction.spectrum import measure_spectrum
+from unperturb.runs.folder import RunFolder, refuse_inside_data
+from unperturb.runs.workers import Workers
+
+REPORT_VERSION = 1
+
+
+class Reproduction:
+    """Checks everything on construction, and writes nothing before `run`.
+
+    Args:
+        models: The spec that the user gives for any of the experiment's roles.
+        lineup: For its precision and device.
+        store: The folder of finished units, which experiments may share.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        experiment: Experiment,
+        selection: Selection,
+        out: Path,
+        *,
+        models: Mapping[str, str],
+        lineup: Lineup,
+        limits: Limits,
+        draws: int | None = None,
+        store: Path | None = None,
+        trust_code: bool = False,
+    ) -> None:
+        self.name, self.experiment, self.draws = name, experiment, experiment.draws if draws is None else draws
+        self.folder = RunFolder(out, {"job": "reproduce", "experiment": Path(name).name}, {}, (*DOCUMENTS, "store"))
+        self._store = RunFolder(store or out / "store", {"job": "store"}, {}, ())
+        if self._store.path.resolve() == out.resolve():
+            self._store = replace(self._store, path=out / "store")
+        for folder in (self.folder, self._store):
+            refuse_inside_data(folder.path, str(selection.data))
+            folder.check()
+        self._cast = Cast(experiment.models, models)
+        self._layout = Layout(experiment, self._cast, limits, trust_code=trust_code)
+        self._cells = self._layout.cells
+        self._benches = {
+            spec: Bench(
+                [cell for cell in self._cells.values() if cell.classifier == spec],
+                replace(lineup, classifier=spec),
+                selection,
+                self.draws,
+                self._store,
+            )
+            for spec in dict.fromkeys(cell.classifier for cell in self._cells.values())
+        }
+        self.study = next(iter(self._benches.values())).study
+        self.findings = list(dict.fromkeys(f for bench in self._benches.values() for f in bench.study.findings))
+        self.departures = list(dict.fromkeys(self._departures()))
+        self.left_out = self._layout.notes
+
+    def price(self) -> dict[str, Cost]:
+        return {unit: cost for bench in self._benches.values() for unit, cost in bench.price().items()}
+
+    def run(
+        self, workers: Workers, command: str | None = None, on_saved: Callable[[str], None] = lambda _unit: None
+    ) -> dict[str, Any]:
+        with self.folder.opened():
+            self._store.start()
+            for bench in self._benches.values():
+                bench.run(workers, on_saved)
+            outcomes = {place: self._benches[cell.classifier].outcome(cell) for place, cell in self._cells.items()}
+            report = self._report(outcomes, command)
+            write_documents(self.folder.path, report, self._figure(report))
+            write_json(self.folder.path / "report.json", report)
+        return report
+
+    def _departures(self) -> Iterator[str]:
+        experiment, sample = self.experiment, self.study.sample
+        yield from filter(None, map(self._cast.departure, self._layout.roles))
+        if experiment.source is not None:
+            if len(sample.ids) != experiment.count:
+                yield f"{len(sample.ids):,} images, not {experiment.count:,}."
+            if self.draws != experiment.draws:
+                yield f"{self.draws} {'draw' if self.draws == 1 else 'draws'} an image, not {experiment.draws}."
+        if experiment.shape is not None and set(sample.shapes) != {experiment.shape}:
+            ours, theirs = (" × ".join(map(str, shape)) for shape in (sample.shapes[0], experiment.shape))
+            yield f"Images of {ours}, not {theirs}" + (f" as in {experiment.data}." if experiment.data else ".")
+        yield from self._layout.departures
+        yield from experiment.departures
+
+    def _report(self, outcomes: Mapping[Place, Arrays], command: str | None) -> dict[str, Any]:
+        experiment, description = self.experiment, self.study.description
+        results = [self._result(place, outcome) for place, outcome in outcomes.items()]
+        warnings = [finding._asdict() for finding in self.findings]
+        for result, (place, outcome) in zip(results, outcomes.items(), strict=True):
+            doubts: list[Finding] = self._benches[self._cells[place].classifier].doubts(self._cells[place], outcome)
+            result["warnings"] = sorted({doubt.code for doubt in doubts})
+            warnings += [doubt._replace(method=place[0], attack=place[1])._asdict() for doubt in doubts]
+        scores = {
+            place: summary.image_accuracy(outcome, self._benches[self._cells[place].classifier].sample.labels)
+            for place, outcome in outcomes.items()
+        }
+        claims = [
+            judge(claim.text, scores[claim.first], scores[claim.second], claim.within)
+            for claim in experiment.claims
+            if claim.first in scores and claim.second in scores
+        ]
+        spectra = [
+            measure_spectrum(", ".join(place), self._benches[cell.classifier].pairs(cell))
+            for place, cell in self._cells.items()
+            if experiment.figure == "spectrum" and cell.attack
+        ]
+        return {
+            "format_version": REPORT_VERSION,
+            "experiment": self.name,
+            "title": experiment.title,
+            "source": experiment.source,
+            "results": results,
+            "columns": [column.label for column in experiment.columns],
+            "rows": [{"label": row.label, "paper": _quoted(row.paper)} for row in experiment.rows],
+            "claims": claims + [claim for _, claim in spectra],
+            "spectra": [spectrum for spectrum, _ in spectra],
+            "departures": self.departures,
+            "notes": [*self.left_out, *experiment.notes],
+            "warnings": warnings,
+            "models": {name: self._cast.specs[name] for name in self._layout.roles},
+            "draws": self.draws,
+            **{
+                name: description[name]
+                for name in ("data", "seed", "batch_size", "precision", "device", "versions")
+            },
+            "command": command,
+        }
+
+    def _result(self, place: Place, outcome: Arrays) -> dict[str, Any]:
+        cell = self._cells[place]
+        bench, attack = self._benches[cell.classifier], cell.attack
+        row = next(row for row in self.experiment.rows if row.label == place[0])
+        quoted = dict(zip((column.label for column in self.experiment.columns), _quoted(row.paper), strict=False))
+        method = bench.description(cell)
+        return {
+            "row": place[0],
+            "column": place[1],
+            "method": cell.method_name,
+            "attack": attack.name if attack else CLEAN,
+            **summary.scores(outcome, bench.sample.labels),
+            "paper": quoted.get(place[1]),
+            "view": attack.view if attack else None,
+            "attack_settings": attack.settings if attack else None,
+            "threat": {"norm": cell.threat.norm, "eps": cell.threat.eps_text} if attack else None,
+            "classifier": cell.classifier,
+            "denoiser": method.get("denoiser"),
+            "sigma": method.get("sigma"),
+            "calls": 0 if cell.method.source == BARE else method.get("calls"),
+        }
+
+    def _figure(self, report: Mapping[str, Any]) -> Figure | None:
+        match self.experiment.figure:
+            case "curves":
+                return figures.curves(self.experiment, report["results"])
+            case "grid":
+                return illustration.draw_grid(self._cells, self._benches)
+            case "noise-map":
+                return illustration.draw_noise_maps(self._cells, self._benches)
+            case "spectrum" if report["spectra"]:
+                return figures.spectra(report["spectra"])
+        return None
+
+
+def _quoted(figures_in_file: list[float | str]) -> list[float | str | None]:
+    return [None if figure == "-" else figure for figure in figures_in_file]
