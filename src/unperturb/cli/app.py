@@ -35,6 +35,7 @@ for place, command in enumerate(_COMMANDS):
     app.command(command, sort_key=place)
 train.sort_key = len(_COMMANDS)
 app.command(train)
+app.register_install_completion_command(help="Set up tab completion in your shell's start-up file.")
 
 
 def run(arguments: Sequence[str]) -> int:
