@@ -219,8 +219,9 @@ def test_bad_pictures_are_refused_while_the_model_is_busy(server):
 
 
 def test_length_is_limited_whether_or_not_it_is_stated(server):
-    with server.begin(10**12) as connection:
-        assert connection.recv(12) == b"HTTP/1.1 413"
+    for length in (10**12, "0" * 5000 + "999999"):
+        with server.begin(length) as connection:
+            assert connection.recv(12) == b"HTTP/1.1 413"
     headers = {"Content-Type": "multipart/form-data; boundary=b"}
     for data, status in [(flat(0), 200), (bytes(SETTINGS.max_bytes), 413)]:
         assert server.client.post("/purify", content=iter([form(data)]), headers=headers).status_code == status

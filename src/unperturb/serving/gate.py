@@ -39,7 +39,7 @@ class Gate:
         given = headers.get(KEY_HEADER, "").encode()
         if self.api_key is not None and not secrets.compare_digest(given, self.api_key.encode()):
             return HTTPException(401, f"send the API key as {KEY_HEADER}", {"WWW-Authenticate": "APIKey"})
-        if int(headers.get("Content-Length", 0)) > self.settings.max_bytes:
+        if float(headers.get("Content-Length", 0)) > self.settings.max_bytes:  # int raises on very long numerals
             return self._too_long()
         if not headers.get("Content-Type", "").lower().startswith("multipart/form-data"):
             return HTTPException(415, "send multipart/form-data, with the picture as the file `image`")
