@@ -41,7 +41,8 @@ def resizing(preprocessing: Preprocessing) -> onnx.ModelProto:
             leading = Shape<end = 2>(images)
             sizes = Concat<axis = 0>(leading, sides)
             resized = Resize<
-                mode = "{_MODES[preprocessing.interpolation]}", antialias = 1, cubic_coeff_a = -0.5, exclude_outside = 1
+                mode = "{_MODES[preprocessing.interpolation]}",
+                antialias = 1, cubic_coeff_a = -0.5, exclude_outside = 1
             >(strip, , , sizes)
             {_centre_crop("cropped", "resized", have="sides", want="size")}
             black = Constant<value_float = 0.0>()

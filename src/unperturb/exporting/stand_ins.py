@@ -26,7 +26,7 @@ _CPU = torch.device("cpu")
 
 
 class StandIns:
-    """Makes traceable copies for images of `shape`. After the trace, `link` defines the calls that they left open."""
+    """Makes traceable copies for images of `shape`. After the trace, `link` defines their open calls."""
 
     def __init__(self, shape: Shape) -> None:
         self._shape = shape
