@@ -10,6 +10,7 @@ from unperturb.errors import UnperturbError
 from unperturb.loading import clip
 from unperturb.loading.checkpoint_files import read_checkpoint, state_dict_in
 from unperturb.loading.classifier_libraries import Loaded, from_timm, from_torchvision, from_transformers
+from unperturb.loading.modes import ordinary_modes
 from unperturb.loading.prompts import Lines
 from unperturb.loading.research_classifiers import from_bottleneck_resnet, from_cifar_resnet, from_wide_resnet
 from unperturb.loading.settings_files import parse_choice
@@ -22,6 +23,7 @@ from unperturb.networks.precision import Frozen, choose_device, choose_dtype
 _EXPECTED_FILE = "the weights of a CIFAR ResNet, a CIFAR ResNet-50 or a ReLU WideResNet"
 
 
+@ordinary_modes()
 def load_classifier(
     spec: Spec,
     *,

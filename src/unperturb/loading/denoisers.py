@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from unperturb.loading.denoiser_files import load_denoiser_file
+from unperturb.loading.modes import ordinary_modes
 from unperturb.loading.specs import Spec, explained, is_function, locate
 from unperturb.loading.trained import DenoiserConfig, is_trained, load_trained_denoiser, read_config
 from unperturb.loading.user_modules import from_factory
@@ -16,6 +17,7 @@ from unperturb.networks.precision import choose_device, choose_dtype
 DEFAULT_DENOISER = "default"
 
 
+@ordinary_modes()
 def load_denoiser(
     spec: Spec | None = None, *, precision: str = "auto", device: str | torch.device | None = None
 ) -> nn.Module:
@@ -38,12 +40,12 @@ def load_denoiser(
             return from_factory(str(spec), precision, target)
         found = locate(spec)
         if isinstance(found, Path):
-            return load_denoiser_file(found, dtype, target)
+            return load_denoiser_file(found, dtype, target).eval()
         if is_trained(found):
-            return load_trained_denoiser(found, dtype, target)
+            return load_trained_denoiser(found, dtype, target).eval()
         from unperturb.loading.diffusers_unet import load_diffusers_unet
 
-        return load_diffusers_unet(found, dtype, target)
+        return load_diffusers_unet(found, dtype, target).eval()
 
 
 def suited_settings(denoiser: object) -> dict[str, Any]:

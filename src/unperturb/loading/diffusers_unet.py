@@ -1,10 +1,16 @@
 """A diffusers `UNet2DModel` and its scheduler's training settings, as a denoiser."""
 
+import math
 import warnings
+from functools import partial
+from types import FunctionType
 from typing import Any, get_args
 
 import torch
 from diffusers import DDPMScheduler, UNet2DModel
+from diffusers.models.downsampling import downsample_2d
+from diffusers.models.resnet import ResnetBlock2D
+from diffusers.models.upsampling import upsample_2d
 from torch import Tensor, nn
 
 from unperturb.diffusion.denoisers import DiscreteDenoiser, EDMDenoiser, Prediction, ScoreDenoiser
@@ -27,6 +33,7 @@ _BETA_SETTINGS = (
     "trained_betas",
     "rescale_betas_zero_snr",
 )
+_FIR_TAPS = (1, 3, 3, 1)
 
 
 class _UNet(nn.Module):
@@ -39,6 +46,24 @@ class _UNet(nn.Module):
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
         return self.unet(x, time.round().long() if self.whole_times else time).sample[:, : x.shape[1]]
+
+
+class _FourierFeatures(nn.Module):
+    """As diffusers' own, but no cast reaches `frequencies`: half precision would scramble hundreds of radians."""
+
+    def __init__(self, frequencies: Tensor) -> None:
+        super().__init__()
+        self.set_extra_state(frequencies)
+
+    def get_extra_state(self) -> Tensor:
+        return self.frequencies
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.frequencies = state.detach().to("cpu", copy=True)
+
+    def forward(self, sigma: Tensor) -> Tensor:
+        angles = sigma.log()[:, None] * self.frequencies.to(sigma.device) * math.tau
+        return torch.cat([angles.sin(), angles.cos()], 1)
 
 
 def load_diffusers_unet(repository: Repository, dtype: torch.dtype, device: torch.device) -> Tiled:
@@ -78,13 +103,18 @@ def _check_architecture(repository: Repository) -> None:
 
 def _fast(unet: UNet2DModel, dtype: torch.dtype, device: torch.device) -> Frozen:
     rewrite(unet)
-    time_weights = [(weight, weight.data) for weight in unet.time_proj.parameters()]
-    network = Frozen(_UNet(unet), dtype, device, channels_last=device.type == "cpu")
-    if dtype.itemsize == 2 and unet.config.time_embedding_type == "fourier":
-        # These weights are frequencies of up to hundreds of radians, which half precision would scramble.
-        for weight, exact in time_weights:
-            weight.data = exact.to(device)
-    return network
+    _make_picklable(unet)
+    if unet.config.time_embedding_type == "fourier":
+        unet.time_proj = _FourierFeatures(unet.time_proj.weight)
+    return Frozen(_UNet(unet), dtype, device, channels_last=device.type == "cpu")
+
+
+def _make_picklable(unet: UNet2DModel) -> None:
+    """NCSN++'s blocks hold their resampling as lambdas."""
+    for block in unet.modules():
+        for name, resample in (("upsample", upsample_2d), ("downsample", downsample_2d)):
+            if isinstance(block, ResnetBlock2D) and isinstance(getattr(block, name), FunctionType):
+                setattr(block, name, partial(resample, kernel=_FIR_TAPS))
 
 
 def _denoiser(network: Frozen, scheduler: dict[str, Any], time_embedding: str) -> nn.Module:

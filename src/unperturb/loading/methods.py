@@ -66,8 +66,7 @@ def load_rounds(
     """Also loads the classifier that `cgdm` names. Its second derivatives are too fine for half precision."""
     if recipe is cgdm and not callable(features := settings.get("features") or _FEATURES):
         exact = "float64" if precision == "float64" else "float32"
-        with torch.inference_mode(False):  # its weights will enter a graph
-            settings = {**settings, "features": load_classifier(features, precision=exact, device=device)}
+        settings = {**settings, "features": load_classifier(features, precision=exact, device=device)}
     return build_rounds(recipe, settings)
 
 

@@ -7,6 +7,7 @@ import torch
 from unperturb.diffusion.step import Denoiser
 from unperturb.loading.denoisers import load_denoiser
 from unperturb.loading.methods import AUTO, find_recipe, load_rounds, suit
+from unperturb.loading.modes import ordinary_modes
 from unperturb.loading.settings_files import is_settings_file, overridden, read_settings
 from unperturb.loading.specs import Spec
 from unperturb.loading.user_modules import placed
@@ -15,6 +16,7 @@ from unperturb.purification.purifier import Purifier
 from unperturb.purification.recipes import Recipe
 
 
+@ordinary_modes()
 def load_purifier(
     method: Spec | Recipe | None = None,
     denoiser: Spec | Denoiser | None = None,

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from unperturb.errors import UnperturbError
 from unperturb.loading.specs import imported
-from unperturb.networks.precision import choose_dtype
+from unperturb.networks.precision import choose_dtype, input_dtype
 
 
 def from_factory(spec: str, precision: str, device: torch.device) -> nn.Module:
@@ -33,11 +33,15 @@ def placed(module: Any, precision: str, device: torch.device | None) -> Any:
 
 
 class _InPrecision(nn.Module):
-    """Half precision by autocast, which leaves the weights alone; float64 by casting the input."""
+    """Half precision by autocast, which leaves the weights alone; float64 by casting the input.
+
+    After a later cast, such as `.half()`, it runs in the precision of that cast.
+    """
 
     def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
-        self.module, self.dtype = module, dtype
+        self.module, self.dtype, self.training = module, dtype, module.training
+        self._loaded_in = input_dtype(module)
         for name in ("channels", "labels"):
             if hasattr(module, name):
                 setattr(self, name, getattr(module, name))
@@ -48,6 +52,8 @@ class _InPrecision(nn.Module):
         return self.module
 
     def forward(self, x: Tensor, *conditions: Any, **options: Any) -> Tensor:
+        if (dtype := input_dtype(self.module)) != self._loaded_in:
+            return self.module(x.to(dtype), *conditions, **options).to(x.dtype)
         if self.dtype == torch.float64:
             return self.module(x.double(), *conditions, **options).to(x.dtype)
         with torch.autocast(x.device.type, self.dtype):

@@ -1,5 +1,7 @@
 """The fast path: a network in the precision and memory layout that its hardware runs best."""
 
+import itertools
+from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
@@ -48,7 +50,7 @@ class Frozen(nn.Module):
     """Runs a trained network in `dtype`, taking and returning tensors in the caller's.
 
     It stays in evaluation mode, and gives gradients for its input alone. Half precision always runs
-    channels-last; `channels_last` asks for that layout in any.
+    channels-last; `channels_last` asks for that layout in any. Autocast lowers only float32 weights.
     """
 
     def __init__(
@@ -75,11 +77,23 @@ class Frozen(nn.Module):
 
     def forward(self, x: Tensor, *conditions: Any) -> Tensor:
         layout = torch.channels_last if self._channels_last else torch.contiguous_format
-        entry = x.view_as(x)
-        output = self.network(entry.to(self._like, memory_format=layout), *conditions).to(x)
-        if self.dtype == torch.float16 and output.requires_grad:
+        entry, kind = x.view_as(x), self._like.device.type
+        autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+        lowered = autocast and self.dtype == torch.float32
+        # Norm layers refuse one half precision in their weights and the other in their input.
+        with torch.autocast(kind, enabled=False) if autocast and not lowered else nullcontext():
+            output = self.network(entry.to(self._like, memory_format=layout), *conditions).to(x)
+        if (torch.get_autocast_dtype(kind) if lowered else self.dtype) == torch.float16 and output.requires_grad:
             _rescale_gradient(entry, output)
         return output
+
+
+def input_dtype(module: object) -> torch.dtype | None:
+    """What a user's module needs its input in: its weights' dtype. A `Frozen` network inside it takes any."""
+    if not isinstance(module, nn.Module) or isinstance(module, Frozen):
+        return None
+    own = (weight.dtype for weight in module.parameters(recurse=False) if weight.is_floating_point())
+    return next(filter(None, itertools.chain(own, map(input_dtype, module.children()))), None)
 
 
 def _rescale_gradient(entry: Tensor, output: Tensor) -> None:
