@@ -1,0 +1,82 @@
+"""A purifier as a torchvision transform."""
+
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from unperturb.errors import UnperturbError
+
+_WHITES = {torch.uint8: 255, torch.uint16: 65535}
+
+
+class PurifyTransform(v2.Transform):  # type: ignore[misc]
+    """Purifies PIL images and (..., channels, height, width) tensors, and returns the kind that it was given.
+
+    Masks, boxes and labels pass through. Noise comes from the operating system at each call, so DataLoader
+    workers never share it, however they were started or seeded.
+
+    Args:
+        purifier: From `load_purifier`. For forked workers, load it with `device="cpu"`.
+    """
+
+    def __init__(self, purifier: nn.Module) -> None:
+        super().__init__()
+        if not isinstance(purifier, nn.Module):
+            raise UnperturbError(f"purifier must be a module, such as load_purifier(), not {purifier!r}")
+        self.purifier = purifier
+
+    def check_inputs(self, flat_inputs: list[Any]) -> None:
+        # torchvision passes on what it does not know, which would leave an array undefended without a word.
+        if not any(map(_is_image, flat_inputs)):
+            found = ", ".join(dict.fromkeys(type(each).__name__ for each in flat_inputs)) or "nothing"
+            raise UnperturbError(f"expected a PIL image or a tensor, not {found}: put v2.ToImage() first")
+
+    def transform(self, inpt: Any, params: dict[str, Any]) -> Any:
+        if not _is_image(inpt):
+            return inpt
+        if isinstance(inpt, Image.Image):
+            return self._picture(inpt)
+        purified = self._tensor(inpt.as_subclass(Tensor))
+        return tv_tensors.wrap(purified, like=inpt) if isinstance(inpt, tv_tensors.TVTensor) else purified
+
+    def _picture(self, picture: Image.Image) -> Image.Image:
+        if picture.mode in ("F", "I", "I;16", "I;16L", "I;16B", "I;16N"):  # Pillow's conversion would clip them
+            if picture.mode not in ("F", "I;16"):
+                raise UnperturbError(f"a picture of mode {picture.mode} must be converted to I;16, F or L first")
+            return self._pixels(picture)
+        mode = "L" if Image.getmodebase(picture.mode) == "L" else "RGB"
+        if not picture.has_transparency_data:
+            return self._pixels(picture.convert(mode))
+        picture = picture.convert(mode + "A")
+        purified = self._pixels(picture.convert(mode))
+        purified.putalpha(picture.getchannel("A"))
+        return purified
+
+    def _pixels(self, picture: Image.Image) -> Image.Image:
+        pixels = self._tensor(v2.functional.pil_to_tensor(picture))
+        purified = Image.fromarray(pixels.movedim(0, 2).squeeze(2).numpy())
+        purified.info = picture.info.copy()  # a later step may need its colour profile or orientation
+        return purified
+
+    def _tensor(self, x: Tensor) -> Tensor:
+        if x.ndim < 3:
+            raise UnperturbError(f"an image must have shape (..., channels, height, width), not {tuple(x.shape)}")
+        if not (x.is_floating_point() or x.dtype in _WHITES):
+            raise UnperturbError(f"an image must be uint8, uint16 or floats in [0, 1], not {x.dtype}")
+        batch = x[None].flatten(0, -4)
+        # A graph through a denoiser's own trainable weights could not be sent back from a worker.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
+            if x.is_floating_point():
+                return self.purifier(batch).reshape(x.shape)
+            white = _WHITES[x.dtype]
+            return (white * self.purifier(batch.float() / white)).round().to(x.dtype).reshape(x.shape)
+
+
+def _is_image(item: object) -> bool:
+    if isinstance(item, tv_tensors.TVTensor):
+        return isinstance(item, tv_tensors.Image | tv_tensors.Video)
+    return isinstance(item, Tensor | Image.Image)
