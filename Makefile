@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-installs lint dist
 
 install: $(INSTALLED)
 
@@ -21,3 +21,10 @@ lint: $(INSTALLED)
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
+
+# `make test` installs only the wheel. The git install takes the last commit, not the working tree.
+test-installs: $(INSTALLED)
+	INSTALL_FROM="wheel sdist git" $(BIN)/pytest -q tests/test_packaging.py
+
+dist: $(INSTALLED)
+	$(BIN)/python -m build
