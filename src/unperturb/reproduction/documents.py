@@ -1,7 +1,7 @@
 """A reproduction's report as HTML, Markdown and LaTeX."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,14 +15,14 @@ from unperturb.reports.tables import UPPER_BOUND, percent
 
 _PAGES, _FIGURE = ("report.html", "report.md", "report.tex"), "figure.png"
 DOCUMENTS = (*_PAGES, _FIGURE, "report.json")
-_MARKDOWN = re.compile(r"[\\`*_\[\]<>|&#~$!]")
+_MARKDOWN = re.compile(r"[\\`*_\[\]<>|&#~$]")
 _SYMBOLS = {"ℓ": "ell", "∞": "infty", "λ": "lambda", "σ": "sigma", "γ": "gamma", "δ": "delta", "ε": "epsilon"}
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {character: f"$\\{name}$" for character, name in (_SYMBOLS | {"×": "times", "±": "pm"}).items()}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "-": "-{}"}
-    | {"−": "$-$", "–": "--", "′": "$'$", '"': r"\texttt{\char34}"}
+    | {"−": "$-$", "–": "--", "§": r"\S{}", "′": "$'$", '"': r"\texttt{\char34}"}
 )
 
 
@@ -41,19 +41,21 @@ class Line(NamedTuple):
 
 def table_lines(report: Mapping[str, Any]) -> list[Line]:
     results = {(result["row"], result["column"]): result for result in report["results"]}
+    quoted = [row["paper"] or [None] * len(report["columns"]) for row in report["rows"]]
+    papers = zip(*map(_aligned, zip(*quoted, strict=True)), strict=True)
     lines = []
-    for row in report["rows"]:
+    for row, paper in zip(report["rows"], papers, strict=True):
         own = [results.get((row["label"], column)) for column in report["columns"]]
         calls = dict.fromkeys(str(result["calls"]) for result in own if result and result["calls"])
-        entries = [
-            Entry(
-                "" if result is None else percent(result) + (" (!)" if result["warnings"] else ""),
-                "" if paper is None else paper if isinstance(paper, str) else f"{paper:g}",
-            )
-            for result, paper in zip(own, row["paper"] or [None] * len(own), strict=True)
-        ]
-        lines.append(Line(row["label"], " / ".join(calls), entries))
+        ours = [percent(result) + " (!)" * bool(result["warnings"]) if result else "" for result in own]
+        lines.append(Line(row["label"], " / ".join(calls), list(map(Entry, ours, paper))))
     return lines
+
+
+def _aligned(column: Sequence[float | str | None]) -> list[str]:
+    """A number in a file loses its last zeros, so each gets as many decimals as the column's longest."""
+    decimals = max((len(f"{each:g}".partition(".")[2]) for each in column if isinstance(each, float)), default=0)
+    return ["" if x is None else f"{x:.{decimals}f}" if isinstance(x, float) else str(x) for x in column]
 
 
 def caption(report: Mapping[str, Any]) -> str:

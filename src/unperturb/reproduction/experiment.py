@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, StrictStr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, StrictInt, StrictStr, model_validator
 
 Text = Annotated[StrictStr, Field(min_length=1, max_length=2000)]
 _MOST_LINES = 200
@@ -43,7 +43,7 @@ class Column(Conditions):
 
 class Row(Conditions):
     label: Text
-    paper: list[FiniteFloat | Text] = Field(default_factory=list)
+    paper: list[StrictInt | FiniteFloat | Text] = Field(default_factory=list)
     line: Text | None = None
     x: dict[Text, FiniteFloat] = Field(default_factory=dict)
 

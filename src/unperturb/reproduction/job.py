@@ -1,6 +1,6 @@
 """An experiment from its file to its documents."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -187,5 +187,5 @@ class Reproduction:
         return None
 
 
-def _quoted(figures_in_file: list[float | str]) -> list[float | str | None]:
-    return [None if figure == "-" else figure for figure in figures_in_file]
+def _quoted(paper: Sequence[float | str]) -> list[float | str | None]:
+    return [None if figure == "-" else figure for figure in paper]
