@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Reading text, and writing a file whole or not at all."""
 
 import json
 import os
@@ -7,6 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from unperturb.errors import UnperturbError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UnperturbError(f"line {line} is not UTF-8 text: save the file with the encoding UTF-8") from None
 
 
 @contextmanager

@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from unperturb.data.listing import read_text
 from unperturb.data.source import NO_LABEL, Source, examples
 from unperturb.data.vocabulary import Vocabulary, imagenet_names, wordnet_id, wordnet_name
 from unperturb.errors import UnperturbError
+from unperturb.files import read_text
 from unperturb.loading.specs import explained
 
 _PASS_CLASSES = "pass --classes FILE, with the data's class names in the classifier's order, one a line"

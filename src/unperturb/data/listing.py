@@ -17,6 +17,7 @@ from unperturb.data.folders import is_picture_name
 from unperturb.data.source import NO_LABEL, PictureFiles, Source
 from unperturb.data.splits import words
 from unperturb.errors import UnperturbError
+from unperturb.files import read_text
 
 # Headings, in order of preference, without case, spaces or underscores.
 _PATH_HEADINGS = ("path", "filepath", "imagepath", "imgpath", "file", "filename", "image", "img", "imagename")
@@ -43,14 +44,6 @@ class _Columns(NamedTuple):
     path: int
     label: int | None
     id: int | None
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UnperturbError(f"line {line} is not UTF-8 text: save the file with the encoding UTF-8") from None
 
 
 def open_listing(path: Path) -> Source:

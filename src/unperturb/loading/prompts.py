@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from unperturb.errors import UnperturbError
+from unperturb.files import read_text
 from unperturb.loading.research_classifiers import CIFAR10_LABELS
-from unperturb.loading.specs import Spec
+from unperturb.loading.specs import Spec, explained
 
 Lines = Spec | Sequence[str]
 _MOST_PROMPTS = 2_000_000  # ImageNet-21k under all 80 templates has 1.7 million
@@ -47,10 +48,8 @@ def _lines(given: Lines, what: str) -> list[str]:
         path = Path(given).expanduser()
         if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
             raise UnperturbError(f"{what} must be a list or a text file of under 10 MB, and {path} is neither")
-        try:
-            given = path.read_text(encoding="utf-8-sig").splitlines()
-        except UnicodeDecodeError:
-            raise UnperturbError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        with explained(f"read {path}"):
+            given = read_text(path).splitlines()
     if not (isinstance(given, Sequence) and all(isinstance(line, str) for line in given)):
         raise UnperturbError(f"{what} must be a list of strings or a text file, not {given!r}")
     return [line.strip() for line in given if line.strip()]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import tomli_w
 
 from unperturb.errors import UnperturbError
-from unperturb.files import atomic_write
+from unperturb.files import atomic_write, read_text
 from unperturb.loading.specs import beside, explained, is_function
 
 FORMAT_VERSION = 1
@@ -36,11 +36,7 @@ def read_table(path: Path, version: int) -> dict[str, Any]:
     """A TOML file of ours, less its `format_version`."""
     if path.stat().st_size > _LARGEST_FILE or not path.is_file():
         raise UnperturbError(f"it is not a text file of under {_LARGEST_FILE // 10**6} MB")
-    try:
-        stored = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise UnperturbError("it is not UTF-8 text; save it as UTF-8") from None
-    table = {name.replace("-", "_"): value for name, value in stored.items()}
+    table = {name.replace("-", "_"): value for name, value in tomllib.loads(read_text(path)).items()}
     if (found := table.pop("format_version", version)) != version:
         raise UnperturbError(f"its format_version is {found!r}, and this unperturb reads the number {version}")
     return table

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,10 @@ SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if 
 UNSUPPORTED_SUFFIXES = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".psd"}
 
 
+class TooLargeError(UnperturbError):
+    """A picture is past the limits, and may be whole."""
+
+
 class Shape(NamedTuple):
     channels: int
     height: int
@@ -43,7 +47,7 @@ class Picture:
     icc_profile: bytes | None = None
 
 
-def read_shape(path: Path) -> Shape:
+def read_shape(path: Path | bytes) -> Shape:
     """The stored shape, before any EXIF rotation, from the header alone."""
     with _opened(path) as image:
         return Shape(1 if _is_grey(image) else 3, image.height, image.width)
@@ -68,7 +72,15 @@ def read_picture(path: Path | bytes) -> Picture:
 
 
 def write_picture(picture: Picture, path: Path) -> None:
-    """Write a PNG that `is_our_output` recognises."""
+    try:
+        with atomic_write(path) as file:
+            encode_png(picture, file)
+    except OSError as error:
+        raise UnperturbError(f"cannot write {path}: {summary(error)}") from error
+
+
+def encode_png(picture: Picture, file: BinaryIO, compress_level: int = 6) -> None:
+    """A PNG that `is_our_output` recognises."""
     image = Image.fromarray(picture.pixels[..., 0] if picture.pixels.shape[2] == 1 else picture.pixels)
     if picture.alpha is not None:
         image.putalpha(picture.alpha)
@@ -76,11 +88,7 @@ def write_picture(picture: Picture, path: Path) -> None:
     text.add_text("Software", SOFTWARE)
     # Pillow refuses to open a PNG with a larger profile.
     profile = picture.icc_profile if len(picture.icc_profile or b"") <= PngImagePlugin.MAX_TEXT_CHUNK else None
-    try:
-        with atomic_write(path) as file:
-            image.save(file, "PNG", pnginfo=text, icc_profile=profile)
-    except OSError as error:
-        raise UnperturbError(f"cannot write {path}: {summary(error)}") from error
+    image.save(file, "PNG", pnginfo=text, icc_profile=profile, compress_level=compress_level)
 
 
 def is_our_output(path: Path) -> bool:
@@ -94,7 +102,6 @@ def is_our_output(path: Path) -> bool:
 @contextmanager
 def _opened(path: Path | bytes) -> Iterator[Image.Image]:
     """The picture, not yet decoded. Whatever goes wrong inside the block becomes an `UnperturbError`."""
-    too_large = f"it is over the limit of {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} on a side"
     # Pillow warns above this global and refuses above twice it.
     usual_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2
     suffix = path.suffix if isinstance(path, Path) else ""
@@ -109,7 +116,7 @@ def _opened(path: Path | bytes) -> Iterator[Image.Image]:
             Image.open(file, formats=_FORMATS) as image,
         ):
             if max(image.size) > MAX_SIDE:
-                raise UnperturbError(too_large)
+                raise Image.DecompressionBombError
             if isinstance(image, TiffImageFile):
                 if suffix.lower() in UNSUPPORTED_SUFFIXES:  # a raw file, of which Pillow sees the preview
                     raise UnperturbError(unsupported)
@@ -119,7 +126,7 @@ def _opened(path: Path | bytes) -> Iterator[Image.Image]:
                 raise UnperturbError("it has several frames or pages; save each as a picture of its own")
             yield image
     except Image.DecompressionBombError:
-        raise UnperturbError(too_large) from None
+        raise TooLargeError(f"it is over the limit of {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} on a side") from None
     except UnidentifiedImageError:
         if suffix.lower() in UNSUPPORTED_SUFFIXES:
             raise UnperturbError(unsupported) from None

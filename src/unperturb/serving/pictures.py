@@ -1,15 +1,23 @@
 """From an upload's bytes to a tensor, and from a tensor to a PNG's."""
 
 import io
+from dataclasses import replace
 
 import numpy as np
 import torch
 from fastapi import HTTPException
-from PIL import Image, PngImagePlugin
 from torch import Tensor
 
 from unperturb.errors import UnperturbError
-from unperturb.pictures.codec import MAX_PIXELS, MAX_SIDE, SOFTWARE, Picture, read_picture, read_shape
+from unperturb.pictures.codec import (
+    MAX_PIXELS,
+    MAX_SIDE,
+    Picture,
+    TooLargeError,
+    encode_png,
+    read_picture,
+    read_shape,
+)
 
 
 def decode(data: bytes, most_pixels: int) -> Picture:
@@ -17,13 +25,13 @@ def decode(data: bytes, most_pixels: int) -> Picture:
     most_pixels = min(most_pixels, MAX_PIXELS)
     too_large = HTTPException(413, f"the image is over {most_pixels:,} pixels, or {MAX_SIDE:,} on a side")
     try:
-        shape = read_shape(data)  # type: ignore[arg-type, unused-ignore]
+        shape = read_shape(data)
         if shape.height * shape.width > most_pixels:
             raise too_large
         return read_picture(data)
+    except TooLargeError:
+        raise too_large from None
     except UnperturbError as error:
-        if f"{MAX_PIXELS:,} pixels" in str(error):  # the codec's own limit, which it checks first
-            raise too_large from None
         raise HTTPException(400, f"cannot read the image: {error}") from None
 
 
@@ -38,11 +46,6 @@ def encode(image: Tensor, original: Picture) -> bytes:
     """A PNG with the original's depth, alpha and colour profile, as `unperturb purify` writes."""
     dtype = original.pixels.dtype
     levels = np.rint(image.numpy() * np.iinfo(dtype).max).transpose(1, 2, 0).astype(dtype, order="C")
-    result = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
-    if original.alpha is not None:
-        result.putalpha(original.alpha)
-    text, file = PngImagePlugin.PngInfo(), io.BytesIO()
-    text.add_text("Software", SOFTWARE)
-    profile = original.icc_profile if len(original.icc_profile or b"") <= PngImagePlugin.MAX_TEXT_CHUNK else None
-    result.save(file, "PNG", pnginfo=text, icc_profile=profile, compress_level=1)  # the cores are the model's
+    file = io.BytesIO()
+    encode_png(replace(original, pixels=levels), file, compress_level=1)  # the cores are the model's
     return file.getvalue()
