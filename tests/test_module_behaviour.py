@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ with torch.random.fork_rng([]):
     torch.manual_seed(0)
     IMAGES = smooth_images(2, 3, 8, 8)
 ERRORS = {torch.float16: 0.02, torch.bfloat16: 0.1}
+SIDES = {"torchvision": 32, "resnet-50": 8, "cifar10-wrn": 16}
 CLIPURES = {
     "clipure-cosine": partial(CosineCLIPure, steps=2, step_size=0.1),
     "clipure-prior": partial(PriorCLIPure, prior=EmbeddingPrior(), steps=2, step_size=0.1),
@@ -71,6 +73,13 @@ def spec(tmp_path_factory):
         yield spec
 
 
+def shrunk(classifier, side):
+    """At their own size, the larger networks take seconds in a CPU's emulated float16."""
+    if side:
+        classifier.preprocessing = replace(classifier.preprocessing, size=(side, side), resize=side)
+    return classifier
+
+
 class Case:
     def __init__(self, name, spec):
         self.name, self.spec = name, spec
@@ -84,11 +93,14 @@ class Case:
             return CLIPURES[name](load_classifier(self.spec("clip-vit"), **options))
         if name in CLASSIFIERS:
             purifier = load_purifier("one-shot", GaussianDenoiser(), sigma=0.1)
-            return Defended(purifier, load_classifier(self.spec(name), **options))
+            return Defended(purifier, shrunk(load_classifier(self.spec(name), **options), SIDES.get(name)))
         if name in DENOISERS:
             return Defended(load_purifier("one-shot", self.spec(name), **options), Linear().eval())
         settings = {"one-shot": {}, "reap": {"steps": 1}, "gdmp": {"steps": 2, "rounds": 2}}.get(name, {"steps": 3})
-        return Defended(load_purifier(name, "mnist-edm", **options, **settings), Linear().eval())
+        purifier = load_purifier(name, "mnist-edm", **options, **settings)
+        for features in purifier.guide_models:
+            shrunk(features, 8)
+        return Defended(purifier, Linear().eval())
 
     def model(self):
         return copy.deepcopy(self._model)
@@ -96,8 +108,8 @@ class Case:
     def check_rounded(self, found, dtype):
         if self.name == "adp":  # its steps hang on a finite difference and a threshold, which rounding flips
             assert all(each.isfinite().all() and each.any() for each in found)
-        else:
-            assert_near(found, self.expected, ERRORS[dtype])
+        else:  # cgdm's guide is a gradient, and rounding flips the ReLUs of its classifier
+            assert_near(found, self.expected, 0.1 if self.name == "cgdm" else ERRORS[dtype])
 
 
 @pytest.fixture(scope="module", params=[*RECIPES, *CLIPURES, *DENOISERS, *CLASSIFIERS])
