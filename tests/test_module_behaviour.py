@@ -152,17 +152,11 @@ def test_double(case):
     assert_same(attacked(model.float()), case.expected)
 
 
-def test_half(case, request):
-    if case.name == "own-denoiser":
-        request.applymarker(
-            pytest.mark.xfail(reason="the purifier gives a user's denoiser float32, whatever it is")
-        )
+def test_half(case):
     case.check_rounded(attacked(case.model().half(), torch.float16), torch.float16)
 
 
-def test_autocast(case, request):
-    if case.name == "cgdm":
-        request.applymarker(pytest.mark.xfail(reason="autocast reaches the guide's second derivatives"))
+def test_autocast(case):
     case.check_rounded(attacked(case.model(), context=partial(torch.autocast, "cpu")), torch.bfloat16)
 
 

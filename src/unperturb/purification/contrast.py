@@ -47,6 +47,10 @@ class Contrast:
         refuse_batch_statistics(self.features)
 
     def __call__(self, step: Step) -> Tensor | tuple[Tensor, Tensor]:
+        with torch.autocast(step.x.device.type, enabled=False):  # which is too coarse for second derivatives
+            return self._guide(step)
+
+    def _guide(self, step: Step) -> Tensor | tuple[Tensor, Tensor]:
         if step.index < self.start - 1:
             return torch.zeros_like(step.x)
         state = step.x / math.hypot(1, step.sigma)

@@ -1,5 +1,7 @@
 """A classifier behind a purifier."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -26,5 +28,19 @@ class Defended(nn.Module):
         if type(draws) is not int or draws < 1:
             raise UnperturbError(f"draws must be a whole number from 1 up, not {draws!r}")
         logits = torch.stack([self(images, key and key.fold("vote").fold(draw)) for draw in range(draws)])
-        counts = functional.one_hot(logits.argmax(2), logits.shape[2]).sum(0)
-        return (counts + logits.double().softmax(2).mean(0)).argmax(1)
+        return tally(logits).winners
+
+
+class Tally(NamedTuple):
+    """Each image's winning class, and for every class its votes and mean probability."""
+
+    winners: Tensor
+    votes: Tensor
+    probabilities: Tensor
+
+
+def tally(logits: Tensor) -> Tally:
+    """Of (draws, images, classes)."""
+    votes = functional.one_hot(logits.argmax(2), logits.shape[2]).sum(0)
+    probabilities = logits.double().softmax(2).mean(0)
+    return Tally((votes + probabilities).argmax(1), votes, probabilities)

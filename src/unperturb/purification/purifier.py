@@ -13,6 +13,7 @@ from unperturb.diffusion.solvers import Exponential, Solver
 from unperturb.diffusion.step import Denoiser, Step
 from unperturb.errors import UnperturbError
 from unperturb.keys import Key
+from unperturb.networks.precision import input_dtype
 from unperturb.purification.guides import Guide
 from unperturb.purification.noises import Noise, WhiteNoise
 from unperturb.purification.recompute import Tensors, recomputed
@@ -166,7 +167,7 @@ class Purifier(nn.Module):
         return sum((displacement for displacement, _ in pairs), start=x), *(memory for _, memory in pairs)
 
     def _denoise(self, x: Tensor, sigma: float) -> Tensor:
-        estimate = self.denoiser(x, sigma)
+        estimate = self.denoiser(x.to(input_dtype(self.denoiser) or x.dtype), sigma)
         if not isinstance(estimate, Tensor) or estimate.shape != x.shape:
             found = tuple(estimate.shape) if isinstance(estimate, Tensor) else type(estimate).__name__
             raise UnperturbError(f"the denoiser must return a tensor of shape {tuple(x.shape)}, not {found}")

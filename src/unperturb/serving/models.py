@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
-from torch.nn import functional
 
 from unperturb.errors import UnperturbError, summary
 from unperturb.networks.classifier import Classifier
+from unperturb.purification.defended import tally
 from unperturb.tensors import device_of
 
 # Large photos go through one at a time, so that a batch needs no more memory than one of them.
@@ -79,19 +79,16 @@ class Models:
         return [self._together_or_alone([job], draws)[0] for job in batch]
 
     def _vote(self, images: Tensor, draws: int) -> list[Verdict]:
-        """The rule of `Defended.vote`, which gives the winner alone."""
         assert self.classifier is not None
         images, drawn = images.to(device_of(self.classifier)), []
         for _ in range(draws):
             logits = self.classifier(self.purifier(images))
             if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(images):
                 raise UnperturbError("the classifier must return a tensor of logits, one row an image")
-            drawn.append(logits.cpu().double().softmax(1))
-        probabilities = torch.stack(drawn)
-        if probabilities.isnan().any():
+            drawn.append(logits.cpu())
+        winners, counts, means = tally(torch.stack(drawn))
+        if means.isnan().any():
             raise UnperturbError("the classifier gave NaN or infinity")
-        means = probabilities.mean(0)
-        counts = functional.one_hot(probabilities.argmax(2), means.shape[1]).sum(0)
         names = getattr(self.classifier, "labels", None) or range(means.shape[1])
         return [
             Verdict(
@@ -101,5 +98,5 @@ class Models:
                 votes=int(counts[row, index]),
                 draws=draws,
             )
-            for row, index in enumerate((counts + means).argmax(1).tolist())
+            for row, index in enumerate(winners.tolist())
         ]
