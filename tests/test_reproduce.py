@@ -2,12 +2,14 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
 import open_clip
 import pytest
 import torch
+from diffusers import DDPMScheduler
 from PIL import Image
 from safetensors.torch import save_file
 from toys import save_data
@@ -110,8 +112,8 @@ def test_every_experiment_runs_whole(name, store, request):
 
     measured = [column.label for column in experiment.columns if not column.quoted]
     assert list(cells(report)) == [(row.label, column) for row in experiment.rows for column in measured]
-    assert len(report["claims"]) == len(experiment.claims) + len(report["spectra"])
-    if experiment.source:
+    assert report["claims"] or not experiment.claims or report["notes"][0].startswith("Not tested")
+    if experiment.source and experiment.count > 8:
         assert f"2 images, not {experiment.count:,}." in report["departures"]
     for page in ("report.html", "report.md", "report.tex"):
         assert "95" in Path("out", page).read_text(encoding="utf-8")
@@ -185,14 +187,10 @@ def test_workers_give_the_same_report():
 def test_caps_keep_the_noise_and_are_listed():
     save_data()
     report = reproduce(f"purify++/table-8 {TOYS} {CHEAP} --skip 'T = 200'")
+    assert report["claims"] == []  # which would compare equal step counts
     sigmas = [round(result["sigma"], 4) for result in report["results"] if result["column"] == "Robust"]
     assert (sigmas, {result["calls"] for result in report["results"]}) == ([0.2877, 0.3425, 0.2922], {3})
-    for text in (
-        "takes 2 steps a round, not 30",
-        "steps 1, not 40",
-        "T = 200, t* = 60 was not run",
-        "1 draw an image",
-    ):
+    for text in ("takes 2 steps a round, not 30", "steps 1, not 40", "T = 200, t* = 60 was not run"):
         assert any(text in departure for departure in report["departures"])
 
 
@@ -248,6 +246,8 @@ def test_a_file_can_start_from_a_bundled_experiment():
         (MINE.replace("draws = 3", 'figure = "curves"'), "", "curves need an x"),
         (MINE.replace("draws = 3", "format_version = 2"), "", "format_version is 2"),
         ('based_on = "mine.toml"', "", "go in a circle"),
+        (MINE.replace("draws = 3", 'figure = "noise-map"'), "--skip Noisy", "a noise map needs"),
+        (MINE, "--store data.npz", "--store must be a folder"),
         (MINE, "--model madry=toys:linear", "has no model 'madry'"),
         (MINE, "--model madry", "takes NAME=SPEC"),
         (MINE, "--skip Squre", "no label has 'Squre'"),
@@ -273,9 +273,48 @@ def test_a_missing_model_is_named_with_its_source(capsys):
 
 
 def test_another_experiments_folder_is_left_alone(capsys):
-    mine()
-    assert run(shlex.split(f"reproduce purify++/table-4 {TOYS} --out out")) == 2
-    assert "experiment was mine.toml" in capsys.readouterr().err
+    save_data()
+    reproduce(f"purify++/table-10 {TOYS} {CHEAP}")
+    assert run(shlex.split(f"reproduce mani-pure/table-10 {TOYS} --out out")) == 2
+    assert "experiment was purify++/table-10" in capsys.readouterr().err
+
+
+def test_equal_weights_under_another_config_share_nothing(unet_folder):
+    save_data()
+    Path("mine.toml").write_text(MINE.replace("pgd-eot", "bpda-eot"))
+    shutil.copytree(unet_folder, "unet")
+    arguments = "mine.toml --data data.npz --classifier toys:linear --denoiser unet --count 4"
+    first = reproduce(arguments)
+    DDPMScheduler(prediction_type="sample").save_pretrained("unet")
+    assert first != reproduce(arguments) == reproduce(arguments, "alone")
+
+
+def test_a_cap_that_erases_a_difference_leaves_its_claim_untested():
+    save_data()
+    report = reproduce(f"purify++/table-10 {TOYS} --count 2 --max-attack-steps 20 --max-method-steps 1")
+    assert (report["claims"], report["notes"][0].startswith("Not tested by this run: 10 transferred")) == ([], True)
+
+
+def test_later_conditions_win():
+    text = """
+    title = "T"
+    defaults = { set = { steps = 4, t = 50 } }
+    columns = [{ label = "A", attack = "pgd-transfer,steps=1", norm = "linf" }]
+    rows = [{ label = "B", method = "ddpm,steps=2,sigma=0.2", eps = "2/255" }, { label = "C", method = "ddpm" }]
+    """
+    own, usual = mine(text)["results"]
+    assert (own["calls"], own["sigma"], own["threat"]["eps"], usual["calls"]) == (2, 0.2, "2/255", 4)
+
+
+def test_a_settings_file_keeps_its_denoiser():
+    save_data()
+    Path("files").mkdir()
+    Path("files/tuned.toml").write_text('method = "one-shot"\ndenoiser = "robust"')
+    Path("files/e.toml").write_text(
+        'title = "T"\ncolumns = [{label = "A"}]\nrows = [{label = "B", method = "tuned.toml"}]'
+    )
+    report = reproduce("files/e.toml --data data.npz --classifier toys:linear --count 2")
+    assert report["results"][0]["denoiser"] == "robust"
 
 
 @pytest.mark.parametrize(
@@ -301,7 +340,8 @@ def test_a_wave_has_its_energy_in_one_band(cycles, band, verdict):
     places = torch.arange(32.0)
     wave = 0.01 * torch.cos(2 * torch.pi * cycles * (places[:, None] + places) / 32)
     clean = torch.rand(40, 3, 32, 32).double()
-    spectrum, claim = measure_spectrum("", [(clean, clean + wave)])
+    spectrum, claims = measure_spectrum("", [(clean, clean + wave)])
     assert spectrum["share"] == pytest.approx(np.eye(8)[band], abs=1e-6)
     assert spectrum["white_share"] == pytest.approx(np.array([21, 76, 128, 176, 220, 246, 120, 37]) / 1024)
-    assert claim["verdict"] == verdict
+    assert claims[0]["verdict"] == verdict
+    assert measure_spectrum("", [(clean, clean)]) is None

@@ -36,8 +36,9 @@ class DataOptions:
     seed: int = 0
     "Seeds the sample, the attacks and the defence's draws."
 
-    size: str = "auto"
-    "The size at which images are attacked and defended: auto for the classifier's, native, or a side in pixels."
+    size: str | None = None
+    """The size at which images are attacked and defended: auto for the classifier's, native, or a side in pixels.
+    By default auto, or an experiment's own."""
 
     classes: Path | None = None
     "A text file with the data's class names in the classifier's order, one a line."
@@ -61,7 +62,7 @@ class DataOptions:
             data=self.data,
             count=self.count,
             seed=self.seed,
-            size=usual_size if self.size == "auto" else self.size,
+            size=usual_size if self.size is None else self.size,
             classes=self.classes and self.classes.expanduser(),
             batch=self.batch_size,
             **more,

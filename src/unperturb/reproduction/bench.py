@@ -1,7 +1,5 @@
 """Measures cells behind one classifier. Each unit of work is named by all that it depends on, and so is shared."""
 
-import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,10 +16,14 @@ from unperturb.evaluation.plan import BARE, CLEAN, Plan, Stage
 from unperturb.jobs.evaluate import check_budget, run_unit
 from unperturb.jobs.lineup import Lineup, Method
 from unperturb.jobs.study import Loaded, Selection, Study
+from unperturb.keys import Key
 from unperturb.loading.specs import explained
+from unperturb.purification.purifier import Purifier, Round
 from unperturb.reproduction.cells import Cell
-from unperturb.runs.folder import RunFolder
+from unperturb.reproduction.store import Store
 from unperturb.runs.workers import Task, Workers
+
+_ANSWER_PIXELS = 16
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,12 @@ class Bench:
     """Checks the models and the sample on construction, and writes nothing before `run`."""
 
     def __init__(
-        self, cells: Sequence[Cell], lineup: Lineup, selection: Selection, draws: int, store: RunFolder
+        self, cells: Sequence[Cell], lineup: Lineup, selection: Selection, draws: int, store: Store
     ) -> None:
         methods = {BARE: Method(BARE)} | {_name(cell): cell.method for cell in cells}
         self.study, self._draws, self._store = Study(replace(lineup, methods=methods), selection), draws, store
-        self.sample, self._settings, self._answers = self.study.sample, self.study.settings(), self.study.answers()
+        self.sample, self._settings = self.study.sample, self.study.settings()
+        self._answers = self._denoisers_answers() | self.study.answers()
         for cell in cells:
             check_budget(cell.threat, draws, self.study)
         jobs = [self._job(cell) for cell in cells]
@@ -73,12 +76,12 @@ class Bench:
     def run(self, workers: Workers, on_saved: Callable[[str], None]) -> None:
         for jobs in (self._attacks, self._scorings):
             if pending := self._pending(jobs):
-                self.study.execute(self._tasks(pending), self._store, workers, on_saved)
+                self.study.execute(self._tasks(pending), self._store.units, workers, on_saved)
 
     def outcome(self, cell: Cell) -> Arrays:
         """The cell's arrays over the whole sample. Those named "shown" have only the sample's few shown images."""
         job = self._job(cell)
-        parts = [self._store.load(job.unit(number)) for number in range(len(self.sample.batches))]
+        parts = [self._store.units.load(job.unit(number)) for number in range(len(self.sample.batches))]
         names = [name for name in parts[0] if not name.startswith(("shown", "0.shown"))]
         return {
             name.removeprefix("0."): np.concatenate([part[name] for part in parts])
@@ -98,7 +101,7 @@ class Bench:
         numbers = [n for n, batch in enumerate(sample.batches) if any(at in batch for at in sample.shown)]
         triples: list[tuple[Tensor, Tensor, Tensor]] = []
         for shard in sample.shards(numbers):
-            arrays = self._store.load(job.unit(shard.number))
+            arrays = self._store.units.load(job.unit(shard.number))
             given, seen = (torch.from_numpy(arrays[name]) for name in ("shown_input", "0.shown_output"))
             triples += zip(shard.images[shard.shown], given, seen, strict=True)
         return triples
@@ -135,40 +138,46 @@ class Bench:
         inputs = {
             **self._settings,
             "methods": self._settings["methods"][method],
-            # Rounded, so that another machine's arithmetic seldom counts as another model.
-            "answers": [f"{logit:.2g}" for name in self._users_code(method) for logit in self._answers[name]],
             "draws": self.study.loaded.defences[method].draws(self._draws),
             "attack": [attack.name, attack.settings, str(cell.threat)] if attack else CLEAN,
         }
-        name = hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()[:20]
+        name = self._store.name(inputs, [self._answers.get(each, []) for each in (BARE, method)])
         if attack is None or attack.view != "transfer" or method == BARE:
             return _Job(name, plan)
         after = self._job(replace(cell, method=Method(BARE)))
         return _Job(name, replace(plan, attacks={}, saved=(attack.name,)), after)
 
-    def _users_code(self, method: str) -> list[str]:
-        """Code can change under the same name and weights."""
-        names = [BARE] * ("factory" in self._settings) + [method] * (method != BARE)
-        return [name for name in names if name in self._answers]
+    @torch.no_grad()
+    def _denoisers_answers(self) -> dict[str, list[float]]:
+        """A few pixels after one step, for each method."""
+        image, pixels, answers = self.study.probe.to(self.study.loaded.device), {}, {}
+        for name, defence in self.study.loaded.defences.items():
+            if isinstance(defence.purifier, Purifier):
+                denoiser = defence.purifier.denoiser
+                if id(denoiser) not in pixels:
+                    purified = Purifier(denoiser, [Round([0.3, 0])])(image, Key(0)).flatten()
+                    pixels[id(denoiser)] = purified[:: len(purified) // _ANSWER_PIXELS + 1].tolist()
+                answers[name] = pixels[id(denoiser)]
+        return answers
 
     def _pending(self, jobs: Mapping[str, _Job]) -> dict[int, list[_Job]]:
         pending = defaultdict(list)
         for number in range(len(self.sample.batches)):
             for job in jobs.values():
-                if not self._store.has(job.unit(number)):
+                if not self._store.units.has(job.unit(number)):
                     pending[number].append(job)
         return pending
 
     def _tasks(self, pending: Mapping[int, Sequence[_Job]]) -> Iterator[Task[Loaded]]:
         for shard in self.sample.shards(list(pending)):
             for job in pending[shard.number]:
-                if not self._store.has(job.unit(shard.number)):  # another process may have done it meanwhile
+                if not self._store.units.has(job.unit(shard.number)):  # another process may have done it meanwhile
                     saved = {job.stage.attack: self._attacked(job.after, shard.number)} if job.after else {}
                     work = partial(run_unit, job.plan, job.stage, replace(shard, saved=saved))
                     yield Task(job.unit(shard.number), work)
 
     def _attacked(self, job: _Job, shard: int) -> Tensor:
-        return torch.from_numpy(self._store.load(job.unit(shard), adversarial=True)["adversarial"])
+        return torch.from_numpy(self._store.units.load(job.unit(shard), adversarial=True)["adversarial"])
 
 
 def _name(cell: Cell) -> str:

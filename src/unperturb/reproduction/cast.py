@@ -19,7 +19,7 @@ class Cast:
     def __init__(self, roles: Mapping[str, Role], given: Mapping[str, str]) -> None:
         if unknown := sorted(given.keys() - roles.keys()):
             raise UnperturbError(f"this experiment has no model {unknown[0]!r}; it has {', '.join(roles)}")
-        self.roles = roles
+        self.roles, self.given = roles, given
         own = {name: given.get(name, role.default) for name, role in roles.items()}
         self.specs = {name: spec for name, role in roles.items() if (spec := own[name] or own.get(role.like or ""))}
         self.clip: set[str] = set()

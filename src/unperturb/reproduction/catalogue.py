@@ -1,5 +1,6 @@
 """Finds and reads experiment files: ours by name, and users' by path."""
 
+import itertools
 import os
 import re
 from pathlib import Path
@@ -41,7 +42,7 @@ def _find(name: str) -> Path:
 
 
 def _read(path: Path, depth: int) -> dict[str, Any]:
-    """A file's own values replace those of the one that it is `based_on`, and its models join them."""
+    """A file's own values replace those of the one that it is `based_on`, but its models and remarks join."""
     if not depth:
         raise UnperturbError("its based_on lines go in a circle")
     table = read_table(path, FORMAT_VERSION)
@@ -51,6 +52,10 @@ def _read(path: Path, depth: int) -> dict[str, Any]:
     for role in models.values():
         if isinstance(role.get("default"), str):
             role["default"] = beside(path, role["default"])
+    lines = [lines for key in ("rows", "columns") if isinstance(lines := table.get(key), list)]
+    for each in itertools.chain([table.get("defaults")], *lines):
+        if isinstance(each, dict) and is_settings_file(each.get("method")):
+            each["method"] = beside(path, each["method"])
     if base_name is None:
         return table | {"models": models}
     if not isinstance(base_name, str):
@@ -59,7 +64,12 @@ def _read(path: Path, depth: int) -> dict[str, Any]:
     base = _read(path.parent / os.path.expanduser(base_name) if is_path else _find(base_name), depth - 1)
     if table.keys() & {"rows", "columns"}:
         base.pop("claims", None)  # which name the old ones
-    return base | table | {"models": base["models"] | models}
+    joined = {key: [*base[key], *table[key]] for key in ("notes", "departures") if _are_lists(key, base, table)}
+    return base | table | joined | {"models": base["models"] | models}
+
+
+def _are_lists(key: str, *tables: dict[str, Any]) -> bool:
+    return all(isinstance(table.get(key), list) for table in tables)
 
 
 def _specs(experiment: Experiment) -> list[object]:

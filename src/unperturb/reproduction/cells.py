@@ -10,7 +10,7 @@ from unperturb.errors import UnperturbError
 from unperturb.evaluation.plan import BARE, CLEAN
 from unperturb.jobs.lineup import Method, choose_method
 from unperturb.loading.methods import AUTO, CLIPURE, load_rounds
-from unperturb.loading.settings_files import overridden, parse_choice
+from unperturb.loading.settings_files import is_settings_file, overridden, parse_choice
 from unperturb.loading.specs import explained
 from unperturb.purification.recipes import RECIPES
 from unperturb.reproduction.cast import Cast
@@ -65,6 +65,7 @@ class Layout:
         self.departures: list[str] = []
         self.notes: list[str] = []
         self._missing: list[str] = []
+        self._whole: dict[Place, Cell] = {}  # before any cap
         for row in self._kept(experiment.rows):
             for column in self._kept([column for column in experiment.columns if not column.quoted]):
                 self._add(row, column)
@@ -72,6 +73,20 @@ class Layout:
             reason = cast.how_to_fill(self._missing[0]) if self._missing else "Every cell is skipped or quoted"
             raise UnperturbError(f"there is nothing to run. {reason}")
         self.departures += [f"{label} was not run." for label in self._skipped()]
+
+    def can_compare(self, first: Place, second: Place) -> bool:
+        """Both must run, and no cap may have narrowed the difference that they are there to show."""
+        if first not in self.cells or second not in self.cells:
+            return False
+        (a, b), (cut_a, cut_b) = ((cells[first], cells[second]) for cells in (self._whole, self.cells))
+        attacks = a.attack and b.attack and a.attack.name == b.attack.name and a.attack != b.attack
+        steps = a.method.source == b.method.source and a.method.settings.get("steps") != b.method.settings.get(
+            "steps"
+        )
+        return not (
+            (attacks and (a.attack, b.attack) != (cut_a.attack, cut_b.attack))
+            or (steps and (a.method, b.method) != (cut_a.method, cut_b.method))
+        )
 
     def _skipped(self) -> list[str]:
         labels = [row.label for row in self._experiment.rows] + [each.label for each in self._experiment.columns]
@@ -92,32 +107,39 @@ class Layout:
         for name in (each.model for each in (self._experiment.defaults, row, column) if each.model):
             roles[self._cast.roles[name].kind] = name
         choice = given.method or AUTO
-        if "method" in roles:
-            choice = self._cast.specs.get(roles["method"], BARE)
+        if "method" in roles:  # the file's settings are for its own methods
+            choice, given = self._cast.specs.get(roles["method"], BARE), given.model_copy(update={"set": {}})
         if parse_choice(choice)[0].lower() in (BARE, CLIPURE):
             del roles["denoiser"]
         if missing := next((name for name in roles.values() if name not in self._cast.specs), None):
             self._missing.append(missing)
-            if self._cast.roles[missing].where:
-                _once(self.notes, f"{row.label} is only quoted. {self._cast.how_to_fill(missing)}.")
+            if self._cast.roles[missing].where or not row.paper:
+                _once(self.notes, f"{row.label} was not run. {self._cast.how_to_fill(missing)}.")
             return
         self._cast.check(roles.values())
         specs = {kind: self._cast.specs[name] for kind, name in roles.items()}
         if parse_choice(choice)[0].lower() == CLIPURE and specs["classifier"] not in self._cast.clip:
-            _once(self.notes, f"{row.label} is only quoted, since it needs a CLIP classifier.")
+            _once(self.notes, f"{row.label} was not run, since it needs a CLIP classifier.")
             return
         with explained(f"set up {row.label}, {column.label}"):
-            method = choose_method(choice, {}, specs.get("denoiser"), trust_code=self._trust_code)
+            method = self._method(choice, roles.get("denoiser"))
             if method.source != BARE:
                 method = replace(method, settings=overridden(method.settings, given.set))
-            self.cells[row.label, column.label] = Cell(
-                specs["classifier"],
-                self._shortened(method),
-                None if given.attack in (None, CLEAN) else self._attack(str(given.attack)),
-                Threat.parse(given.norm or "linf", given.eps),
-            )
+            attack = None if given.attack in (None, CLEAN) else make_attack(*parse_choice(str(given.attack)))
+            whole = Cell(specs["classifier"], method, attack, Threat.parse(given.norm or "linf", given.eps))
+            place = (row.label, column.label)
+            self._whole[place] = whole
+            self.cells[place] = replace(whole, method=self._shortened(method), attack=attack and self._cut(attack))
         for name in roles.values():
             _once(self.roles, name)
+
+    def _method(self, choice: str, role: str | None) -> Method:
+        """A settings file keeps the denoiser that it was tuned with, unless the user names another."""
+        if is_settings_file(parse_choice(choice)[0]) and role not in self._cast.given:
+            own = choose_method(choice, {}, None, trust_code=self._trust_code)
+            if own.denoiser is not None:
+                return own
+        return choose_method(choice, {}, role and self._cast.specs[role], trust_code=self._trust_code)
 
     def _shortened(self, method: Method) -> Method:
         """Fewer steps from the same noise."""
@@ -131,9 +153,7 @@ class Layout:
         level = {"sigma": rounds[0].sigmas[0]} if "total_steps" in method.settings else {}
         return replace(method, settings=overridden(method.settings, {**level, "steps": most}))
 
-    def _attack(self, choice: str) -> Attack:
-        name, own = parse_choice(choice)
-        full = make_attack(name, own)
+    def _cut(self, full: Attack) -> Attack:
         caps = {"steps": self._limits.attack_steps}
         if full.view != "transfer":
             caps |= {"eot": self._limits.eot, "samples": self._limits.eot}
@@ -144,18 +164,20 @@ class Layout:
         }
         if cut:
             changes = "; ".join(f"{setting} {most}, not {full.settings[setting]}" for setting, most in cut.items())
-            _once(self.departures, f"{name} is weaker, which flatters the defences: {changes}.")
-        return make_attack(name, own | cut)
+            _once(self.departures, f"{full.name} is weaker, which flatters the defences: {changes}.")
+        return make_attack(full.name, full.settings | cut)
 
 
 def _merged(*layers: Conditions) -> Conditions:
     values: dict[str, Any] = {}
     settings: Mapping[str, Any] = {}
     for layer in layers:
-        if layer.norm is not None:
+        if layer.norm is not None and layer.norm != values.get("norm", "linf"):
             values.pop("eps", None)  # which was in another norm
         values |= layer.model_dump(include=set(Conditions.model_fields), exclude_none=True)
-        settings = overridden(settings, layer.set)
+        inline = parse_choice(layer.method)[1] if layer.method else {}
+        earlier = {name: value for name, value in overridden(settings, inline).items() if name not in inline}
+        settings = overridden(earlier, layer.set)
     return Conditions.model_validate(values | {"set": settings})
 
 

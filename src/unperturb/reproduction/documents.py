@@ -1,6 +1,7 @@
 """A reproduction's report as HTML, Markdown and LaTeX."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +17,11 @@ from unperturb.reports.tables import UPPER_BOUND, percent
 _PAGES, _FIGURE = ("report.html", "report.md", "report.tex"), "figure.png"
 DOCUMENTS = (*_PAGES, _FIGURE, "report.json")
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&#~$]")
-_SYMBOLS = {"ℓ": "ell", "∞": "infty", "λ": "lambda", "σ": "sigma", "γ": "gamma", "δ": "delta", "ε": "epsilon"}
+_GREEK = {letter: unicodedata.name(letter).split()[-1].lower() for letter in "αβγδεζηθκμνξπρστφχψω"}
+_SYMBOLS = {"λ": "lambda", "ℓ": "ell", "∞": "infty", "×": "times", "±": "pm", "≤": "le", "≥": "ge", "≈": "approx"}
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
-    | {character: f"$\\{name}$" for character, name in (_SYMBOLS | {"×": "times", "±": "pm"}).items()}
+    | {character: f"$\\{name}$" for character, name in (_GREEK | _SYMBOLS).items()}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "-": "-{}"}
     | {"−": "$-$", "–": "--", "§": r"\S{}", "′": "$'$", '"': r"\texttt{\char34}"}
@@ -59,7 +61,8 @@ def _aligned(column: Sequence[float | str | None]) -> list[str]:
 
 
 def caption(report: Mapping[str, Any]) -> str:
-    text = f"Accuracy in % for one draw, on {report['data']['count']:,} images, with 95% intervals."
+    data = report["data"]
+    text = f"Accuracy in % for one draw, on {data['count']:,} images of {data['name']}, with 95% intervals."
     quoted = any(row["paper"] for row in report["rows"])
     return text + " The paper's figures are in square brackets." * quoted
 
@@ -92,6 +95,8 @@ def write_documents(folder: Path, report: Mapping[str, Any], figure: Figure | No
     for name, content in (files | ({_FIGURE: picture} if picture else {})).items():
         with atomic_write(folder / name) as file:
             file.write(content)
+    if picture is None:
+        (folder / _FIGURE).unlink(missing_ok=True)  # an earlier report's
 
 
 def _warning(warning: Mapping[str, Any]) -> str:
@@ -135,8 +140,12 @@ def _render(name: str, contents: Mapping[str, Any]) -> str:
 
 
 def _markdown(value: object) -> str:
-    return _MARKDOWN.sub(r"\\\g<0>", " ".join(str(value).split()))
+    return _MARKDOWN.sub(r"\\\g<0>", _one_line(value))
 
 
 def _latex(value: object) -> str:
-    return " ".join(str(value).split()).translate(_LATEX)
+    return _one_line(value).translate(_LATEX)
+
+
+def _one_line(value: object) -> str:
+    return "".join(character if character.isprintable() else " " for character in str(value))

@@ -1,4 +1,4 @@
-"""What an experiment file says. docs/experiments.md describes the format."""
+"""What an experiment file says. docs/reproducing.md describes the format."""
 
 from typing import Annotated, Any, Literal, Self
 

@@ -1,14 +1,11 @@
 """Gathers the images that an experiment's grid or heat map draws."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-import torch
 from matplotlib.figure import Figure
 
-from unperturb.errors import UnperturbError
-from unperturb.evaluation.plan import BARE
 from unperturb.keys import Key
-from unperturb.purification.purifier import Purifier
+from unperturb.purification.purifier import Purifier, Round
 from unperturb.reports.page import Gallery
 from unperturb.reproduction import figures
 from unperturb.reproduction.bench import Bench
@@ -32,22 +29,23 @@ def draw_grid(cells: Mapping[Place, Cell], benches: Mapping[str, Bench]) -> Figu
     return figures.image_grid(strips)
 
 
+def noisy_cells(cells: Mapping[Place, Cell], benches: Mapping[str, Bench]) -> dict[Place, tuple[Cell, Round]]:
+    """Those that have both an attack and noise to draw, each with its first round."""
+    return {
+        place: (cell, purifier.rounds[0])
+        for place, cell in cells.items()
+        if cell.attack and isinstance(purifier := benches[cell.classifier].purifier(cell), Purifier)
+    }
+
+
 def draw_noise_maps(cells: Mapping[Place, Cell], benches: Mapping[str, Bench]) -> Figure:
     """MANI-Pure's §D.3: the noise that each method would add to an attacked image, less the attack's own."""
-    attacked = {place: cell for place, cell in cells.items() if cell.attack and cell.method.source != BARE}
-    strips = [Strip(row, list(_differences(benches[cell.classifier], cell))) for (row, _), cell in attacked.items()]
-    if not strips:
-        raise UnperturbError("a noise map needs a cell with a method and an attack")
-    first = next(iter(attacked.values()))
-    pictures = Strip("clean", [clean for clean, _, _ in benches[first.classifier].shown(first)])
-    return figures.noise_maps(pictures, strips)
-
-
-def _differences(bench: Bench, cell: Cell) -> Iterator[torch.Tensor]:
-    purifier = bench.purifier(cell)
-    if not isinstance(purifier, Purifier):
-        raise UnperturbError(f"a noise map needs a method that adds noise, which {cell.method_name} may not")
-    first = purifier.rounds[0]
-    for number, (clean, given, _) in enumerate(bench.shown(cell)):
-        noise = first.noise(2 * given[None] - 1, Key(bench.study.selection.seed, [number]))[0]
-        yield first.sigmas[0] / 2 * noise - (given - clean)
+    strips = []
+    for (row, _), (cell, first) in noisy_cells(cells, benches).items():
+        shown, seed = benches[cell.classifier].shown(cell), benches[cell.classifier].study.selection.seed
+        differences = [
+            first.sigmas[0] / 2 * first.noise(2 * given[None] - 1, Key(seed, [number]))[0] - (given - clean)
+            for number, (clean, given, _) in enumerate(shown)
+        ]
+        strips.append(Strip(row, differences))
+    return figures.noise_maps(Strip("clean", [clean for clean, _, _ in shown]), strips)

@@ -7,6 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from unperturb.errors import UnperturbError
 from unperturb.evaluation import summary
 from unperturb.evaluation.checks import Finding
 from unperturb.evaluation.cost import Cost
@@ -15,6 +16,7 @@ from unperturb.evaluation.plan import BARE, CLEAN
 from unperturb.files import write_json
 from unperturb.jobs.lineup import Lineup
 from unperturb.jobs.study import Selection
+from unperturb.loading.settings_files import is_settings_file
 from unperturb.reproduction import figures, illustration
 from unperturb.reproduction.bench import Bench
 from unperturb.reproduction.cast import Cast
@@ -23,6 +25,7 @@ from unperturb.reproduction.claims import judge
 from unperturb.reproduction.documents import DOCUMENTS, write_documents
 from unperturb.reproduction.experiment import Experiment
 from unperturb.reproduction.spectrum import measure_spectrum
+from unperturb.reproduction.store import Store
 from unperturb.runs.folder import RunFolder, refuse_inside_data
 from unperturb.runs.workers import Workers
 
@@ -53,13 +56,12 @@ class Reproduction:
         trust_code: bool = False,
     ) -> None:
         self.name, self.experiment, self.draws = name, experiment, experiment.draws if draws is None else draws
-        self.folder = RunFolder(out, {"job": "reproduce", "experiment": Path(name).name}, {}, (*DOCUMENTS, "store"))
-        self._store = RunFolder(store or out / "store", {"job": "store"}, {}, ())
-        if self._store.path.resolve() == out.resolve():
-            self._store = replace(self._store, path=out / "store")
-        for folder in (self.folder, self._store):
-            refuse_inside_data(folder.path, str(selection.data))
-            folder.check()
+        identity = Path(name).name if is_settings_file(name) else name.lower()
+        self.folder = RunFolder(out, {"job": "reproduce", "experiment": identity}, {}, (*DOCUMENTS, "store"))
+        self.folder.check()
+        self._store = Store(out / "store" if store is None or store.resolve() == out.resolve() else store)
+        for path in (out, self._store.units.path):
+            refuse_inside_data(path, str(selection.data))
         self._cast = Cast(experiment.models, models)
         self._layout = Layout(experiment, self._cast, limits, trust_code=trust_code)
         self._cells = self._layout.cells
@@ -76,7 +78,11 @@ class Reproduction:
         self.study = next(iter(self._benches.values())).study
         self.findings = list(dict.fromkeys(f for bench in self._benches.values() for f in bench.study.findings))
         self.departures = list(dict.fromkeys(self._departures()))
-        self.left_out = self._layout.notes
+        self._claims = [claim for claim in experiment.claims if self._layout.can_compare(claim.first, claim.second)]
+        untested = [claim.text for claim in experiment.claims if claim not in self._claims]
+        self.left_out = self._layout.notes + [f"Not tested by this run: {'; '.join(untested)}."] * bool(untested)
+        if experiment.figure == "noise-map" and not illustration.noisy_cells(self._cells, self._benches):
+            raise UnperturbError("a noise map needs a cell with an attack, and a method that is a recipe")
 
     def price(self) -> dict[str, Cost]:
         return {unit: cost for bench in self._benches.values() for unit, cost in bench.price().items()}
@@ -98,9 +104,9 @@ class Reproduction:
         experiment, sample = self.experiment, self.study.sample
         yield from filter(None, map(self._cast.departure, self._layout.roles))
         if experiment.source is not None:
-            if len(sample.ids) != experiment.count:
+            if len(sample.ids) < experiment.count and experiment.figure not in ("grid", "noise-map"):
                 yield f"{len(sample.ids):,} images, not {experiment.count:,}."
-            if self.draws != experiment.draws:
+            if self.draws < experiment.draws:
                 yield f"{self.draws} {'draw' if self.draws == 1 else 'draws'} an image, not {experiment.draws}."
         if experiment.shape is not None and set(sample.shapes) != {experiment.shape}:
             ours, theirs = (" × ".join(map(str, shape)) for shape in (sample.shapes[0], experiment.shape))
@@ -121,14 +127,13 @@ class Reproduction:
             for place, outcome in outcomes.items()
         }
         claims = [
-            judge(claim.text, scores[claim.first], scores[claim.second], claim.within)
-            for claim in experiment.claims
-            if claim.first in scores and claim.second in scores
+            judge(claim.text, scores[claim.first], scores[claim.second], claim.within) for claim in self._claims
         ]
         spectra = [
-            measure_spectrum(", ".join(place), self._benches[cell.classifier].pairs(cell))
+            spectrum
             for place, cell in self._cells.items()
             if experiment.figure == "spectrum" and cell.attack
+            if (spectrum := measure_spectrum(", ".join(place), self._benches[cell.classifier].pairs(cell)))
         ]
         return {
             "format_version": REPORT_VERSION,
@@ -138,7 +143,7 @@ class Reproduction:
             "results": results,
             "columns": [column.label for column in experiment.columns],
             "rows": [{"label": row.label, "paper": _quoted(row.paper)} for row in experiment.rows],
-            "claims": claims + [claim for _, claim in spectra],
+            "claims": claims + [claim for _, own in spectra for claim in own],
             "spectra": [spectrum for spectrum, _ in spectra],
             "departures": self.departures,
             "notes": [*self.left_out, *experiment.notes],

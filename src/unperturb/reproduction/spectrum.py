@@ -7,27 +7,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unperturb.errors import UnperturbError
 from unperturb.purification.spectra import Rings
 from unperturb.reproduction.claims import judge
 
 BANDS = 8
 
 
-def measure_spectrum(label: str, pairs: Iterable[tuple[Tensor, Tensor]]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Means over the images for each band, and a verdict on the claim that the attack favours the upper half.
+def measure_spectrum(
+    label: str, pairs: Iterable[tuple[Tensor, Tensor]]
+) -> tuple[dict[str, Any], list[dict[str, Any]]] | None:
+    """Each band's means, and verdicts on whether the attack favours high and faint bands. None if it did nothing.
 
     Attacks are compared with white noise. Any noise would look high in frequency beside a natural image.
     """
     parts = [_by_band(clean, attacked - clean) for clean, attacked in pairs]
-    image, perturbation, share, white = (torch.cat(own).numpy() for own in zip(*parts, strict=True))
-    if not (changed := np.isfinite(share).all(1)).any():
-        raise UnperturbError(f"{label}: the attack changed no image, so it has no spectrum")
+    arrays = [torch.cat(own).numpy() for own in zip(*parts, strict=True)]
+    if not (changed := np.isfinite(arrays[2]).all(1)).any():
+        return None
+    image, perturbation, share, white = (values[changed] for values in arrays)
+    halves = {"highest": np.arange(BANDS) >= BANDS // 2, "faintest": image.argsort(1).argsort(1) < BANDS // 2}
+    claims = [
+        judge(
+            f"{label}: the image's {name} four bands hold more of the attack's energy than of white noise's",
+            (share * half).sum(1),
+            (white * half).sum(1),
+        )
+        for name, half in halves.items()
+    ]
     measured = {"image_modulus": image, "perturbation_modulus": perturbation, "share": share, "white_share": white}
-    upper, expected = (each[changed, BANDS // 2 :].sum(1) for each in (share, white))
-    text = f"{label}: the upper half of the bands holds more of the attack's energy than of white noise's"
-    means = {name: values[changed].mean(0).tolist() for name, values in measured.items()}
-    return {"label": label, **means}, judge(text, upper, expected)
+    return {"label": label} | {name: values.mean(0).tolist() for name, values in measured.items()}, claims
 
 
 def _by_band(clean: Tensor, perturbation: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
