@@ -295,6 +295,15 @@ def test_a_cap_that_erases_a_difference_leaves_its_claim_untested():
     assert (report["claims"], report["notes"][0].startswith("Not tested by this run: 10 transferred")) == ([], True)
 
 
+def test_an_attack_can_be_made_on_another_method():
+    rows = '{ label = "Bare", method = "none" }, { label = "B", method = "toys:detaching", attack_on = "none" }'
+    rows += ', { label = "Own", method = "toys:detaching" }'
+    column = '{ label = "A", attack = "pgd-eot,steps=9,random_start=false" }'
+    report = mine(f'title = "T"\ncolumns = [{column}]\nrows = [{rows}]', "--trust-code")
+    scores = [(result["accuracy"], result["warnings"]) for result in report["results"]]
+    assert scores == [(16 / 24, []), (16 / 24, []), (1, ["zero-gradient"])]
+
+
 def test_later_conditions_win():
     text = """
     title = "T"

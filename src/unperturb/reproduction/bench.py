@@ -19,7 +19,7 @@ from unperturb.jobs.study import Loaded, Selection, Study
 from unperturb.keys import Key
 from unperturb.loading.specs import explained
 from unperturb.purification.purifier import Purifier, Round
-from unperturb.reproduction.cells import Cell
+from unperturb.reproduction.cells import Cell, spelled
 from unperturb.reproduction.store import Store
 from unperturb.runs.workers import Task, Workers
 
@@ -28,7 +28,7 @@ _ANSWER_PIXELS = 16
 
 @dataclass(frozen=True)
 class _Job:
-    """One method under one attack, over the whole sample. A transferred attack's images come from `after`."""
+    """One method under one attack, over the whole sample. An attack on another method comes from `after`."""
 
     name: str
     plan: Plan
@@ -48,7 +48,9 @@ class Bench:
     def __init__(
         self, cells: Sequence[Cell], lineup: Lineup, selection: Selection, draws: int, store: Store
     ) -> None:
-        methods = {BARE: Method(BARE)} | {_name(cell): cell.method for cell in cells}
+        methods = {BARE: Method(BARE)} | {
+            _name(each): each for cell in cells for each in (cell.method, cell.attack_on) if each
+        }
         self.study, self._draws, self._store = Study(replace(lineup, methods=methods), selection), draws, store
         self.sample, self._settings = self.study.sample, self.study.settings()
         self._answers = self._denoisers_answers() | self.study.answers()
@@ -108,7 +110,7 @@ class Bench:
 
     def doubts(self, cell: Cell, outcome: Arrays) -> list[checks.Finding]:
         """`evaluate`'s checks that one attack allows. The report says once if none was exact."""
-        plan, name, labels = self._job(cell).plan, _name(cell), self.sample.labels
+        plan, name, labels = self._job(cell).plan, _name(cell.method), self.sample.labels
         if cell.attack is None:
             accuracy = float(np.mean(outcome["predictions"] == labels[:, None]))
             return list(checks.check_clean_accuracy(name, accuracy, self.sample.classes))
@@ -119,13 +121,13 @@ class Bench:
         return [finding for finding in findings if finding.code != "no-exact-attack"]
 
     def description(self, cell: Cell) -> Mapping[str, object]:
-        return self.study.methods[_name(cell)]
+        return self.study.methods[_name(cell.method)]
 
     def purifier(self, cell: Cell) -> torch.nn.Module | None:
-        return self.study.loaded.defences[_name(cell)].purifier
+        return self.study.loaded.defences[_name(cell.method)].purifier
 
     def _job(self, cell: Cell) -> _Job:
-        method, attack = _name(cell), cell.attack
+        method, attack = _name(cell.method), cell.attack
         plan = Plan(
             methods=(method,),
             attacks={attack.name: attack} if attack else {},
@@ -141,11 +143,12 @@ class Bench:
             "draws": self.study.loaded.defences[method].draws(self._draws),
             "attack": [attack.name, attack.settings, str(cell.threat)] if attack else CLEAN,
         }
-        name = self._store.name(inputs, [self._answers.get(each, []) for each in (BARE, method)])
-        if attack is None or attack.view != "transfer" or method == BARE:
-            return _Job(name, plan)
-        after = self._job(replace(cell, method=Method(BARE)))
-        return _Job(name, replace(plan, attacks={}, saved=(attack.name,)), after)
+        target, after = Method(BARE) if attack and attack.view == "transfer" else cell.attack_on, None
+        if attack and target and _name(target) != method:
+            after = self._job(replace(cell, method=target, attack_on=None))
+            plan = replace(plan, attacks={}, saved=(attack.name,))
+            inputs |= {} if attack.view == "transfer" else {"images from": after.name}
+        return _Job(self._store.name(inputs, [self._answers.get(each, []) for each in (BARE, method)]), plan, after)
 
     @torch.no_grad()
     def _denoisers_answers(self) -> dict[str, list[float]]:
@@ -180,6 +183,5 @@ class Bench:
         return torch.from_numpy(self._store.units.load(job.unit(shard), adversarial=True)["adversarial"])
 
 
-def _name(cell: Cell) -> str:
-    denoiser = cell.method.denoiser
-    return cell.method_name + (f" on {denoiser}" if denoiser else "")
+def _name(method: Method) -> str:
+    return spelled(method) + (f" on {method.denoiser}" if method.denoiser else "")

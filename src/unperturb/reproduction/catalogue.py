@@ -76,7 +76,7 @@ def _specs(experiment: Experiment) -> list[object]:
     """Everything that could name code, among them the settings that follow a method or a model."""
     texts = [role.default for role in experiment.models.values()]
     for each in experiment.conditions:
-        texts += [each.method, *each.set.values()]
+        texts += [each.method, each.attack_on, *each.set.values()]
     return [part for text in texts if isinstance(text, str) for part in (text, *_values(text))]
 
 

@@ -36,17 +36,18 @@ class Limits:
 
 @dataclass(frozen=True)
 class Cell:
-    """One accuracy. `attack` is None for the clean images."""
+    """One accuracy. `attack` is None for the clean images, and is made on `attack_on` if that is not None."""
 
     classifier: str
     method: Method
     attack: Attack | None
     threat: Threat
+    attack_on: Method | None = None
 
-    @property
-    def method_name(self) -> str:
-        """As `evaluate --method` takes it."""
-        return ",".join([str(self.method.source), *(f"{n}={v}" for n, v in self.method.settings.items())])
+
+def spelled(method: Method) -> str:
+    """As `evaluate --method` takes it."""
+    return ",".join([str(method.source), *(f"{name}={value}" for name, value in method.settings.items())])
 
 
 class Layout:
@@ -109,7 +110,7 @@ class Layout:
         choice = given.method or AUTO
         if "method" in roles:  # the file's settings are for its own methods
             choice, given = self._cast.specs.get(roles["method"], BARE), given.model_copy(update={"set": {}})
-        if parse_choice(choice)[0].lower() in (BARE, CLIPURE):
+        if parse_choice(choice)[0].lower() in (BARE, CLIPURE) and not given.attack_on:
             del roles["denoiser"]
         if missing := next((name for name in roles.values() if name not in self._cast.specs), None):
             self._missing.append(missing)
@@ -129,7 +130,13 @@ class Layout:
             whole = Cell(specs["classifier"], method, attack, Threat.parse(given.norm or "linf", given.eps))
             place = (row.label, column.label)
             self._whole[place] = whole
-            self.cells[place] = replace(whole, method=self._shortened(method), attack=attack and self._cut(attack))
+            other = self._method(given.attack_on, roles.get("denoiser")) if attack and given.attack_on else None
+            self.cells[place] = replace(
+                whole,
+                method=self._shortened(method),
+                attack=attack and self._cut(attack),
+                attack_on=other and self._shortened(other),
+            )
         for name in roles.values():
             _once(self.roles, name)
 

@@ -30,6 +30,7 @@ class Conditions(_Table):
     method: Text | None = None
     set: dict[str, Any] = Field(default_factory=dict)
     attack: Text | None = None
+    attack_on: Text | None = None
     norm: Text | None = None
     eps: Text | float | None = None
     model: Text | None = None

@@ -20,7 +20,7 @@ from unperturb.loading.settings_files import is_settings_file
 from unperturb.reproduction import figures, illustration
 from unperturb.reproduction.bench import Bench
 from unperturb.reproduction.cast import Cast
-from unperturb.reproduction.cells import Layout, Limits, Place
+from unperturb.reproduction.cells import Layout, Limits, Place, spelled
 from unperturb.reproduction.claims import judge
 from unperturb.reproduction.documents import DOCUMENTS, write_documents
 from unperturb.reproduction.experiment import Experiment
@@ -166,11 +166,12 @@ class Reproduction:
         return {
             "row": place[0],
             "column": place[1],
-            "method": cell.method_name,
+            "method": spelled(cell.method),
             "attack": attack.name if attack else CLEAN,
             **summary.scores(outcome, bench.sample.labels),
             "paper": quoted.get(place[1]),
-            "view": attack.view if attack else None,
+            "view": attack and ("surrogate" if cell.attack_on and attack.view == "exact" else attack.view),
+            "attack_on": cell.attack_on and spelled(cell.attack_on),
             "attack_settings": attack.settings if attack else None,
             "threat": {"norm": cell.threat.norm, "eps": cell.threat.eps_text} if attack else None,
             "classifier": cell.classifier,
