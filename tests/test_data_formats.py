@@ -327,6 +327,7 @@ def test_only_the_wanted_split_comes_from_the_hub(tmp_path, monkeypatch, branch)
         fetched.append((repo_id, filename, repo_type, revision))
         return str(tmp_path / "shard")
 
+    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda *_, **__: None)
     monkeypatch.setattr(huggingface_hub, "list_repo_files", list_repo_files)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
     check(open_data("someone/insects"))

@@ -1,14 +1,35 @@
-"""Reading text, and writing a file whole or not at all."""
+"""Users' paths, reading text, and writing a file whole or not at all."""
 
 import json
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, summary
+
+
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """As a shell does. `Path.expanduser` raises on a name such as ~draft.png."""
+    return Path(os.path.expanduser(path))
+
+
+def real_path(path: Path) -> Path:
+    """`Path.resolve` raises on links that go in a circle."""
+    return Path(os.path.realpath(path))
+
+
+def check_writable(folder: Path) -> None:
+    """For before the long work. It leaves nothing behind, so of a new folder the nearest parent is tried."""
+    nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
+    try:
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(b"\0")  # a full disk still has room for an empty file
+    except OSError as error:
+        raise UnperturbError(f"cannot write to {folder}: {summary(error)}") from error
 
 
 def read_text(path: Path) -> str:
@@ -30,6 +51,10 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial)):
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

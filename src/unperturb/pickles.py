@@ -1,10 +1,11 @@
 """Unpickling with stand-ins, so that nothing that a file names is ever imported or called."""
 
 import pickle
+import pickletools
 from collections.abc import Callable
 from typing import IO, Any
 
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, summary
 
 
 class Ignored:
@@ -23,4 +24,17 @@ def unpickle(stream: IO[bytes], stand_in_for: Callable[[str, str], Any], encodin
                 raise UnperturbError(f"it asks for {module}.{name}, and code in a file is never run")
             return stand_in
 
+    start = stream.tell()
+    _check_sizes(stream)
+    stream.seek(start)
     return Unpickler(stream, encoding=encoding).load()
+
+
+def _check_sizes(stream: IO[bytes]) -> None:
+    """The unpickler fills as much memory as a length or an index asks for, so one wrong byte can cost gigabytes."""
+    try:
+        for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+            if opcode.name in ("PUT", "LONG_BINPUT") and int(argument or 0) > count:
+                raise ValueError("an index is out of range")
+    except (ValueError, OverflowError) as error:
+        raise pickle.UnpicklingError(f"it is cut short or damaged: {summary(error)}") from error

@@ -1,7 +1,9 @@
 """The `unperturb` command."""
 
 import io
+import itertools
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -21,7 +23,7 @@ from unperturb.cli.serve import serve
 from unperturb.cli.terminal import note
 from unperturb.cli.train import train
 from unperturb.cli.tune import tune
-from unperturb.errors import UnperturbError, summary
+from unperturb.errors import UnperturbError, causes, is_out_of_memory, summary
 
 app = App(
     name="unperturb",
@@ -41,6 +43,7 @@ app.register_install_completion_command(help="Set up tab completion in your shel
 def run(arguments: Sequence[str]) -> int:
     """Run a command, and return its exit status."""
     try:
+        _refuse_empty(arguments)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # other libraries' are addressed to programmers
             warnings.filterwarnings("default", category=UserWarning, module=r"unperturb\.")
@@ -48,15 +51,25 @@ def run(arguments: Sequence[str]) -> int:
             return app(arguments, exit_on_error=False) or 0
     except CycloptsError:  # which has printed it
         return 2
-    except UnperturbError as error:
-        note(f"Error: {error}")
+    except (Exception, KeyboardInterrupt) as error:
+        # A library that is interrupted while it loads may raise an error of its own.
+        if any(isinstance(cause, KeyboardInterrupt) for cause in causes(error)):
+            note("Stopped. The files written so far are complete.")
+            return 130
+        if not (isinstance(error, UnperturbError | OSError) or is_out_of_memory(error)):
+            raise
+        place = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
+        note(f"Error: {place}{error if isinstance(error, UnperturbError) else summary(error)}")
+        if is_out_of_memory(error):
+            note("Hint: a smaller batch, smaller images or a smaller model need less memory.")
         return 2
-    except OSError as error:
-        note(f"Error: {f'{error.filename}: ' if error.filename else ''}{summary(error)}")
-        return 2
-    except KeyboardInterrupt:
-        note("Stopped. The files written so far are complete.")
-        return 130
+
+
+def _refuse_empty(arguments: Sequence[str]) -> None:
+    """An unset shell variable gives one, and as a path it would mean the working folder."""
+    for before, argument in itertools.pairwise(["unperturb", *arguments]):
+        if re.fullmatch(r"(--[\w-]+=)?", argument):
+            raise UnperturbError(f"the argument after {argument or before} is empty")
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -1,5 +1,6 @@
 """`unperturb certify`."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -8,9 +9,17 @@ from unperturb.cli.options import PurifierOptions
 from unperturb.cli.run_options import RunOptions, command_line
 from unperturb.cli.running import carry_out, print_written
 from unperturb.cli.terminal import plural, result, table
+from unperturb.files import expand_home
 
 _USUAL_COUNT = 100
 _USUAL_RADII = (0, 0.125, 0.25, 0.5, 0.75, 1)
+
+
+@Parameter(name="*", group="Purifier")
+@dataclass(frozen=True, kw_only=True)
+class CertifiedOptions(PurifierOptions):
+    method: Annotated[str | None, Parameter(alias="--settings")] = None
+    "one-shot (the default), ddpm, diffpure, purify++, package.module:function, or a .toml file from tune."
 
 
 def certify(
@@ -20,7 +29,7 @@ def certify(
     guess_draws: int = 100,
     alpha: float = 0.001,
     radius: Annotated[tuple[float, ...], Parameter(negative=(), show_default=False)] = (),
-    options: PurifierOptions | None = None,
+    options: CertifiedOptions | None = None,
 ) -> None:
     """Prove, by randomised smoothing, that no attack within an l2 radius changes an image's class.
 
@@ -38,11 +47,11 @@ def certify(
     from unperturb.jobs.lineup import choose_method
     from unperturb.reports.tables import percent
 
-    options, smoothing = options or PurifierOptions(), Smoothing(draws, guess_draws, alpha)
+    options, smoothing = options or CertifiedOptions(), Smoothing(draws, guess_draws, alpha)
     name = options.method or "one-shot"
     method = choose_method(name, options.settings(), options.denoiser, trust_code=options.trust_code)
     study = run.study({name: method}, options, usual_count=_USUAL_COUNT)
-    job = Certification(study, smoothing, list(radius or _USUAL_RADII), run.out.expanduser())
+    job = Certification(study, smoothing, list(radius or _USUAL_RADII), expand_home(run.out))
     command = command_line(
         "certify", run, options, draws=draws, guess_draws=guess_draws, alpha=alpha, radius=radius
     )

@@ -5,6 +5,7 @@ from pathlib import Path
 from unperturb.cli.options import Flag, PurifierOptions
 from unperturb.cli.terminal import note, progress_bar, result
 from unperturb.errors import UnperturbError
+from unperturb.files import check_writable, expand_home
 
 
 def demo(
@@ -29,16 +30,18 @@ def demo(
     """
     from unperturb.pictures.plan import check_replaceable
 
-    options, out = options or PurifierOptions(), out.expanduser()
+    options, out = options or PurifierOptions(), expand_home(out)
     if out.is_dir() or not out.suffix:
         out /= "demo.png"
     if out.suffix.lower() != ".png":
         raise UnperturbError(f"--out must be a .png file or a folder, not {out}")
     check_replaceable(out, overwrite=overwrite)
+    check_writable(out.parent)
 
     purifier = options.load()
     from unperturb.jobs.demo import ATTACK, CAVEAT, CIFAR_PHOTOS, PHOTOS, attack_and_purify, draw
     from unperturb.loading.classifiers import load_classifier
+    from unperturb.loading.specs import explained
 
     classifier = classifier or ("cifar10-wrn" if offline else "timm/resnet50.a1_in1k")
     model = load_classifier(classifier, device=options.device)
@@ -47,7 +50,8 @@ def demo(
     rows = []
     with progress_bar() as progress:
         for photo in progress.track(CIFAR_PHOTOS if offline else PHOTOS, description="Attacking and purifying"):
-            row = attack_and_purify(photo, purifier, model, seed)
+            with explained(f"attack and purify the photo {photo}"):
+                row = attack_and_purify(photo, purifier, model, seed)
             result(
                 photo,
                 f"clean: {row.clean.prediction}",

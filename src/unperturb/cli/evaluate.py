@@ -23,9 +23,10 @@ def evaluate(
     --preset quick. The cost is stated first. --method, --attack and --adversarial may be repeated.
 
     Args:
-        method: A method's name, with any settings of its own as in ddpm,steps=3; a .toml file from tune; or
-            package.module:function for a recipe or a defence of your own. By default auto, which suits the
-            denoiser. The bare classifier, none, is always included.
+        method: purify++, mani-pure, freqpure, diffpure, ddpm, one-shot, reap, gdmp, cgdm, adp or clipure, with
+            any settings of its own as in ddpm,steps=3; a .toml file from tune; or package.module:function for a
+            recipe or a defence of your own. By default auto, which suits the denoiser. The bare classifier, none,
+            is always included.
         adversarial: Score these attacked copies of the data's images, from `attack` or from another tool.
     """
     from unperturb.evaluation.plan import BARE

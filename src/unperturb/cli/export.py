@@ -8,6 +8,7 @@ from unperturb.cli.options import Flag, PurifierOptions
 from unperturb.cli.terminal import note, plural, progress_bar, result
 from unperturb.errors import UnperturbError
 from unperturb.extras import require_extra
+from unperturb.files import expand_home
 
 _LONGEST_SIDE = 4096
 _MANY_CALLS = 50
@@ -29,14 +30,14 @@ def export(
 
     Args:
         out: The .onnx file to write.
-        classifier: Put this classifier behind the purifier. A timm or transformers hub id or folder,
-            torchvision/NAME, a CIFAR ResNet file, or package.module:function.
+        classifier: Put this classifier behind the purifier: the bundled cifar10-wrn, a hub id such as
+            timm/resnet50.a1_in1k, a folder from train, or any other that `evaluate --help` lists.
         size: Fix the images' size, as 224 or HEIGHTxWIDTH. By default it is free where the denoiser and
             the method allow.
         noise_input: Take the noise as a second input, "noise", for checking. By default each call draws its own.
         overwrite: Replace a file that unperturb did not write. An input never is.
     """
-    options, out = _in_float32(options or PurifierOptions()), out.expanduser()
+    options, out = _in_float32(options or PurifierOptions()), expand_home(out)
     sides = None if size is None else _parse_size(size)
     require_extra("onnx", "onnx", "onnxruntime", "onnxscript", feature="export")
     from unperturb.exporting.check import check

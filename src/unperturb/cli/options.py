@@ -19,7 +19,7 @@ Repeated = Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)
 class MethodOptions:
     denoiser: str | None = None
     """default, robust, mnist-vp, mnist-ve or mnist-edm, which are bundled; a folder from train; a diffusers
-    UNet's hub id or folder, such as google/ddpm-cifar10-32; or package.module:function."""
+    UNet's hub id or folder, such as google/ddpm-cifar10-32; a research checkpoint; or package.module:function."""
 
     sigma: float | None = None
     "The noise to add, for pixels that span -1 to 1. Usual values are 0.1 to 0.5."
@@ -28,7 +28,7 @@ class MethodOptions:
     "The noise to add, as a DDPM step from 1 to 1000. Step 100 is sigma 0.339."
 
     lam: float | None = None
-    "The randomness of each step: 0 for the ODE, 1 for the SDE."
+    "The randomness of each step: 0 for the ODE, 1 for the SDE. For a --method of several steps."
 
     noise: str | None = None
     "white, or mani for MANI-Pure's adaptive noise in any method."
@@ -66,7 +66,7 @@ class PurifierOptions(MethodOptions):
     reap, gdmp, cgdm, adp, package.module:function, or a .toml file from tune."""
 
     steps: int | None = None
-    "The steps back to zero noise."
+    "The steps back to zero noise. For a --method of several steps, such as purify++."
 
     def load(self) -> "Purifier":
         from unperturb.loading.settings_files import overridden, parse_choice

@@ -1,6 +1,5 @@
 """`unperturb purify`."""
 
-import tempfile
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +8,7 @@ from cyclopts import Parameter
 
 from unperturb.cli.options import Flag, PurifierOptions
 from unperturb.cli.terminal import note, plural, progress_bar, result
-from unperturb.errors import UnperturbError, summary
+from unperturb.files import check_writable, expand_home
 
 if TYPE_CHECKING:
     from unperturb.jobs.purify import FolderJob
@@ -36,15 +35,15 @@ def purify(
     Args:
         paths: Pictures, and folders to search for them.
         out: The folder for the results, which keep the inputs' folder structure.
-        classifier: Print this classifier's label before and after. A timm or transformers hub id or
-            folder, torchvision/NAME, a CIFAR ResNet file, or package.module:function.
+        classifier: Print this classifier's label before and after: the bundled cifar10-wrn, a hub id such as
+            timm/resnet50.a1_in1k, a folder from train, or any other that `evaluate --help` lists.
         seed: Makes the noise repeatable. Leave it out when defending: an attacker could use it.
         overwrite: Replace files in the output folder that unperturb did not write. Inputs never are.
     """
     from unperturb.pictures.plan import make_plan
 
-    options, out = options or PurifierOptions(), out.expanduser()
-    plan = make_plan([path.expanduser() for path in paths], out, overwrite=overwrite)
+    options, out = options or PurifierOptions(), expand_home(out)
+    plan = make_plan([expand_home(path) for path in paths], out, overwrite=overwrite)
     if plan.strays:
         note(f"Passing over {plural(len(plan.strays), 'file')} with no picture suffix, such as {plan.strays[0]}")
     for failure in plan.failures:
@@ -56,25 +55,17 @@ def purify(
 
     done, unlabelled, started = 0, 0, time.monotonic()
     if plan.tasks:
+        check_writable(out)
         purifier = options.load()
         from unperturb.jobs.purify import FolderJob
         from unperturb.loading.classifiers import load_classifier
 
         model = None if classifier is None else load_classifier(classifier, device=options.device)
-        _check_writable(out)
         done, unlabelled = _run(FolderJob(purifier, model, out, seed), plan.tasks, options.describe(purifier))
     failed = len(plan.failures) + len(plan.tasks) - done
     ending = f"; {failed:,} failed." if failed else "."
     note(f"Purified {plural(done, 'picture')} in {time.monotonic() - started:.0f} s{ending}")
     return 1 if failed or unlabelled else 0
-
-
-def _check_writable(out: Path) -> None:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise UnperturbError(f"cannot write to {out}: {summary(error)}") from error
 
 
 def _run(job: "FolderJob", tasks: "list[Task]", description: str) -> tuple[int, int]:

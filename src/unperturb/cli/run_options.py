@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from cyclopts import Parameter
 
 from unperturb.cli.options import Flag, MethodOptions, Repeated
+from unperturb.files import expand_home
 
 if TYPE_CHECKING:
     from unperturb.attacks.catalogue import Attack
@@ -31,7 +32,7 @@ class DataOptions:
     "The run folder. The same command resumes it."
 
     count: int | None = None
-    "How many images to sample."
+    "How many images to sample. By default, as many as the command, the preset or the experiment usually takes."
 
     seed: int = 0
     "Seeds the sample, the attacks and the defence's draws."
@@ -63,7 +64,7 @@ class DataOptions:
             count=self.count,
             seed=self.seed,
             size=usual_size if self.size is None else self.size,
-            classes=self.classes and self.classes.expanduser(),
+            classes=self.classes and expand_home(self.classes),
             batch=self.batch_size,
             **more,
         )
@@ -73,7 +74,8 @@ class DataOptions:
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(DataOptions):
     classifier: str
-    "A timm or transformers hub id or folder, torchvision/NAME, a CIFAR ResNet file, or package.module:function."
+    """cifar10-wrn, mnist-lenet or mnist-wrn, which are bundled; a folder from train; a timm, transformers or CLIP
+    hub id or folder; torchvision/NAME; a CIFAR ResNet file; or package.module:function."""
 
     def study(self, methods: "Mapping[str, Method]", options: MethodOptions, **selection: Any) -> "Study":
         from unperturb.jobs.lineup import Lineup
@@ -92,7 +94,7 @@ class AttackOptions:
     autoattack-standard, square, spsa or none, with any settings of its own, as in square,steps=1000."""
 
     preset: str | None = None
-    "Attacks, budgets and image count: standard, quick, or the protocol of purify++, mani-pure, diffpure or reap."
+    "A suite of attacks with its steps and image count: standard, quick, purify++, mani-pure, diffpure or reap."
 
     norm: str = "linf"
     "linf or l2."
@@ -135,7 +137,7 @@ class AttackOptions:
 
         threat, draws = Threat.parse(self.norm, self.eps), suite.draws if self.draws is None else self.draws
         study = run.study(methods, options, usual_count=suite.count, **selection)
-        return Evaluation(study, attacks, threat, draws, run.out.expanduser(), outputs)
+        return Evaluation(study, attacks, threat, draws, expand_home(run.out), outputs)
 
 
 def command_line(name: str | Sequence[str], *groups: Any, **others: Any) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from unperturb.cli.run_options import DataOptions
 from unperturb.cli.terminal import note, plural, progress_bar, result, table
+from unperturb.files import expand_home
 
 if TYPE_CHECKING:
     from unperturb.evaluation.cost import Cost
@@ -79,7 +80,7 @@ def print_warnings(report: Mapping[str, Any]) -> None:
 
 
 def print_written(run: DataOptions, names: Sequence[str]) -> None:
-    folder = run.out.expanduser()
+    folder = expand_home(run.out)
     result(f"Wrote {', '.join(name for name in names if (folder / name).exists())} in {folder}")
 
 

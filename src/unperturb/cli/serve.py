@@ -25,8 +25,8 @@ def serve(
     is set, they need it in the header X-API-Key. Ctrl-C or SIGTERM finishes the requests under way.
 
     Args:
-        classifier: A timm or transformers hub id or folder, torchvision/NAME, a CIFAR ResNet file, or
-            package.module:function. Without one there is no /classify.
+        classifier: The bundled cifar10-wrn, a hub id such as timm/resnet50.a1_in1k, a folder from train, or
+            any other that `evaluate --help` lists. Without one there is no /classify.
         host: The address to listen on. 0.0.0.0 is every interface.
         port: 0 takes any free one.
         draws: Purify and classify each picture this many times, and answer with the most frequent class.

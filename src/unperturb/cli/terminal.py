@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Collection, Sequence
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import (
@@ -14,18 +15,28 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from unperturb.errors import UnperturbError, summary
+
 
 def _inert(text: str) -> str:
     """File names and labels may hold escape codes or undecodable bytes: show those, do not send them."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def _discard(stream: TextIO) -> None:
+    """Or Python would fail again on what is left in the buffer, as it exits."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
 def result(*columns: object) -> None:
     line = "\t".join(_inert(str(column)) for column in columns)
     try:
         print(line, flush=True)
-    except BrokenPipeError:  # as after `| head`: the files are still wanted
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        _discard(sys.stdout)
+        if not isinstance(error, BrokenPipeError):  # as after `| head`: the files are still wanted
+            raise UnperturbError(f"cannot write to standard output: {summary(error)}") from error
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], numbers: Collection[int]) -> None:
@@ -37,7 +48,10 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], numbers: Collect
 
 
 def note(text: str) -> None:
-    print(_inert(text), file=sys.stderr, flush=True)
+    try:
+        print(_inert(text), file=sys.stderr, flush=True)
+    except OSError:  # a log that is full or closed is no reason to stop the work
+        _discard(sys.stderr)
 
 
 def plural(count: int, noun: str) -> str:

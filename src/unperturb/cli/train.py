@@ -7,6 +7,7 @@ from cyclopts import App
 
 from unperturb.cli.terminal import note, progress_bar, result
 from unperturb.cli.train_options import ClassifierOptions, DenoiserOptions, TrainingOptions, TrainingRun
+from unperturb.files import expand_home
 
 if TYPE_CHECKING:
     from unperturb.jobs.train import Training
@@ -19,7 +20,7 @@ train = App(name="train", help="Train a denoiser or a classifier on your own ima
 def denoiser(
     *, run: TrainingRun, training: TrainingOptions | None = None, options: DenoiserOptions | None = None
 ) -> None:
-    """Train a denoiser on images of any size, labelled or not. --denoiser takes the folder everywhere."""
+    """Train a denoiser on images of any size, labelled or not. Other commands take its folder as --denoiser."""
     from unperturb.training.settings import DenoiserSettings
 
     _train(DenoiserSettings, run, _given(training, options))
@@ -29,7 +30,7 @@ def denoiser(
 def classifier(
     *, run: TrainingRun, training: TrainingOptions | None = None, options: ClassifierOptions | None = None
 ) -> None:
-    """Train a small classifier on labelled images. --classifier takes the folder everywhere."""
+    """Train a small classifier on labelled images. Other commands take its folder as --classifier."""
     from unperturb.training.settings import ClassifierSettings
 
     _train(ClassifierSettings, run, _given(training, options))
@@ -47,7 +48,7 @@ def _train(kind: type["DenoiserSettings | ClassifierSettings"], run: TrainingRun
     from unperturb.training.recipes import training_settings
     from unperturb.training.team import join_team
 
-    settings, out = training_settings(kind, run.recipe, flags, trust_code=run.trust_code), run.out.expanduser()
+    settings, out = training_settings(kind, run.recipe, flags, trust_code=run.trust_code), expand_home(run.out)
     with join_team(run.device) as team:
         job = Training(settings, out, team, run.precision)
         with job.opened():

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from unperturb.cli.options import Flag, Repeated
+from unperturb.errors import UnperturbError
 
 Switch = Annotated[bool | None, Parameter(show_default=False)]
 
@@ -32,12 +33,17 @@ class TrainingRun:
     trust_code: Flag = False
     "Let a recipe name a package.module:function to run."
 
+    def __post_init__(self) -> None:
+        if not self.checkpoint_seconds >= 0:
+            raise UnperturbError(f"--checkpoint-seconds must be 0 or more, not {self.checkpoint_seconds}")
+
 
 @Parameter(name="*", group="Training")
 @dataclass(frozen=True, kw_only=True)
 class TrainingOptions:
     path: Annotated[str | None, Parameter(name="--data")] = None
-    "Any data that evaluate reads. Its training split is taken, unless PATH#SPLIT names another."
+    """Any data that evaluate reads: required, unless a recipe names it. Its training split is taken, or the one
+    that PATH#SPLIT names."""
 
     minutes: float | None = None
     "The budget in minutes. By default 10."
@@ -45,7 +51,7 @@ class TrainingOptions:
     images: int | None = None
     "The budget in images shown, which gives the same model each time."
 
-    batch: int | None = None
+    batch: Annotated[int | None, Parameter(alias="--batch-size")] = None
     "Images a step, over all processes. By default 64."
 
     size: int | None = None

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from unperturb.data.source import NO_LABEL, Source, examples
-from unperturb.data.vocabulary import Vocabulary, imagenet_names, wordnet_id, wordnet_name
+from unperturb.data.vocabulary import Vocabulary, imagenet_names, is_numeral, wordnet_id, wordnet_name
 from unperturb.errors import UnperturbError
 from unperturb.files import read_text
 from unperturb.loading.specs import explained
@@ -66,7 +66,7 @@ def _are_placeholders(names: Sequence[str]) -> bool:
 
 
 def _are_numerals(names: Collection[str]) -> bool:
-    return all(name.isdecimal() for name in names)
+    return all(map(is_numeral, names))
 
 
 def _assume(message: str) -> None:

@@ -21,6 +21,7 @@ _TAKE_TRAIN = ("CIFAR10", "CIFAR100", "MNIST", "FashionMNIST", "KMNIST", "USPS")
 _TAKE_SPLIT = {"SVHN": ("test", "train", "extra"), "STL10": ("test", "train", "unlabeled")}
 # On the second, the hub keeps Parquet copies of sets that were uploaded in other formats.
 _BRANCHES = ("main", "refs/convert/parquet")
+_HUB_SECONDS = 10
 
 
 def open_torchvision(wanted: str, split: str | None) -> Source:
@@ -54,6 +55,8 @@ def _parquet_files(repository: str) -> tuple[str, list[str]]:
     failure = None
     for branch in _BRANCHES:
         try:
+            # This fails at once without a network, where the listing would retry for over 20 seconds.
+            hub.dataset_info(repository, revision=branch, timeout=_HUB_SECONDS)
             files = hub.list_repo_files(repository, repo_type="dataset", revision=branch)
         except hub.errors.RevisionNotFoundError:
             continue

@@ -11,6 +11,7 @@ from unperturb.data.parquet import ParquetShards, choose_shards
 from unperturb.data.source import Source, examples
 from unperturb.data.splits import FOR_TRAINING, SPLIT_WORDS, choose_split, refuse_split, role_of
 from unperturb.errors import UnperturbError
+from unperturb.files import expand_home
 from unperturb.loading.specs import Spec, explained
 
 LISTING_NAME = "images.csv"
@@ -36,7 +37,7 @@ def open_data(spec: Spec, *, for_training: bool = False) -> Source:
 
 
 def _open(name: str, split: str | None) -> Source:
-    path = Path(name).expanduser().absolute()
+    path = expand_home(name).absolute()
     if name and path.is_dir():
         return _open_folder(path, split)
     if path.is_file():

@@ -50,7 +50,12 @@ def _keys(name: str) -> tuple[list[str], list[str]]:
 
 def _plain(text: str) -> str:
     plain = " ".join(re.sub(r"[_,/]|-(?!\d)|(?<=\w)-", " ", text).split())
-    return str(int(plain)) if plain.isdecimal() else plain
+    return str(int(plain)) if is_numeral(plain) else plain
+
+
+def is_numeral(name: str) -> bool:
+    """One that could be a class's number. `int` raises on very long ones."""
+    return name.isdecimal() and len(name) <= 100
 
 
 def wordnet_id(name: str) -> str | None:

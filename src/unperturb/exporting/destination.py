@@ -1,14 +1,14 @@
 """Whether the file can be written, found out before the slow work."""
 
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
 
-from unperturb.errors import UnperturbError, summary
+from unperturb.errors import UnperturbError
 from unperturb.exporting.description import local_path
 from unperturb.exporting.tracing import DOMAIN
+from unperturb.files import check_writable
 
 
 def check_destination(out: Path, specs: Iterable[str | None], *, overwrite: bool) -> None:
@@ -20,10 +20,7 @@ def check_destination(out: Path, specs: Iterable[str | None], *, overwrite: bool
             raise UnperturbError(f"{out} is one of the inputs: choose another --out")
         if not (overwrite or _is_ours(out)):
             raise UnperturbError(f"{out} exists, and unperturb did not write it: add --overwrite to replace it")
-    try:
-        tempfile.TemporaryFile(dir=next(folder for folder in out.absolute().parents if folder.exists())).close()
-    except OSError as error:
-        raise UnperturbError(f"cannot write to {out}: {summary(error)}") from error
+    check_writable(out.parent)
 
 
 def _holds(source: Path, file: Path) -> bool:

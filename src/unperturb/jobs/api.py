@@ -20,6 +20,7 @@ from unperturb.evaluation.defence import make_defence
 from unperturb.evaluation.judge import attack_record
 from unperturb.evaluation.plan import BARE
 from unperturb.evaluation.smoothing import Certificates, Smoothing
+from unperturb.files import expand_home
 from unperturb.jobs.evaluate import Evaluation
 from unperturb.jobs.lineup import Lineup, choose_method
 from unperturb.jobs.presets import choose_attacks, find_preset
@@ -179,9 +180,7 @@ def evaluate(
         adversarial=_listed(adversarial),
     )
     study = Study(Lineup(classifier, chosen, precision, device), selection)
-    evaluation = Evaluation(
-        study, suite_attacks, threat, suite.draws if draws is None else draws, Path(out).expanduser()
-    )
+    evaluation = Evaluation(study, suite_attacks, threat, suite.draws if draws is None else draws, expand_home(out))
     return evaluation.run(cluster)
 
 

@@ -92,7 +92,7 @@ def draw(rows: Sequence[Row], title: str, path: Path) -> None:
         for panel, axes in zip((row.clean, row.attacked, row.perturbation, row.purified), row_axes, strict=True):
             unchanged = panel.prediction.label == row.clean.prediction.label
             colour = "#555555" if panel is row.perturbation else "#11692d" if unchanged else "#b3261e"
-            axes.imshow(panel.image.permute(1, 2, 0).numpy(), interpolation="nearest")
+            axes.imshow(panel.image.clamp(0, 1).permute(1, 2, 0).numpy(), interpolation="nearest")
             axes.set(xticks=[], yticks=[], frame_on=False)
             axes.set_xlabel(str(panel.prediction), color=colour, fontsize=12, parse_math=False)
     with atomic_write(path) as file:

@@ -76,9 +76,8 @@ class Resize:
     colour: bool
 
     def __post_init__(self) -> None:
-        if self.size not in ("auto", "native") and not (
-            self.size.isdecimal() and 0 < int(self.size) <= _LARGEST_SIDE
-        ):
+        is_side = self.size.isdecimal() and 0 < float(self.size) <= _LARGEST_SIDE  # int raises on long numerals
+        if not is_side and self.size not in ("auto", "native"):
             raise UnperturbError(f"size must be auto, native or a side of up to {_LARGEST_SIDE}, not {self.size!r}")
 
     def __call__(self, image: Tensor) -> Tensor:

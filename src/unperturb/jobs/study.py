@@ -30,6 +30,7 @@ from unperturb.runs.folder import RunFolder, refuse_inside_data, same_answer
 from unperturb.runs.workers import Task, Workers
 
 _ANSWER_LOGITS = 16
+_LARGEST_BATCH = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +54,8 @@ class Selection:
         for name, value in (("count", self.count), ("batch size", self.batch)):
             if value is not None and value < 1:
                 raise UnperturbError(f"{name} must be at least 1, not {value}")
+        if self.batch is not None and self.batch > _LARGEST_BATCH:
+            raise UnperturbError(f"batch size must be at most {_LARGEST_BATCH:,}, not {self.batch}")
 
 
 class Loaded(NamedTuple):

@@ -100,7 +100,9 @@ class Training:
     def outcome(self) -> dict[str, Any]:
         with explained(f"read {self._out / RECORD}"):
             record = json.loads((self._out / RECORD).read_bytes())
-            return {name: record[name] for name in ("images", "seconds", "scored", "scores")}
+            counts = {name: int(record[name]) for name in ("images", "scored")}
+            scores = {name: float(value) for name, value in record["scores"].items()}
+            return counts | {"seconds": float(record["seconds"]), "scores": scores}
 
     def _save_checkpoint(self) -> None:
         with atomic_write(self._out / CHECKPOINT) as file:

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from unperturb.errors import UnperturbError, summary
+from unperturb.errors import UnperturbError, is_out_of_memory, summary
 from unperturb.pickles import Ignored, unpickle
 
 # A zip archive, and the pickled number that PyTorch's older format starts with.
@@ -94,6 +94,8 @@ def read_checkpoint(path: Path, expected: str) -> Any:
         except UnperturbError as error:
             raise UnperturbError(f"{error}; expected {expected}") from None
         except Exception as error:
+            if is_out_of_memory(error):
+                raise UnperturbError("out of memory: it is too large, or is damaged and claims to be") from error
             raise UnperturbError(f"it is not a whole file; expected {expected} ({summary(error)})") from error
     raise UnperturbError(f"it is not a whole safetensors, PyTorch or pickle file; expected {expected}")
 

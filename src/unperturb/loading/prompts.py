@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from unperturb.errors import UnperturbError
-from unperturb.files import read_text
+from unperturb.files import expand_home, read_text
 from unperturb.loading.research_classifiers import CIFAR10_LABELS
 from unperturb.loading.specs import Spec, explained
 
@@ -45,7 +44,7 @@ def imagenet_templates() -> list[str]:
 
 def _lines(given: Lines, what: str) -> list[str]:
     if isinstance(given, str | os.PathLike):
-        path = Path(given).expanduser()
+        path = expand_home(given)
         if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
             raise UnperturbError(f"{what} must be a list or a text file of under 10 MB, and {path} is neither")
         with explained(f"read {path}"):

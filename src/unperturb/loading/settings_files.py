@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import tomli_w
 
 from unperturb.errors import UnperturbError
-from unperturb.files import atomic_write, read_text
+from unperturb.files import atomic_write, expand_home, read_text
 from unperturb.loading.specs import beside, explained, is_function
 
 FORMAT_VERSION = 1
@@ -53,7 +53,7 @@ def refuse_code(specs: Iterable[object], *, trusted: bool) -> None:
 
 
 def read_settings(path: str | os.PathLike[str], *, denoiser_given: bool, trust_code: bool) -> SettingsFile:
-    path = Path(path).expanduser()
+    path = expand_home(path)
     with explained(f"read the settings file {path}"):
         settings = read_table(path, FORMAT_VERSION)
         method, denoiser = settings.pop("method", None), settings.pop("denoiser", None)
@@ -107,5 +107,5 @@ def parse_value(text: str) -> Any:
         return float(fraction[1]) / float(fraction[2])
     try:
         return json.loads(text)
-    except json.JSONDecodeError:
+    except (ValueError, RecursionError):
         return text

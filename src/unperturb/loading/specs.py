@@ -16,6 +16,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from unperturb.errors import UnperturbError, summary
+from unperturb.files import expand_home
 
 Spec = str | os.PathLike[str]
 
@@ -62,7 +63,10 @@ class Repository:
     def config(self, *candidates: str) -> dict[str, Any] | None:
         """The first of these JSON files that exists."""
         path = next((self.folder / name for name in candidates if (self.folder / name).is_file()), None)
-        return None if path is None else dict(json.loads(path.read_bytes()))
+        if path is None:
+            return None
+        with explained(f"read its {path.name}"):
+            return dict(json.loads(path.read_bytes()))
 
     def folder_with(self, file: str) -> Path:
         """For a hub model, fetches `file` from the same commit as the configs, which names their folder."""
@@ -84,7 +88,7 @@ def locate(spec: Spec) -> Path | Repository:
         if Path(spec, "config.json").exists():
             warnings.warn(f"{spec} is the bundled model: for the folder here, write ./{spec}", stacklevel=2)
         spec = _BUNDLE / spec
-    path = Path(spec).expanduser()
+    path = expand_home(spec)
     if path.is_file():
         return path
     if path.is_dir():

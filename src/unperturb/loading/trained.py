@@ -15,7 +15,7 @@ from unperturb.checked import setting_error
 from unperturb.diffusion.denoisers import EDMDenoiser, Preconditioned, VEDenoiser, VPDenoiser
 from unperturb.diffusion.tiling import Windowed
 from unperturb.errors import UnperturbError
-from unperturb.files import atomic_write, write_json
+from unperturb.files import atomic_write, expand_home, write_json
 from unperturb.loading.classifier_libraries import Loaded
 from unperturb.loading.specs import BUNDLED, Repository, explained
 from unperturb.networks.architectures import build_classifier
@@ -118,7 +118,8 @@ def read_config(folder: Path, kind: type[Config]) -> Config:
 def read_network(folder: Path, config: DenoiserConfig | ClassifierConfig) -> nn.Module:
     with torch.device("meta"):  # so that a config cannot ask for more memory than its weights take
         network = config.network()
-    stored = safetensors.torch.load_file(folder / WEIGHTS)
+    with explained(f"read its {WEIGHTS}"):
+        stored = safetensors.torch.load_file(folder / WEIGHTS)
     shapes = [{name: value.shape for name, value in each.items()} for each in (stored, network.state_dict())]
     if shapes[0] != shapes[1]:
         raise UnperturbError(f"its {WEIGHTS} does not hold the network that its {CONFIG} describes")
@@ -150,7 +151,7 @@ def trained_on(spec: object) -> list[str]:
     if (
         not isinstance(spec, str | Path)
         or spec in BUNDLED
-        or not os.path.isfile(path := Path(spec, RECORD).expanduser())
+        or not os.path.isfile(path := expand_home(spec) / RECORD)
     ):
         return []
     with explained(f"read {path}"):

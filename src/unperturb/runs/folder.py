@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unperturb.errors import UnperturbError, summary
-from unperturb.files import atomic_write, write_json
+from unperturb.files import atomic_write, check_writable, expand_home, real_path, write_json
 
 FORMAT_VERSION = 1
 _ROUNDING = 3e-3  # a GPU's float32 convolutions keep ten bits
@@ -36,9 +37,10 @@ class RunFolder:
     outputs: Sequence[str]
 
     def check(self) -> None:
-        """Refuses a folder that holds another run, or files of the user's that would be replaced."""
+        """Refuses a folder that is unwritable, or holds another run, or files of the user's that would be replaced."""
         if self.path.exists() and not self.path.is_dir():
             raise UnperturbError(f"--out must be a folder, and {self.path} is a file")
+        check_writable(self.path)
         manifest = self.path / "run.json"
         if not manifest.exists():
             if taken := [name for name in ("shards", *self.outputs) if (self.path / name).exists()]:
@@ -52,7 +54,7 @@ class RunFolder:
                 for name, old in dict(stored.get("answers", {})).items()
                 if not same_answer(old, self.answers.get(name, []))
             ]
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             raise UnperturbError(f"{manifest} is damaged, or is not unperturb's: choose another --out") from None
         if version > FORMAT_VERSION:
             raise UnperturbError(f"{self.path} was written by a newer unperturb (format {version}): upgrade")
@@ -104,7 +106,9 @@ class RunFolder:
         try:
             with np.load(self._unit(unit)) as stored:
                 return {name: stored[name] for name in stored if adversarial or name != "adversarial"}
-        except (ValueError, zipfile.BadZipFile) as error:
+        except MemoryError:
+            raise
+        except Exception as error:  # zipfile and NumPy raise every kind on a damaged file
             raise UnperturbError(f"{self._unit(unit)} is damaged: delete it, and run the command again") from error
 
     def _unit(self, unit: str) -> Path:
@@ -112,7 +116,9 @@ class RunFolder:
 
 
 def refuse_inside_data(out: Path, data: str | Path) -> None:
-    if Path(str(data).partition("#")[0]).expanduser().resolve() in (out.resolve(), *out.resolve().parents):
+    names = (data, str(data).rpartition("#")[0])  # a # starts a split, or is part of the name
+    name = next((name for name in names if name and os.path.exists(expand_home(name))), None)
+    if name and real_path(out).is_relative_to(real_path(expand_home(name))):
         raise UnperturbError(
             f"{out} is inside the data, where its files would be read as data: choose another --out"
         )

@@ -8,6 +8,7 @@ import pydantic
 
 from unperturb.checked import setting_error
 from unperturb.errors import UnperturbError
+from unperturb.files import expand_home
 from unperturb.loading.settings_files import read_table, refuse_code
 from unperturb.loading.specs import beside, explained
 from unperturb.training.settings import Data, Settings
@@ -21,7 +22,7 @@ def training_settings(
     kind: type[Kind], recipe: Path | None, flags: Mapping[str, Any], *, trust_code: bool = False
 ) -> Kind:
     """Flags replace the recipe's values. Those that describe data apply to each of its data sets."""
-    table = _read(recipe.expanduser(), trust_code=trust_code) if recipe else {}
+    table = _read(expand_home(recipe), trust_code=trust_code) if recipe else {}
     sets = table.pop("data", [{}])
     if "path" in flags and len(sets) > 1:
         raise UnperturbError(f"the recipe has {len(sets)} data sets, so --data cannot tell which to replace")
