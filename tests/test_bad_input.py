@@ -1,4 +1,4 @@
-"""Each command against each kind of mistake: an error that names the cause, before the work, and nothing changed."""
+"""Each command against each kind of mistake: the cause is named before the work, and nothing is changed."""
 
 import errno
 import os

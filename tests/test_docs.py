@@ -20,6 +20,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         "docs/baselines.md",
         "docs/evaluating.md",
         "docs/certifying.md",
+        "docs/choosing.md",
+        "docs/integrations.md",
         pytest.param("docs/models.md", marks=pytest.mark.hub),
         pytest.param("README.md", marks=pytest.mark.hub),
     ],

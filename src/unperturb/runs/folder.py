@@ -37,7 +37,7 @@ class RunFolder:
     outputs: Sequence[str]
 
     def check(self) -> None:
-        """Refuses a folder that is unwritable, or holds another run, or files of the user's that would be replaced."""
+        """Refuses a folder that is unwritable, or holds another run or user's files that would be replaced."""
         if self.path.exists() and not self.path.is_dir():
             raise UnperturbError(f"--out must be a folder, and {self.path} is a file")
         check_writable(self.path)
