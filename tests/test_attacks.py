@@ -184,8 +184,16 @@ def test_a_surrogate_keeps_the_noise_and_the_guides():
     defence = Defence(load_purifier("mani-pure", GaussianDenoiser(), sigma=0.3), Linear())
     short = defence.seen_by(make_attack("pgd-surrogate", {"surrogate_steps": 3})).purifier.rounds[0]
     assert short.sigmas == pytest.approx((0.3, 0.2, 0.1, 0))
-    assert (short.noise, short.guides) == (defence.purifier.rounds[0].noise, defence.purifier.rounds[0].guides)
-    assert defence.view_of(make_attack("pgd-surrogate", {"surrogate_steps": 5})) == "exact"
+    assert short.guides == defence.purifier.rounds[0].guides
+    image = torch.rand(1, 3, 8, 8, requires_grad=True)
+    own, constant = (round_.noise(image, Key(0)) for round_ in (defence.purifier.rounds[0], short))
+    assert (torch.equal(own, constant), own.requires_grad, constant.requires_grad) == (True, True, False)
+
+
+@pytest.mark.parametrize(("noise", "view"), [("white", "exact"), ("mani", "surrogate")])
+def test_a_surrogate_with_every_step_is_exact_unless_the_noise_adapts(noise, view):
+    defence = Defence(load_purifier("mani-pure", GaussianDenoiser(), noise=noise), Linear())
+    assert defence.view_of(make_attack("pgd-surrogate", {"surrogate_steps": 5})) == view
 
 
 @pytest.mark.parametrize("name", ["pgd-eot", "apgd-eot"])

@@ -301,7 +301,7 @@ def test_an_attack_can_be_made_on_another_method():
     column = '{ label = "A", attack = "pgd-eot,steps=9,random_start=false" }'
     report = mine(f'title = "T"\ncolumns = [{column}]\nrows = [{rows}]', "--trust-code")
     scores = [(result["accuracy"], result["warnings"]) for result in report["results"]]
-    assert scores == [(16 / 24, []), (16 / 24, []), (1, ["zero-gradient"])]
+    assert scores == [(16 / 24, []), (16 / 24, []), (1, ["weaker-view-wins", "zero-gradient"])]
 
 
 def test_later_conditions_win():

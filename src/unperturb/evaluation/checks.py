@@ -89,7 +89,7 @@ def check_method(
     if exact:
         best = min(exact, key=lambda name: accuracy[name].mean())
         weaker = {name: accuracy[name] for name in (*plan.saved, *views) if name not in exact}
-        findings += [finding._replace(method=method, attack=best) for finding in _masking(accuracy[best], weaker)]
+        findings += [each._replace(method=method, attack=best) for each in check_masking(accuracy[best], weaker)]
     elif len(plan.rows) > 1 and method != BARE:
         message = "No attack had its exact gradient, so its robust accuracy may be far lower. pgd-eot has it."
         findings.append(Finding("no-exact-attack", message, method))
@@ -102,7 +102,7 @@ def check_method(
     return findings
 
 
-def _masking(exact: NDArray[Any], others: Mapping[str, NDArray[Any]]) -> Iterator[Finding]:
+def check_masking(exact: NDArray[Any], others: Mapping[str, NDArray[Any]]) -> Iterator[Finding]:
     for name, other in others.items():
         if paired_interval(exact, other)[0] > 0:
             yield Finding(

@@ -15,6 +15,7 @@ from unperturb.keys import Key
 from unperturb.networks.classifier import Classifier
 from unperturb.purification.clipure import CLIPure
 from unperturb.purification.defended import Defended
+from unperturb.purification.noises import Noise, WhiteNoise
 from unperturb.purification.purifier import Purifier, Round
 from unperturb.tensors import at_least_float32, refuse_batch_statistics
 
@@ -84,7 +85,8 @@ class Defence:
             if (count := _surrogate_steps(round_, attack))
         ]
         short = Purifier(self.purifier.denoiser, rounds)
-        return replace(self, purifier=short) if short.calls < self.purifier.calls else self
+        differs = short.calls < self.purifier.calls or any(isinstance(r.noise, _ConstantNoise) for r in rounds)
+        return replace(self, purifier=short) if differs else self
 
     def calls(self, shape: tuple[int, ...]) -> int:
         """Network calls for one image: the denoiser's, a tile at a time, or else one for the whole model."""
@@ -118,6 +120,16 @@ def make_defence(module: nn.Module | None, classifier: nn.Module | None, images:
     return defence
 
 
+@dataclass(frozen=True)
+class _ConstantNoise:
+    """The gradient through a noise that adapts to the image, as MANI's does, varies so much that it misleads."""
+
+    noise: Noise
+
+    def __call__(self, image: Tensor, key: Key) -> Tensor:
+        return self.noise(image.detach(), key)
+
+
 def _surrogate_steps(round_: Round, attack: Attack) -> int:
     own = round_.surrogate_steps
     return own if attack.own_surrogate and own is not None else attack.surrogate_steps
@@ -129,4 +141,5 @@ def _shortened(round_: Round, steps: int) -> Round:
     sigmas = [round_.sigmas[0] * (1 - index / count) for index in range(count + 1)]
     # The one built-in solver that is stable at any stride.
     solver = Exponential(round_.solver.lam) if isinstance(round_.solver, LamSolver) else round_.solver
-    return replace(round_, sigmas=sigmas, solver=solver)
+    noise = round_.noise if type(round_.noise) is WhiteNoise else _ConstantNoise(round_.noise)
+    return replace(round_, sigmas=sigmas, solver=solver, noise=noise)

@@ -12,6 +12,7 @@ from unperturb.reports.figures import plain, tidy
 from unperturb.reproduction.experiment import Experiment
 
 _LOGARITHMIC = 20  # an axis whose ends are further apart than this
+_CAPTION_LENGTH = 14
 
 
 class Strip(NamedTuple):
@@ -68,7 +69,8 @@ def image_grid(strips: Sequence[Strip]) -> Figure:
             pixels = image.clamp(0, 1).expand(3, -1, -1).permute(1, 2, 0)
             axes.imshow(pixels.numpy(), interpolation="nearest" if max(image.shape) < 128 else "antialiased")
         for (caption, right), axes in zip(strip.captions, row, strict=False):
-            text = plain(caption[:14] if right else f"✗ {caption[:12]}")
+            text = caption if right else f"✗ {caption}"
+            text = plain(text if len(text) <= _CAPTION_LENGTH else f"{text[: _CAPTION_LENGTH - 1]}…")
             axes.set_xlabel(text, fontsize=8, labelpad=2, color="#11692d" if right else "#b3261e")
     return figure
 

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 from unperturb.errors import UnperturbError
 from unperturb.evaluation import summary
-from unperturb.evaluation.checks import Finding
+from unperturb.evaluation.checks import Finding, check_masking
 from unperturb.evaluation.cost import Cost
 from unperturb.evaluation.judge import Arrays
 from unperturb.evaluation.plan import BARE, CLEAN
@@ -20,7 +21,7 @@ from unperturb.loading.settings_files import is_settings_file
 from unperturb.reproduction import figures, illustration
 from unperturb.reproduction.bench import Bench
 from unperturb.reproduction.cast import Cast
-from unperturb.reproduction.cells import Layout, Limits, Place, spelled
+from unperturb.reproduction.cells import Cell, Layout, Limits, Place, spelled
 from unperturb.reproduction.claims import judge
 from unperturb.reproduction.documents import DOCUMENTS, write_documents
 from unperturb.reproduction.experiment import Experiment
@@ -30,6 +31,7 @@ from unperturb.runs.folder import RunFolder, refuse_inside_data
 from unperturb.runs.workers import Workers
 
 REPORT_VERSION = 1
+_DEFENCE_AND_THREAT = ("method", "classifier", "threat")
 
 
 class Reproduction:
@@ -117,15 +119,16 @@ class Reproduction:
     def _report(self, outcomes: Mapping[Place, Arrays], command: str | None) -> dict[str, Any]:
         experiment, description = self.experiment, self.study.description
         results = [self._result(place, outcome) for place, outcome in outcomes.items()]
-        warnings = [finding._asdict() for finding in self.findings]
-        for result, (place, outcome) in zip(results, outcomes.items(), strict=True):
-            doubts: list[Finding] = self._benches[self._cells[place].classifier].doubts(self._cells[place], outcome)
-            result["warnings"] = sorted({doubt.code for doubt in doubts})
-            warnings += [doubt._replace(method=place[0], attack=place[1])._asdict() for doubt in doubts]
         scores = {
             place: summary.image_accuracy(outcome, self._benches[self._cells[place].classifier].sample.labels)
             for place, outcome in outcomes.items()
         }
+        warnings = [finding._asdict() for finding in self.findings]
+        for result, (place, outcome) in zip(results, outcomes.items(), strict=True):
+            doubts: list[Finding] = self._benches[self._cells[place].classifier].doubts(self._cells[place], outcome)
+            doubts += self._masking(place, scores)
+            result["warnings"] = sorted({doubt.code for doubt in doubts})
+            warnings += [doubt._replace(method=place[0], attack=place[1])._asdict() for doubt in doubts]
         claims = [
             judge(claim.text, scores[claim.first], scores[claim.second], claim.within) for claim in self._claims
         ]
@@ -157,6 +160,19 @@ class Reproduction:
             "command": command,
         }
 
+    def _masking(self, place: Place, scores: Mapping[Place, NDArray[Any]]) -> Iterator[Finding]:
+        """Sets a defence's best exact cell against its other cells under the same threat."""
+        cell = self._cells[place]
+        rivals = {
+            at: other
+            for at, other in self._cells.items()
+            if other.attack and all(getattr(other, name) == getattr(cell, name) for name in _DEFENCE_AND_THREAT)
+        }
+        exact = [at for at, other in rivals.items() if _view(other) == "exact"]
+        if place == min(exact, key=lambda at: scores[at].mean(), default=None):
+            weaker = {f"'{', '.join(at)}'": scores[at] for at in rivals if at not in exact}
+            yield from check_masking(scores[place], weaker)
+
     def _result(self, place: Place, outcome: Arrays) -> dict[str, Any]:
         cell = self._cells[place]
         bench, attack = self._benches[cell.classifier], cell.attack
@@ -170,7 +186,7 @@ class Reproduction:
             "attack": attack.name if attack else CLEAN,
             **summary.scores(outcome, bench.sample.labels),
             "paper": quoted.get(place[1]),
-            "view": attack and ("surrogate" if cell.attack_on and attack.view == "exact" else attack.view),
+            "view": _view(cell),
             "attack_on": cell.attack_on and spelled(cell.attack_on),
             "attack_settings": attack.settings if attack else None,
             "threat": {"norm": cell.threat.norm, "eps": cell.threat.eps_text} if attack else None,
@@ -191,6 +207,12 @@ class Reproduction:
             case "spectrum" if report["spectra"]:
                 return figures.spectra(report["spectra"])
         return None
+
+
+def _view(cell: Cell) -> str | None:
+    if cell.attack is None:
+        return None
+    return "surrogate" if cell.attack_on and cell.attack.view == "exact" else cell.attack.view
 
 
 def _quoted(paper: Sequence[float | str]) -> list[float | str | None]:
