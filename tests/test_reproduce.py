@@ -295,6 +295,13 @@ def test_a_cap_that_erases_a_difference_leaves_its_claim_untested():
     assert (report["claims"], report["notes"][0].startswith("Not tested by this run: 10 transferred")) == ([], True)
 
 
+def test_a_cap_on_both_sides_of_a_claim_leaves_it_tested():
+    save_data()
+    others = "--skip Pure --skip Bare --skip '2 steps' --skip '5 steps' --skip '20 steps'"
+    report = reproduce(f"mani-pure/figure-6 {TOYS} --count 2 --max-eot 1 --max-method-steps 1 {others}")
+    assert [claim["text"] for claim in report["claims"]] == ["On DDPM++, 10 steps are within 2 points of 50"]
+
+
 def test_an_attack_can_be_made_on_another_method():
     rows = '{ label = "Bare", method = "none" }, { label = "B", method = "toys:detaching", attack_on = "none" }'
     rows += ', { label = "Own", method = "toys:detaching" }'

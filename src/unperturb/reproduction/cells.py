@@ -80,13 +80,11 @@ class Layout:
         if first not in self.cells or second not in self.cells:
             return False
         (a, b), (cut_a, cut_b) = ((cells[first], cells[second]) for cells in (self._whole, self.cells))
-        attacks = a.attack and b.attack and a.attack.name == b.attack.name and a.attack != b.attack
         steps = a.method.source == b.method.source and a.method.settings.get("steps") != b.method.settings.get(
             "steps"
         )
-        return not (
-            (attacks and (a.attack, b.attack) != (cut_a.attack, cut_b.attack))
-            or (steps and (a.method, b.method) != (cut_a.method, cut_b.method))
+        return _contrast(a.attack, b.attack) == _contrast(cut_a.attack, cut_b.attack) and not (
+            steps and (a.method, b.method) != (cut_a.method, cut_b.method)
         )
 
     def _skipped(self) -> list[str]:
@@ -173,6 +171,14 @@ class Layout:
             changes = "; ".join(f"{setting} {most}, not {full.settings[setting]}" for setting, most in cut.items())
             _once(self.departures, f"{full.name} is weaker, which flatters the defences: {changes}.")
         return make_attack(full.name, full.settings | cut)
+
+
+def _contrast(first: Attack | None, second: Attack | None) -> dict[str, tuple[Any, Any]]:
+    """The settings in which two runs of one attack differ."""
+    if first is None or second is None or first.name != second.name:
+        return {}
+    pairs = {name: (value, second.settings.get(name)) for name, value in first.settings.items()}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
 def _merged(*layers: Conditions) -> Conditions:
