@@ -57,7 +57,7 @@ def main(*, data: Path, classifier: str, out: Path, count: int = 1000, exact_cou
             draw(axes, denoiser, [clean[name] for name in names], [attacked[name] for name in names])
         axes.set(title=title, xlabel="clean accuracy", ylabel="accuracy under attack")
         for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(PercentFormatter(1, decimals=0))
+            axis.set_major_formatter(PercentFormatter(1))
         tidy(axes)
     axes.legend(title="Each point is a sigma", frameon=False)
     figure.savefig(out / "sigma-curve.png", dpi=110)

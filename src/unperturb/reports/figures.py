@@ -66,7 +66,7 @@ def tradeoff_figure(report: Report, candidates: Sequence[tuple[str, Any, Any]], 
     attacks = f"{', '.join(report['attacks'])} at {threat_text(report)}"
     axes.set_title(plain(f"{report['data']['count']} tuning images, 95% intervals\n{attacks}"), fontsize=10)
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axis.set_major_formatter(PercentFormatter(1))
         axis.set_major_locator(MaxNLocator(steps=[1, 2, 5, 10]))
     tidy(axes)
     figure.legend(loc="outside right upper", frameon=False, fontsize=8, ncols=1 + len(candidates) // 30)

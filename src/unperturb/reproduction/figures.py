@@ -55,7 +55,7 @@ def curves(experiment: Experiment, results: Sequence[Mapping[str, Any]]) -> Figu
             axes.set_xticks(everywhere, [f"{x:g}" for x in everywhere])
             axes.minorticks_off()
         axes.set(xlabel=plain(axis), ylabel="accuracy", title=plain(title))
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
         tidy(axes)
     if any(lines):
         figure.legend(handles.values(), map(plain, handles), loc="outside right upper", frameon=False)
@@ -100,7 +100,7 @@ def spectra(measured: Sequence[Mapping[str, Any]]) -> Figure:
         share.plot(bands, each["share"], marker="o")
     modulus.set(ylabel="mean modulus", yscale="log")
     share.set(ylabel="share of the energy", ylim=(0, None))
-    share.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    share.yaxis.set_major_formatter(PercentFormatter(1))
     for axes in (modulus, share):
         axes.set(xlabel="band, from low frequencies to high", xticks=bands)
         tidy(axes)
