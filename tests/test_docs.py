@@ -4,11 +4,22 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+from model_kinds import CLASSIFIERS, DENOISERS
 
 import unperturb
+from unperturb.cli.app import run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def run_examples(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    assert blocks
+    names = {"__name__": "example"}
+    exec("\n".join(blocks), names)
+    return names
 
 
 @pytest.mark.usefixtures("scratch_folder")
@@ -27,9 +38,20 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     ],
 )
 def test_examples_run(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {"__name__": "example"})
+    run_examples(page)
+
+
+@pytest.mark.usefixtures("scratch_folder")
+def test_the_example_of_an_export_runs():
+    assert run(["export", "--out", "model.onnx", "--method=one-shot", "--classifier=cifar10-wrn"]) == 0
+    assert run_examples("docs/exporting.md")["logits"].shape == (4, 10)
+
+
+@pytest.mark.usefixtures("scratch_folder")
+def test_the_example_of_checkpoints_runs(tmp_path):
+    Path(DENOISERS["edm"](tmp_path)).rename("edm-cifar10-32x32-uncond-vp.pkl")
+    Path(CLASSIFIERS["wide-resnet"](tmp_path)).rename("Standard.pt")
+    assert run_examples("docs/checkpoints.md")["model"](torch.rand(1, 3, 8, 8)).shape == (1, 10)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
