@@ -55,9 +55,9 @@ def test_a_wrong_count_is_refused(copies):
         load_purifier("one-shot", GaussianDenoiser(), copies=copies)
 
 
-def test_auto_is_purify_plus_plus_for_a_general_denoiser(unet_folder):
+def test_auto_is_ddpm_for_a_general_denoiser(unet_folder):
     for denoiser in (unet_folder, GaussianDenoiser(), "models:gaussian", "mnist-vp"):
-        assert load_purifier(denoiser=denoiser).rounds == load_purifier("purify++", denoiser).rounds
+        assert load_purifier(denoiser=denoiser).rounds == load_purifier("ddpm", denoiser).rounds
 
 
 def test_auto_refuses_a_setting_that_would_do_nothing():

@@ -30,7 +30,7 @@ def suit(method: Choice, settings: Mapping[str, Any], denoiser: object) -> tuple
         return method, dict(settings)
     suited = suited_settings(denoiser)
     if name == AUTO and not suited:
-        return "purify++", dict(settings)
+        return "ddpm", dict(settings)
     if name == AUTO and (stepped := sorted(settings.keys() & {"steps", "total_steps", "lam", "solver"})):
         raise UnperturbError(
             f"{stepped[0]} is for a method of several steps, and this denoiser's own takes one: "
