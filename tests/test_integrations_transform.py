@@ -32,7 +32,7 @@ def test_a_picture_stays_a_picture_and_keeps_its_alpha(negative, mode, result):
     purified, expected = negative(picture), np.atleast_3d(np.array(picture.convert(result)))
     colours = len(result.removesuffix("A"))
     expected[..., :colours] = 255 - expected[..., :colours]
-    assert (purified.mode, purified.info["icc_profile"]) == (result, b"profile")
+    assert (purified.mode, purified.info.get("icc_profile")) == (result, None if mode == "CMYK" else b"profile")
     np.testing.assert_array_equal(np.atleast_3d(purified), expected)
 
 
@@ -114,3 +114,23 @@ def test_workers_and_epochs_never_share_noise(tmp_path, start):
     stacked = torch.cat(images)
     assert len(stacked.unique(dim=0)) == 9
     assert (stacked.float().mean((2, 3)) - torch.tensor([100, 120, 140])).abs().max() < 10
+
+
+def test_big_endian_grey_keeps_its_levels(negative):
+    levels = PIXELS[..., 0].astype(np.uint16) * 200
+    picture = Image.frombytes("I;16B", (7, 5), levels.astype(">u2").tobytes())
+    np.testing.assert_array_equal(negative(picture), 65535 - levels)
+
+
+def test_a_label_may_come_before_the_image(negative):
+    purified = negative({"label": torch.tensor(3), "image": TENSOR})
+    assert purified["label"] == 3
+    assert torch.equal(purified["image"], 255 - TENSOR)
+
+
+def test_no_crop_is_silently_left_unpurified(negative):
+    for sample in (v2.FiveCrop(3)(TENSOR), (Image.fromarray(PIXELS), TENSOR)):
+        with pytest.raises(UnperturbError, match="another image or a mask"):
+            negative(sample)
+    crops = v2.FiveCrop(3)(v2.ToImage()(TENSOR))
+    assert all(torch.equal(after, 255 - before) for before, after in zip(crops, negative(crops), strict=True))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from unperturb.errors import UnperturbError
+from unperturb.pictures.codec import to_srgb
 
 _WHITES = {torch.uint8: 255, torch.uint16: 65535}
 
@@ -35,19 +37,32 @@ class PurifyTransform(v2.Transform):  # type: ignore[misc]
             found = ", ".join(dict.fromkeys(type(each).__name__ for each in flat_inputs)) or "nothing"
             raise UnperturbError(f"expected a PIL image or a tensor, not {found}: put v2.ToImage() first")
 
+    def _needs_transform_list(self, flat_inputs: list[Any]) -> list[bool]:
+        """torchvision takes the first plain tensor, even a label, and passes on the others, even images."""
+        plain = [at for at, each in enumerate(flat_inputs) if _is_plain(each)]
+        marked = [at for at, each in enumerate(flat_inputs) if _is_image(each) and not _is_plain(each)]
+        chosen = marked or [at for at in plain if flat_inputs[at].ndim >= 3][:1] or plain[:1]
+        if any(_could_be_image(flat_inputs[at]) for at in plain if at not in chosen):
+            raise UnperturbError(
+                "a plain tensor beside an image may be another image or a mask: "
+                "make it a tv_tensors.Image or a tv_tensors.Mask"
+            )
+        return [at in chosen for at in range(len(flat_inputs))]
+
     def transform(self, inpt: Any, params: dict[str, Any]) -> Any:
-        if not _is_image(inpt):
-            return inpt
         if isinstance(inpt, Image.Image):
             return self._picture(inpt)
         purified = self._tensor(inpt.as_subclass(Tensor))
         return tv_tensors.wrap(purified, like=inpt) if isinstance(inpt, tv_tensors.TVTensor) else purified
 
     def _picture(self, picture: Image.Image) -> Image.Image:
-        if picture.mode in ("F", "I", "I;16", "I;16L", "I;16B", "I;16N"):  # Pillow's conversion would clip them
-            if picture.mode not in ("F", "I;16"):
-                raise UnperturbError(f"a picture of mode {picture.mode} must be converted to I;16, F or L first")
+        if picture.mode == "I":
+            raise UnperturbError("a picture of mode I must be converted to I;16, F or L first")
+        if picture.mode == "F" or picture.mode.startswith("I;16"):  # Pillow's conversion would clip them
             return self._pixels(picture)
+        if picture.mode == "CMYK":
+            picture = to_srgb(picture, picture.info.get("icc_profile"))
+            picture.info.pop("icc_profile", None)
         mode = "L" if Image.getmodebase(picture.mode) == "L" else "RGB"
         if not picture.has_transparency_data:
             return self._pixels(picture.convert(mode))
@@ -57,7 +72,8 @@ class PurifyTransform(v2.Transform):  # type: ignore[misc]
         return purified
 
     def _pixels(self, picture: Image.Image) -> Image.Image:
-        pixels = self._tensor(v2.functional.pil_to_tensor(picture))
+        levels = np.atleast_3d(picture)
+        pixels = self._tensor(torch.from_numpy(levels.astype(levels.dtype.newbyteorder("="))).movedim(2, 0))
         purified = Image.fromarray(pixels.movedim(0, 2).squeeze(2).numpy())
         purified.info = picture.info.copy()  # a later step may need its colour profile or orientation
         return purified
@@ -74,6 +90,14 @@ class PurifyTransform(v2.Transform):  # type: ignore[misc]
                 return self.purifier(batch).reshape(x.shape)
             white = _WHITES[x.dtype]
             return (white * self.purifier(batch.float() / white)).round().to(x.dtype).reshape(x.shape)
+
+
+def _is_plain(item: object) -> bool:
+    return isinstance(item, Tensor) and not isinstance(item, tv_tensors.TVTensor)
+
+
+def _could_be_image(x: Tensor) -> bool:
+    return x.ndim >= 3 and x.shape[-3] in (1, 3) and (x.is_floating_point() or x.dtype in _WHITES)
 
 
 def _is_image(item: object) -> bool:

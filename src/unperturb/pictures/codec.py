@@ -63,7 +63,7 @@ def read_picture(path: Path | bytes) -> Picture:
         if image.mode == "F" or image.mode.startswith("I"):
             return Picture(_deep_grey(image)[..., None], icc_profile=profile)
         if image.mode in ("CMYK", "LAB"):
-            return Picture(np.array(_to_srgb(image, profile)))
+            return Picture(np.array(to_srgb(image, profile)))
         mode, alpha = "L" if _is_grey(image) else "RGB", None
         if image.has_transparency_data:
             image = image.convert(mode + "A")
@@ -171,7 +171,7 @@ def _deep_grey(image: Image.Image) -> NDArray[np.uint16]:
     return ~levels if white_is_zero else levels
 
 
-def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     if image.mode == "CMYK" and profile:
         with suppress(ImageCms.PyCMSError):  # a damaged profile, or one left over from an RGB original
             srgb = ImageCms.createProfile("sRGB")
