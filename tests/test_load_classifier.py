@@ -1,6 +1,7 @@
 import io
 import os
 
+import numpy as np
 import pyarrow.parquet
 import pytest
 import safetensors.torch
@@ -17,7 +18,7 @@ from unperturb import UnperturbError, load_classifier
 from unperturb.loading.research_classifiers import from_wide_resnet
 from unperturb.loading.trained import ClassifierConfig, save_trained
 from unperturb.networks.cifar_resnet import CifarResNet
-from unperturb.networks.classifier import Classifier, Preprocessing, predict
+from unperturb.networks.classifier import Classifier, Preprocessing, class_names, predict
 from unperturb.networks.wide_resnet import WideResNet
 
 PHOTO = Image.fromarray(skimage.data.chelsea())
@@ -214,3 +215,18 @@ def test_any_shape_and_either_colouring(size):
     torch.testing.assert_close(unnormalised(3)(torch.full((1, 1, *size), 0.4)), torch.full((1, 3, 8, 8), 0.4))
     red = torch.tensor([1.0, 0, 0]).reshape(1, 3, 1, 1).expand(1, 3, *size)
     torch.testing.assert_close(unnormalised(1)(red), torch.full((1, 1, 8, 8), 0.299))
+
+
+@pytest.mark.parametrize("labels", [("a", "b"), np.array(["a", "b"]), {1: "b", 0: "a"}, {"0": "a", "1": "b"}])
+def test_a_users_labels_may_be_kept_in_any_usual_way(labels):
+    classifier = torch.nn.Flatten()
+    classifier.labels = labels
+    assert class_names(classifier) == ["a", "b"]
+    assert [each.label for each in predict(classifier, torch.eye(2).reshape(2, 1, 1, 2))] == ["a", "b"]
+
+
+def test_labels_that_map_names_to_indices_are_refused():
+    classifier = torch.nn.Flatten()
+    classifier.labels = {"a": 0, "b": 1}
+    with pytest.raises(UnperturbError, match="labels must be"):
+        class_names(classifier)

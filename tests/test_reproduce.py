@@ -361,3 +361,8 @@ def test_a_wave_has_its_energy_in_one_band(cycles, band, verdict):
     assert spectrum["white_share"] == pytest.approx(np.array([21, 76, 128, 176, 220, 246, 120, 37]) / 1024)
     assert claims[0]["verdict"] == verdict
     assert measure_spectrum("", [(clean, clean)]) is None
+
+
+def test_a_size_may_be_written_as_a_number():
+    Path("mine.toml").write_text('format_version = 1\nbased_on = "findings/steps"\nsize = 224\n')
+    assert read_experiment("mine.toml").size == "224"

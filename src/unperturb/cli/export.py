@@ -46,6 +46,7 @@ def export(
     from unperturb.exporting.graph import build_graph, signature
     from unperturb.files import atomic_write
     from unperturb.loading.classifiers import load_classifier
+    from unperturb.networks.classifier import class_names
     from unperturb.purification.defended import Defended
 
     specs = {"method": options.method or "auto", "denoiser": _denoiser(options), "classifier": classifier}
@@ -58,7 +59,7 @@ def export(
     with progress_bar(time_left=False) as progress:
         stage = progress.add_task("Tracing", total=None)
         graph = build_graph(purifier, model, size=sides, noise_input=noise_input)
-        describe(graph.model, purifier, specs, getattr(model, "labels", None))
+        describe(graph.model, purifier, specs, None if model is None else class_names(model))
         progress.update(stage, description="Checking")
         difference = check(graph, purifier if model is None else Defended(purifier, model))
     with atomic_write(out) as file:

@@ -25,7 +25,7 @@ def describe(
     figures = {"sigma": purifier.sigma, "calls": purifier.calls, "rounds": _plain(purifier.rounds)}
     properties = {SETTINGS: json.dumps({"format_version": FORMAT_VERSION} | names | figures)}
     if labels:
-        properties[LABELS] = json.dumps([*map(str, labels)])
+        properties[LABELS] = json.dumps(labels)
     onnx.helper.set_model_props(model, properties)
 
 

@@ -20,7 +20,7 @@ from unperturb.evaluation.defence import Defence
 from unperturb.evaluation.plan import Shard
 from unperturb.keys import Key
 from unperturb.loading.specs import explained
-from unperturb.networks.classifier import Classifier
+from unperturb.networks.classifier import Classifier, class_names
 
 _LARGEST_SIDE = 4096
 _SHOWN = 8
@@ -126,7 +126,7 @@ class Sample:
             with torch.no_grad(), explained(f"classify {self.ids[len(predictions)]}"):
                 logits = bare(images.to(device), Key(0))
             if not predictions:
-                self.classes, self.class_names = logits.shape[1], getattr(bare.classifier, "labels", None)
+                self.classes, self.class_names = logits.shape[1], class_names(bare.classifier)
                 everyone = match_classes(source, self.class_names, self.classes, classes_file)
                 self.labels = np.array([everyone[index] for index in indices])
             self.batches.append(range(len(predictions), len(predictions) + len(images)))

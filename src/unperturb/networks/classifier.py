@@ -1,6 +1,6 @@
 """A classifier with its preprocessing inside, in torch, so that gradients reach the image."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -84,6 +84,19 @@ class Prediction(NamedTuple):
         return f"{self.label} ({self.confidence:.0%})"
 
 
+def class_names(classifier: nn.Module) -> list[str] | None:
+    """A user's module may keep its `labels` in a list, an array, or a mapping from index to name."""
+    labels = getattr(classifier, "labels", None)
+    if isinstance(labels, Mapping):
+        by_index = {str(index): name for index, name in labels.items()}
+        if by_index.keys() != set(map(str, range(len(labels)))):
+            raise UnperturbError(
+                "the classifier's labels must be a list of names, or map 0, 1, 2 and so on to names"
+            )
+        labels = [by_index[str(index)] for index in range(len(labels))]
+    return None if labels is None else [str(name) for name in labels] or None
+
+
 @torch.no_grad()
 def predict(classifier: nn.Module, images: Tensor) -> list[Prediction]:
     """Each image's likeliest class: its first name in the classifier's `labels`, or else its index."""
@@ -91,7 +104,7 @@ def predict(classifier: nn.Module, images: Tensor) -> list[Prediction]:
     logits = classifier(images if isinstance(classifier, Classifier) else images.to(device_of(classifier)))
     if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(images):
         raise UnperturbError("the classifier must return a tensor of logits, one row an image")
-    names = getattr(classifier, "labels", None) or range(logits.shape[1])
+    names = class_names(classifier) or range(logits.shape[1])
     confidences, classes = logits.float().softmax(1).max(1)
     return [
         Prediction(str(names[index]).split(",")[0], confidence)

@@ -2,7 +2,16 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, StrictInt, StrictStr, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    StrictInt,
+    StrictStr,
+    model_validator,
+)
 
 Text = Annotated[StrictStr, Field(min_length=1, max_length=2000)]
 _MOST_LINES = 200
@@ -63,7 +72,7 @@ class Experiment(_Table):
     source: Text | None = None
     data: Text | None = None
     shape: tuple[int, int, int] | None = None
-    size: Text = "auto"
+    size: Annotated[Text, BeforeValidator(str)] = "auto"
     count: Annotated[int, Field(ge=1)] = 512
     draws: Annotated[int, Field(ge=1)] = 1
     figure: Literal["curves", "grid", "noise-map", "spectrum"] | None = None

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
 from unperturb.errors import UnperturbError, summary
-from unperturb.networks.classifier import Classifier
+from unperturb.networks.classifier import Classifier, class_names
 from unperturb.purification.defended import tally
 from unperturb.tensors import device_of
 
@@ -89,7 +89,7 @@ class Models:
         winners, counts, means = tally(torch.stack(drawn))
         if means.isnan().any():
             raise UnperturbError("the classifier gave NaN or infinity")
-        names = getattr(self.classifier, "labels", None) or range(means.shape[1])
+        names = class_names(self.classifier) or range(means.shape[1])
         return [
             Verdict(
                 index=index,
