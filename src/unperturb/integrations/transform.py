@@ -72,7 +72,7 @@ class PurifyTransform(v2.Transform):  # type: ignore[misc]
         return purified
 
     def _pixels(self, picture: Image.Image) -> Image.Image:
-        levels = np.atleast_3d(picture)
+        levels = np.atleast_3d(np.asarray(picture))
         pixels = self._tensor(torch.from_numpy(levels.astype(levels.dtype.newbyteorder("="))).movedim(2, 0))
         purified = Image.fromarray(pixels.movedim(0, 2).squeeze(2).numpy())
         purified.info = picture.info.copy()  # a later step may need its colour profile or orientation
