@@ -28,7 +28,7 @@ def draw(axes: Axes, denoiser: str, clean: list[Result], attacked: list[Result])
     bars = [[abs(each["interval"][end] - each["accuracy"]) for each in attacked] for end in (0, 1)]
     axes.errorbar(x, y, bars, marker="o", markersize=4, elinewidth=0.6, label=denoiser)
     for sigma, point in zip(SIGMAS[denoiser], zip(x, y, strict=True), strict=True):
-        axes.annotate(f"{sigma:g}", point, xytext=(3, 4), textcoords="offset points", fontsize=8)
+        axes.annotate(f"{sigma:g}", point, xytext=(1, 6), textcoords="offset points", fontsize=8, rotation=90)
 
 
 def main(*, data: Path, classifier: str, out: Path, count: int = 1000, exact_count: int = 64) -> None:
@@ -57,7 +57,7 @@ def main(*, data: Path, classifier: str, out: Path, count: int = 1000, exact_cou
             draw(axes, denoiser, [clean[name] for name in names], [attacked[name] for name in names])
         axes.set(title=title, xlabel="clean accuracy", ylabel="accuracy under attack")
         for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(PercentFormatter(1))
+            axis.set_major_formatter(PercentFormatter(1, decimals=0))
         tidy(axes)
     axes.legend(title="Each point is a sigma", frameon=False)
     figure.savefig(out / "sigma-curve.png", dpi=110)
