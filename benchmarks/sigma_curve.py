@@ -13,14 +13,10 @@ from matplotlib.ticker import PercentFormatter
 
 from unperturb import evaluate, load_purifier
 from unperturb.reports.figures import tidy
+from unperturb.reports.tables import percent
 
 SIGMAS = {"default": (0.12, 0.17, 0.22, 0.3, 0.4), "robust": (0.2, 0.3, 0.45)}
 Result = dict[str, Any]
-
-
-def cell(result: Result) -> str:
-    low, high = result["interval"]
-    return f"{100 * result['accuracy']:.1f} ({100 * low:.0f}–{100 * high:.0f})"
 
 
 def draw(axes: Axes, denoiser: str, clean: list[Result], attacked: list[Result]) -> None:
@@ -47,7 +43,7 @@ def main(*, data: Path, classifier: str, out: Path, count: int = 1000, exact_cou
     )
     print("| Denoiser and sigma | Clean | Transferred | Exact |\n|---|---|---|---|")
     for name in clean:
-        print(f"| {name} | {cell(clean[name])} | {cell(transferred[name])} | {cell(followed[name])} |")
+        print(f"| {name} | {percent(clean[name])} | {percent(transferred[name])} | {percent(followed[name])} |")
 
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     titles = (f"Transferred PGD-40, {count:,} images", f"Exact PGD-20 with EOT 2, {exact_count:,} images")
