@@ -14,7 +14,9 @@ from toys import Function, Linear, at_distances, save_data
 
 from unperturb import Defended, UnperturbError, evaluate, load_purifier
 from unperturb.cli.app import run
+from unperturb.jobs.lineup import Lineup, Method
 from unperturb.jobs.presets import PRESETS, choose_attacks
+from unperturb.jobs.study import Selection, Study
 from unperturb.parts import GaussianDenoiser
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
@@ -184,6 +186,27 @@ def test_the_run_checks_itself(classifier, methods, attack, settings, code):
     assert [warning["code"] for warning in report["warnings"]] == [code]
     page = Path("out/report.html").read_text(encoding="utf-8")
     assert page.index(report["warnings"][0]["message"][:12]) < page.index("<h2>Accuracy")
+
+
+def classified_before_running(classifier, count):
+    """How many images the classifier has seen by the time that the cost is known, and the warnings."""
+    seen = []
+    counting = Function(lambda images: seen.append(len(images)) or classifier(images))
+    images, labels = at_distances(torch.ones(count))
+    order = labels.argsort()
+    np.savez("sorted.npz", images=(255 * images[order]).round().byte().numpy(), labels=labels[order].numpy())
+    study = Study(Lineup(counting, {"none": Method("none")}), Selection(data="sorted.npz", usual_count=count))
+    return sum(seen), [finding.message for finding in study.findings]
+
+
+def test_a_sound_classifier_is_checked_on_as_few_images_in_a_large_sample_as_in_a_small_one():
+    assert classified_before_running(Linear(), 400) == classified_before_running(Linear(), 40)
+
+
+def test_a_classifier_that_is_right_only_on_the_first_class_is_near_chance():
+    seen, (message,) = classified_before_running(Function(lambda images: Linear()(images * 0 + 0.5)), 400)
+    assert "Clean accuracy is 50%, near chance" in message
+    assert seen >= 400
 
 
 def test_methods_are_compared_on_the_same_images_and_noise():

@@ -44,8 +44,12 @@ def check_output(method: str, logits: Tensor) -> Iterator[Finding]:
         yield Finding("probabilities", message, None if method == BARE else method)
 
 
+def is_near_chance(accuracy: float, classes: int) -> bool:
+    return accuracy < 1 / classes + _ABOVE_CHANCE * (1 - 1 / classes)
+
+
 def check_clean_accuracy(method: str, accuracy: float, classes: int) -> Iterator[Finding]:
-    if accuracy < 1 / classes + _ABOVE_CHANCE * (1 - 1 / classes):
+    if is_near_chance(accuracy, classes):
         cause = "the class order and the normalisation" if method == BARE else "the defence's noise and denoiser"
         message = f"Clean accuracy is {accuracy:.0%}, near chance for {classes} classes. Check {cause}."
         yield Finding("near-chance", message, method, CLEAN)

@@ -10,20 +10,24 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torchvision.transforms.v2 import functional
 
 from unperturb.data.classes import match_classes
 from unperturb.data.source import Source
 from unperturb.errors import UnperturbError
+from unperturb.evaluation.checks import Finding, check_clean_accuracy, is_near_chance
 from unperturb.evaluation.defence import Defence
-from unperturb.evaluation.plan import Shard
+from unperturb.evaluation.plan import BARE, Shard
+from unperturb.evaluation.statistics import interval
 from unperturb.keys import Key
 from unperturb.loading.specs import explained
 from unperturb.networks.classifier import Classifier, class_names
 
 _LARGEST_SIDE = 4096
 _SHOWN = 8
+_SPOT_CHECKED = 16
 
 
 def draw_sample(
@@ -103,7 +107,7 @@ class Sample:
         batches: Each shard's positions in the sample. A shard's images have one shape.
         shapes: Each shard's.
         fingerprints: Each image's, as the data holds it.
-        bare_accuracy: The bare classifier's on the clean images.
+        findings: A warning, if the bare classifier is near chance on the clean images.
     """
 
     def __init__(
@@ -121,19 +125,21 @@ class Sample:
         self.batches: list[range] = []
         self.shapes: list[tuple[int, ...]] = []
         self.fingerprints: list[str] = []
-        predictions: list[int] = []
+        self._bare, self._device, self._batch = bare, device, batch
+        seen: set[tuple[int, ...]] = set()
         for images in _batches(self._fingerprinted(), batch):
-            with torch.no_grad(), explained(f"classify {self.ids[len(predictions)]}"):
-                logits = bare(images.to(device), Key(0))
-            if not predictions:
+            start, shape = self.batches[-1].stop if self.batches else 0, tuple(images.shape[1:])
+            if shape not in seen:
+                logits = self._classify(images[:1], start)
+            if not seen:
                 self.classes, self.class_names = logits.shape[1], class_names(bare.classifier)
                 everyone = match_classes(source, self.class_names, self.classes, classes_file)
                 self.labels = np.array([everyone[index] for index in indices])
-            self.batches.append(range(len(predictions), len(predictions) + len(images)))
-            self.shapes.append(tuple(images.shape[1:]))
-            predictions += logits.argmax(1).tolist()
-        self.bare_accuracy = float(np.mean(self.labels == predictions))
-        self.shown = np.linspace(0, len(indices) - 1, min(_SHOWN, len(indices))).round().astype(int).tolist()
+            seen.add(shape)
+            self.batches.append(range(start, start + len(images)))
+            self.shapes.append(shape)
+        self.shown = self._spread(_SHOWN)
+        self.findings = list(self._check_accuracy())
 
     @property
     def fingerprint(self) -> str:
@@ -153,6 +159,28 @@ class Sample:
                 torch.tensor(self.labels[batch.start : batch.stop]),
                 shown=[position - batch.start for position in self.shown if position in batch],
             )
+
+    def _spread(self, most: int) -> list[int]:
+        positions = np.linspace(0, len(self.ids) - 1, min(most, len(self.ids)))
+        return [int(position) for position in positions.round()]
+
+    def _check_accuracy(self) -> Iterator[Finding]:
+        """A few images settle it where they can: a large classifier would take an hour over all of them."""
+        right = self._is_right(self._spread(_SPOT_CHECKED))
+        if len(right) < len(self.ids) and is_near_chance(interval(right)[0], self.classes):
+            right = self._is_right(range(len(self.ids)))
+        return check_clean_accuracy(BARE, float(right.mean()), self.classes)
+
+    def _is_right(self, positions: Sequence[int]) -> NDArray[np.bool_]:
+        images = map(self.resize, self.source.read([self.indices[at] for at in positions]))
+        predictions: list[int] = []
+        for batch in _batches(images, self._batch):
+            predictions += self._classify(batch, positions[len(predictions)]).argmax(1).tolist()
+        return np.equal(self.labels[list(positions)], predictions)
+
+    def _classify(self, images: Tensor, position: int) -> Tensor:
+        with torch.no_grad(), explained(f"classify {self.ids[position]}"):
+            return self._bare(images.to(self._device), Key(0))
 
     def _fingerprinted(self) -> Iterator[Tensor]:
         for image in self.source.read(self.indices):

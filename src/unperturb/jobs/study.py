@@ -17,7 +17,7 @@ from unperturb.data.source import Source
 from unperturb.data.sources import open_data
 from unperturb.data.survey import survey
 from unperturb.errors import UnperturbError
-from unperturb.evaluation.checks import Finding, check_clean_accuracy
+from unperturb.evaluation.checks import Finding
 from unperturb.evaluation.defence import Defence
 from unperturb.evaluation.plan import BARE
 from unperturb.jobs.lineup import Lineup, describe_methods, fingerprint
@@ -84,7 +84,7 @@ class Study:
             self.batch = selection.batch or usual_batch(self.probe.shape[1:], models.device)
             bare = self.loaded.defences[BARE]
             self.sample = Sample(source, indices, resize, bare, models.device, self.batch, selection.classes)
-        self.findings += check_clean_accuracy(BARE, self.sample.bare_accuracy, self.sample.classes)
+        self.findings += self.sample.findings
         self.methods = describe_methods(lineup, models)
         self._classifier_weights = fingerprint(models.classifier)
 
