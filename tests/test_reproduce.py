@@ -366,3 +366,14 @@ def test_a_wave_has_its_energy_in_one_band(cycles, band, verdict):
 def test_a_size_may_be_written_as_a_number():
     Path("mine.toml").write_text('format_version = 1\nbased_on = "findings/steps"\nsize = 224\n')
     assert read_experiment("mine.toml").size == "224"
+
+
+@pytest.mark.parametrize(("features", "chosen"), [({"avx512_bf16": True}, "bfloat16"), ({}, "float32")])
+def test_the_report_names_the_precision_that_auto_chose(features, chosen, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    save_data()
+    Path("mine.toml").write_text(MINE, encoding="utf-8")
+    models = "--data data.npz --classifier toys:linear --denoiser default --device cpu"
+    report = reproduce(f"mine.toml {models} {CHEAP} --skip Exact --skip Transferred")
+    assert [result["precision"] for result in report["results"]] == [None, chosen]
+    assert f"On cpu, denoising in {chosen}, with" in Path("out/report.html").read_text(encoding="utf-8")

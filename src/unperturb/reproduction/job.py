@@ -192,6 +192,7 @@ class Reproduction:
             "threat": {"norm": cell.threat.norm, "eps": cell.threat.eps_text} if attack else None,
             "classifier": cell.classifier,
             "denoiser": method.get("denoiser"),
+            "precision": method.get("precision"),
             "sigma": method.get("sigma"),
             "calls": 0 if cell.method.source == BARE else method.get("calls"),
         }
