@@ -76,7 +76,9 @@ class Classifying:
                 Key(self._settings.seed, rows, (step,)),
             )
             self.network.train()
-        return functional.cross_entropy(self._classifier(images), labels, reduction="sum") / self._data.batch
+        logits, smoothing = self._classifier(images), self._settings.label_smoothing
+        total = functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+        return total / self._data.batch
 
     @torch.no_grad()
     def score(self, network: nn.Module) -> dict[str, float]:

@@ -20,7 +20,6 @@ from unperturb.training.team import Team
 _WARM_UP = 0.02
 _HALF_LIFE = 0.02  # of the averaged weights, as a share of the steps so far
 _ADAM_SHARE = 0.25  # of Muon's learning rate
-_WEIGHT_DECAY = 0.02
 _NARROWEST = 16  # a matrix with a shorter side, such as a first or last layer, is left to Adam
 
 
@@ -71,7 +70,7 @@ class Trainer:
         rate = settings.learning_rate
         self._optimisers: list[torch.optim.Optimizer] = [
             torch.optim.Adam(rest, _ADAM_SHARE * rate, betas=(0.9, 0.99), fused=True),
-            *([Muon(hidden, rate, _WEIGHT_DECAY, dtype)] if hidden else []),
+            *([Muon(hidden, rate, settings.weight_decay, dtype)] if hidden else []),
         ]
 
     @property

@@ -12,6 +12,7 @@ from unperturb.errors import UnperturbError
 from unperturb.keys import Key, global_noise
 from unperturb.loading.specs import explained, locate
 from unperturb.loading.trained import WEIGHTS, Config, is_trained, read_config, read_network
+from unperturb.training.winograd import Winograd
 
 
 def initial_network(config: Config, init: str | None, seed: int, device: torch.device) -> nn.Module:
@@ -39,7 +40,7 @@ class MixedPrecision(nn.Module):
         self.network, self._dtype = network, dtype
 
     def forward(self, x: Tensor, *conditions: Any) -> Tensor:
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+        with torch.autocast(x.device.type, torch.bfloat16) if self._dtype == torch.bfloat16 else Winograd():
             return self.network(x.to(self._dtype, memory_format=torch.channels_last), *conditions).float()
 
 

@@ -36,6 +36,7 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
     minutes: Positive | None = None
     images: Annotated[int, Field(ge=1)] | None = None
     learning_rate: Positive
+    weight_decay: Share = 0.02
     seed: Annotated[int, Field(ge=0)] = 0
     init: str | None = None
     attack_steps: Annotated[int, Field(ge=1, le=1000)]
@@ -97,6 +98,7 @@ class ClassifierSettings(Settings, frozen=True, title="a classifier's training")
     learning_rate: Positive = 0.03
     architecture: str = "resnet-20"
     shift: Annotated[int, Field(ge=0, le=1024)] = 2
+    label_smoothing: Share = 0.0
     adversarial: bool = False
     attack_steps: Annotated[int, Field(ge=1, le=1000)] = 7
 
