@@ -1,6 +1,7 @@
-"""The error that users are meant to read."""
+"""The error that users are meant to read. Anything else that reaches them is a bug, and keeps its traceback."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 # Only Python and NumPy raise MemoryError. These are torch's words, CUDA's, C++'s, ONNX Runtime's and the system's.
 _NO_MEMORY = (
@@ -16,6 +17,31 @@ _NO_MEMORY = (
 
 class UnperturbError(ValueError):
     """An input, setting or model that cannot be used. The message says why, and what to pass instead."""
+
+
+@contextmanager
+def explained(task: str, *expected: type[Exception]) -> Iterator[None]:
+    """Reports a user's mistake, a failure of the system, or an `expected` error as "cannot <task>: <reason>"."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, (UnperturbError, OSError, *expected)) or is_out_of_memory(error):
+            raise UnperturbError(f"cannot {task}: {summary(error)}") from error
+        raise
+
+
+@contextmanager
+def foreign_code() -> Iterator[None]:
+    """Turns any failure into an `UnperturbError`, so the block must hold no logic of ours.
+
+    It is for calling the user's own code, or another library's parser, which raise errors of every kind.
+    """
+    try:
+        yield
+    except UnperturbError:
+        raise
+    except Exception as error:
+        raise UnperturbError(summary(error)) from error
 
 
 def summary(error: BaseException) -> str:

@@ -39,9 +39,9 @@ def demo(
     check_writable(out.parent)
 
     purifier = options.load()
+    from unperturb.errors import explained
     from unperturb.jobs.demo import ATTACK, CAVEAT, CIFAR_PHOTOS, PHOTOS, attack_and_purify, draw
     from unperturb.loading.classifiers import load_classifier
-    from unperturb.loading.specs import explained
 
     classifier = classifier or ("cifar10-wrn" if offline else "timm/resnet50.a1_in1k")
     model = load_classifier(classifier, device=options.device)

@@ -15,8 +15,7 @@ from torch import Tensor
 from unperturb.data.plain_pickle import PickledArray, load_plain
 from unperturb.data.source import Source, by_part, from_integers, row_numbers
 from unperturb.data.splits import choose_split, refuse_split
-from unperturb.errors import UnperturbError
-from unperturb.loading.specs import explained
+from unperturb.errors import UnperturbError, explained
 
 BATCH_NAME = re.compile(r"(data_batch_\d|test_batch|train|test)(\.bin)?")
 _META_NAMES = ("batches.meta", "meta", "batches.meta.txt", "fine_label_names.txt")

@@ -1,15 +1,14 @@
 """From a data set's labels to a classifier's class indices."""
 
 import re
-import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from unperturb.data.source import NO_LABEL, Source, examples
 from unperturb.data.vocabulary import Vocabulary, imagenet_names, is_numeral, wordnet_id, wordnet_name
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.files import read_text
-from unperturb.loading.specs import explained
+from unperturb.notices import warn
 
 _PASS_CLASSES = "pass --classes FILE, with the data's class names in the classifier's order, one a line"
 # Each is the whole name of one ImageNet class, and also names another.
@@ -70,7 +69,7 @@ def _are_numerals(names: Collection[str]) -> bool:
 
 
 def _assume(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+    warn(message)
 
 
 class _Classes:

@@ -1,11 +1,11 @@
 """Pictures in a folder for each class, or unlabelled in one folder."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from unperturb.data.source import PictureFiles, Source
+from unperturb.notices import warn
 from unperturb.pictures.codec import SUFFIXES, UNSUPPORTED_SUFFIXES
 
 
@@ -38,7 +38,7 @@ def open_pictures(top: Path) -> Source:
     found = [file.relative_to(top) for file in files_below(top) if is_picture_name(file.name)]
     sorted_in = [path for path in found if len(path.parts) > 1]
     if sorted_in and (loose := len(found) - len(sorted_in)):
-        warnings.warn(f"{loose} of the pictures in {top} are in no class folder, and are left out", stacklevel=2)
+        warn(f"{loose} of the pictures in {top} are in no class folder, and are left out")
     paths = sorted_in or found
     labels = [path.parts[0] for path in sorted_in] or None
     return PictureFiles([top / path for path in paths], [path.as_posix() for path in paths], labels)

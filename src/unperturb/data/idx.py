@@ -15,8 +15,7 @@ from unperturb.data.labels import plain_labels
 from unperturb.data.source import Source
 from unperturb.data.splits import choose_split
 from unperturb.data.stored_array import StoredArray
-from unperturb.errors import UnperturbError
-from unperturb.loading.specs import explained
+from unperturb.errors import UnperturbError, explained
 
 UNSIGNED_BYTES = b"\0\0\x08"
 IMAGES_NAME = re.compile(r"(?P<split>.*?)[-_.]?images[-_.]idx[34][-_.]ubyte(\.gz)?")

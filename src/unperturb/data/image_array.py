@@ -1,6 +1,5 @@
 """Images that are the rows of one array."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,8 +10,8 @@ from torch import Tensor
 
 from unperturb.data.source import Source, from_integers, row_numbers
 from unperturb.data.stored_array import StoredArray
-from unperturb.errors import UnperturbError
-from unperturb.loading.specs import explained
+from unperturb.errors import UnperturbError, explained
+from unperturb.notices import warn
 from unperturb.pictures.codec import MAX_PIXELS, MAX_SIDE
 
 Array = StoredArray | NDArray[Any]
@@ -49,7 +48,7 @@ def _has_channels_last(shape: tuple[int, ...]) -> bool:
     elif len(shape) == 4 and shape[1] in (1, 3):
         sides, last = shape[2:], False
         if shape[3] in (1, 3):
-            warnings.warn(f"images of shape {shape} are taken to have their channels first", stacklevel=2)
+            warn(f"images of shape {shape} are taken to have their channels first")
     elif len(shape) == 4 and shape[3] in (1, 3):
         sides, last = shape[1:3], True
     else:

@@ -6,7 +6,6 @@ import os
 import posixpath
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -18,6 +17,7 @@ from unperturb.data.source import NO_LABEL, PictureFiles, Source
 from unperturb.data.splits import words
 from unperturb.errors import UnperturbError
 from unperturb.files import read_text
+from unperturb.notices import warn
 
 # Headings, in order of preference, without case, spaces or underscores.
 _PATH_HEADINGS = ("path", "filepath", "imagepath", "imgpath", "file", "filename", "image", "img", "imagename")
@@ -168,7 +168,7 @@ def _only_other_column(header: _Row | None, rows: list[_Row], taken: set[int | N
     if len(others) > 1:
         raise (header or rows[0]).error("it is unclear which column holds the labels: head that one with 'label'")
     if others and header:
-        warnings.warn(f"the column {header.cells[others[0]]!r} is taken to hold the labels", stacklevel=2)
+        warn(f"the column {header.cells[others[0]]!r} is taken to hold the labels")
     return others[0] if others else None
 
 

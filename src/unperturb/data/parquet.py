@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -17,8 +16,8 @@ from torch import Tensor
 from unperturb.data.labels import LABEL_NAMES, plain_labels
 from unperturb.data.source import NO_LABEL, Source, by_part, decode, examples, row_numbers
 from unperturb.data.splits import choose_split
-from unperturb.errors import UnperturbError
-from unperturb.loading.specs import explained
+from unperturb.errors import UnperturbError, explained
+from unperturb.notices import warn
 
 _BATCH_ROWS = 32
 _SHARD_NUMBER = re.compile(r"-\d+-of-(?P<total>\d+).*|(^|(?<=/)|[-_.])\d+$|\bpart-\d+[^/]*$")
@@ -32,7 +31,7 @@ def choose_shards(names: Iterable[str], split: str | None) -> list[str]:
     shards = splits[choose_split(splits, split)]
     numbering = _SHARD_NUMBER.search(shards[0])
     if numbering and numbering["total"] and (total := int(numbering["total"])) != len(shards):
-        warnings.warn(f"the split has {total} Parquet files, of which {len(shards)} are here", stacklevel=2)
+        warn(f"the split has {total} Parquet files, of which {len(shards)} are here")
     return shards
 
 

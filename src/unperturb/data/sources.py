@@ -10,9 +10,9 @@ from unperturb.data.listing import open_listing
 from unperturb.data.parquet import ParquetShards, choose_shards
 from unperturb.data.source import Source, examples
 from unperturb.data.splits import FOR_TRAINING, SPLIT_WORDS, choose_split, refuse_split, role_of
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.files import expand_home
-from unperturb.loading.specs import Spec, explained
+from unperturb.loading.specs import Spec
 
 LISTING_NAME = "images.csv"
 

@@ -1,11 +1,11 @@
 """Which of a data set's splits to read."""
 
 import re
-import warnings
 from collections.abc import Collection
 
 from unperturb.data.source import examples
 from unperturb.errors import UnperturbError
+from unperturb.notices import warn
 
 # In order of preference.
 _SPELLINGS = {
@@ -32,7 +32,7 @@ def choose_split(names: Collection[str], wanted: str | None) -> str:
     if wanted == FOR_TRAINING:
         found = _called("train", names) or list(names)
         if len(found) == 1 and role_of(found[0]) in ("test", "validation"):
-            warnings.warn(f"the data has no training split, so {found[0]} is trained on", stacklevel=2)
+            warn(f"the data has no training split, so {found[0]} is trained on")
     elif wanted is not None:
         found = _called(wanted, names)
         if not found:
@@ -42,7 +42,7 @@ def choose_split(names: Collection[str], wanted: str | None) -> str:
     if len(found) > 1:
         raise several(found)
     if wanted is None and role_of(found[0]) == "train":
-        warnings.warn("the data has no test or validation split, so its training split is used", stacklevel=2)
+        warn("the data has no test or validation split, so its training split is used")
     return found[0]
 
 

@@ -1,7 +1,6 @@
 """A look at a whole data set: its readable images, their usual shape, and what tells it from other sets."""
 
 import hashlib
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from unperturb.data.source import Source, UnreadableImageError
 from unperturb.errors import UnperturbError
+from unperturb.notices import warn
 
 _SURVEYED = 64
 
@@ -35,7 +35,7 @@ def readable(source: Source, indices: Sequence[int]) -> Iterator[tuple[int, Tens
             done, skipped = done + 1, skipped + 1
             if skipped == len(indices):
                 raise UnperturbError(f"too few of the images can be read: {error}") from error
-            warnings.warn(f"{error}. It is left out", stacklevel=1)
+            warn(f"{error}. It is left out")
 
 
 def survey(source: Source) -> Survey:

@@ -6,11 +6,10 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.exporting.graph import IMAGES, LOGITS, Graph
 from unperturb.exporting.noise import NOISE, NumberedKey
 from unperturb.keys import Key
-from unperturb.loading.specs import explained
 
 TOLERANCE = 0.5 / 255  # of a pixel, half an 8-bit level; of a logit, that share of the largest
 _FREE_SIZES = ((37, 53), (32, 32))

@@ -2,7 +2,6 @@
 
 import operator
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,6 +28,7 @@ from unperturb.jobs.study import Selection, Study
 from unperturb.keys import Key
 from unperturb.loading.methods import AUTO
 from unperturb.loading.specs import Spec
+from unperturb.notices import warn
 from unperturb.runs.workers import Workers
 from unperturb.tensors import at_least_float32, check_images, device_of
 
@@ -75,7 +75,7 @@ def attack(
     # The caller may well score with the same key.
     adversarial = chosen(target, x, threat, key.fold("attack").fold(name))
     for finding in check_gradients(attack_record(target, chosen.algorithm.steps)):
-        warnings.warn(finding.message, stacklevel=2)
+        warn(finding.message)
     return adversarial.to(images.device)
 
 

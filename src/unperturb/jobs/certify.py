@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from unperturb.attacks.target import Passes
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.cost import Cost, Stopwatch
 from unperturb.evaluation.judge import Arrays
 from unperturb.evaluation.plan import Work
@@ -19,7 +19,6 @@ from unperturb.evaluation.statistics import interval
 from unperturb.files import write_json
 from unperturb.jobs.study import Loaded, Study
 from unperturb.keys import Key
-from unperturb.loading.specs import explained
 from unperturb.reports.figures import certified_figure, save_figure
 from unperturb.reports.tables import write_csv
 from unperturb.runs.workers import Task, Workers

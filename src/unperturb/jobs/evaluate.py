@@ -13,7 +13,7 @@ import torch
 
 from unperturb.attacks.catalogue import Attack
 from unperturb.attacks.threat import Threat
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation import checks, summary
 from unperturb.evaluation.cost import Cost, Stopwatch, count_calls, total
 from unperturb.evaluation.judge import Arrays
@@ -22,7 +22,6 @@ from unperturb.files import write_json
 from unperturb.jobs.finished_units import FinishedUnits
 from unperturb.jobs.study import Loaded, Study
 from unperturb.keys import Key
-from unperturb.loading.specs import explained
 from unperturb.reports.page import write_page
 from unperturb.reports.tables import write_predictions, write_results
 from unperturb.runs.workers import Task, Workers

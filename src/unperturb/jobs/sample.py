@@ -3,7 +3,6 @@
 import hashlib
 import heapq
 import itertools
-import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,14 +15,14 @@ from torchvision.transforms.v2 import functional
 
 from unperturb.data.classes import match_classes
 from unperturb.data.source import Source
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.checks import Finding, check_clean_accuracy, is_near_chance
 from unperturb.evaluation.defence import Defence
 from unperturb.evaluation.plan import BARE, Shard
 from unperturb.evaluation.statistics import interval
 from unperturb.keys import Key
-from unperturb.loading.specs import explained
 from unperturb.networks.classifier import Classifier, class_names
+from unperturb.notices import warn
 
 _LARGEST_SIDE = 4096
 _SHOWN = 8
@@ -59,7 +58,7 @@ def draw_sample(
         if len(seen) == len(order):
             raise UnperturbError("every image here was used to tune these settings: evaluate on other data")
         if left_out := len(seen.intersection(order[:count])):
-            warnings.warn(f"{left_out} images were left out, because the settings were tuned on them", stacklevel=1)
+            warn(f"{left_out} images were left out, because the settings were tuned on them")
         order = [index for index in order if index not in seen]
     return sorted(order[:count])
 

@@ -1,7 +1,6 @@
 """What evaluating and certifying share: models and a sample that are checked, and tasks run into a folder."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 from unperturb.data.source import Source
 from unperturb.data.sources import open_data
 from unperturb.data.survey import survey
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.checks import Finding
 from unperturb.evaluation.defence import Defence
 from unperturb.evaluation.plan import BARE
@@ -24,8 +23,9 @@ from unperturb.jobs.lineup import Lineup, describe_methods, fingerprint
 from unperturb.jobs.sample import Resize, Sample, draw_sample, usual_batch
 from unperturb.jobs.saved_attacks import SavedAttack
 from unperturb.keys import Key
-from unperturb.loading.specs import Spec, explained, is_function
+from unperturb.loading.specs import Spec, is_function
 from unperturb.loading.trained import trained_on
+from unperturb.notices import collecting, warn
 from unperturb.runs.folder import RunFolder, refuse_inside_data, same_answer
 from unperturb.runs.workers import Task, Workers
 
@@ -91,17 +91,16 @@ class Study:
     @contextmanager
     def _noting(self) -> Iterator[None]:
         """Keeps our own warnings for the report."""
-        with warnings.catch_warnings(record=True, action="ignore") as caught:
-            warnings.filterwarnings("default", category=UserWarning, module=r"unperturb\.")
+        with collecting() as messages:
             yield
-        self.findings += [Finding("input", str(warning.message)) for warning in caught or ()]
+        self.findings += [Finding("input", message) for message in messages]
 
     def _warn_of_training_images(self, source: Source) -> None:
         for spec in dict.fromkeys(
             [self.lineup.classifier, *(each.denoiser for each in self.lineup.methods.values())]
         ):
             if (seen := trained_on(spec)) and not self.selection.for_tuning and survey(source).identity in seen:
-                warnings.warn(f"{spec} was trained on this data, so it will do worse on new images", stacklevel=1)
+                warn(f"{spec} was trained on this data, so it will do worse on new images")
 
     def run_folder(self, out: Path, settings: Mapping[str, Any], outputs: Sequence[str]) -> RunFolder:
         if not isinstance(self.selection.data, Source):
@@ -189,7 +188,7 @@ class Study:
                 "the adversarial sets have no image in common" if self.saved else "there is no data"
             )
         if selection.count and selection.count > available:
-            warnings.warn(f"{selection.count} images were asked for, and there are {available}", stacklevel=1)
+            warn(f"{selection.count} images were asked for, and there are {available}")
         usual = available if self.saved else selection.usual_count
         if selection.for_tuning:
             usual = min(usual, max(1, available // 2))  # half is left for the evaluation

@@ -11,10 +11,9 @@ import torch
 
 from unperturb.data.sources import open_data
 from unperturb.data.survey import survey
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.files import atomic_write, write_json
 from unperturb.jobs.lineup import fingerprint
-from unperturb.loading.specs import explained
 from unperturb.loading.trained import CHECKPOINT, CONFIG, RECORD, WEIGHTS, read_network, save_trained
 from unperturb.networks.precision import choose_dtype
 from unperturb.runs.folder import RunFolder, refuse_inside_data

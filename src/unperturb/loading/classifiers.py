@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.loading import clip
 from unperturb.loading.checkpoint_files import read_checkpoint, state_dict_in
 from unperturb.loading.classifier_libraries import Loaded, from_timm, from_torchvision, from_transformers
@@ -14,7 +14,7 @@ from unperturb.loading.modes import ordinary_modes
 from unperturb.loading.prompts import Lines
 from unperturb.loading.research_classifiers import from_bottleneck_resnet, from_cifar_resnet, from_wide_resnet
 from unperturb.loading.settings_files import parse_choice
-from unperturb.loading.specs import Repository, Spec, explained, is_function, locate
+from unperturb.loading.specs import Repository, Spec, is_function, locate
 from unperturb.loading.trained import WEIGHTS, is_trained, load_trained_classifier
 from unperturb.loading.user_modules import from_factory
 from unperturb.networks.classifier import Classifier

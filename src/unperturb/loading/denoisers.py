@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from unperturb.errors import explained
 from unperturb.loading.denoiser_files import load_denoiser_file
 from unperturb.loading.modes import ordinary_modes
-from unperturb.loading.specs import Spec, explained, is_function, locate
+from unperturb.loading.specs import Spec, is_function, locate
 from unperturb.loading.trained import DenoiserConfig, is_trained, load_trained_denoiser, read_config
 from unperturb.loading.user_modules import from_factory
 from unperturb.networks.precision import choose_device, choose_dtype

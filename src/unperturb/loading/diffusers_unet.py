@@ -19,6 +19,7 @@ from unperturb.errors import UnperturbError
 from unperturb.loading.specs import Repository, require_all_weights
 from unperturb.networks.precision import Frozen
 from unperturb.networks.unet_rewrites import rewrite
+from unperturb.notices import warn
 
 _SCHEDULER_FILES = (
     "scheduler_config.json",
@@ -70,10 +71,9 @@ def load_diffusers_unet(repository: Repository, dtype: torch.dtype, device: torc
     _check_architecture(repository)
     scheduler = repository.config(*_SCHEDULER_FILES)
     if scheduler is None:
-        warnings.warn(
+        warn(
             f"{repository.name} has no scheduler_config.json: assuming that it predicts the noise "
-            "on DDPM's linear schedule. Save its scheduler in the same folder if not.",
-            stacklevel=2,
+            "on DDPM's linear schedule. Save its scheduler in the same folder if not."
         )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="huggingface_hub")  # about arguments that diffusers passes it

@@ -1,6 +1,5 @@
 """The ADM network in a state dict from openai/guided-diffusion."""
 
-import warnings
 from collections.abc import Mapping
 
 import torch
@@ -12,6 +11,7 @@ from unperturb.errors import UnperturbError
 from unperturb.loading.stored_tensors import StoredTensors, assign
 from unperturb.networks.research_layers import ADM, Attention
 from unperturb.networks.research_unet import Layout, ResearchUNet, falling_frequencies
+from unperturb.notices import warn
 
 # Of 256x256_diffusion_uncond.pt.
 IMAGENET_256 = Layout(
@@ -72,11 +72,10 @@ def guided_diffusion_network(stored: Mapping[str, Tensor]) -> ResearchUNet:
     tensors.fill(network.head, "out.2.")
     tensors.require_all_taken()
     if layout != IMAGENET_256:
-        warnings.warn(
+        warn(
             "this guided-diffusion checkpoint is not the public ImageNet one, and does not say how it was trained: "
             f"assuming {layout.size}-pixel images, attention heads of {layout.head_width} channels, "
-            "and that it predicts the noise on DDPM's linear schedule",
-            stacklevel=2,
+            "and that it predicts the noise on DDPM's linear schedule"
         )
     return network
 

@@ -1,18 +1,18 @@
 """What a method's name means, which for `auto` depends on the denoiser."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.loading.classifiers import load_classifier
 from unperturb.loading.denoisers import suited_settings
 from unperturb.loading.settings_files import overridden
-from unperturb.loading.specs import Spec, explained, imported, is_function
+from unperturb.loading.specs import Spec, imported, is_function
 from unperturb.loading.user_modules import from_factory
+from unperturb.notices import warn
 from unperturb.purification.clipure import CosineCLIPure, PriorCLIPure
 from unperturb.purification.purifier import Round
 from unperturb.purification.recipes import RECIPES, Recipe, cgdm
@@ -78,10 +78,7 @@ def load_clipure(classifier: nn.Module, settings: Mapping[str, Any], device: tor
     if prior is None:
         made = CosineCLIPure(classifier, **own)
         if not own:
-            warnings.warn(
-                "clipure's published steps undo each other, so it is the bare classifier: tune its step_size",
-                stacklevel=2,
-            )
+            warn("clipure's published steps undo each other, so it is the bare classifier: tune its step_size")
         return made
     with explained(f"load the prior {prior}"):
         if not is_function(prior):

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Sequence
 
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.files import expand_home, read_text
 from unperturb.loading.research_classifiers import CIFAR10_LABELS
-from unperturb.loading.specs import Spec, explained
+from unperturb.loading.specs import Spec
 
 Lines = Spec | Sequence[str]
 _MOST_PROMPTS = 2_000_000  # ImageNet-21k under all 80 templates has 1.7 million

@@ -1,6 +1,5 @@
 """The DDPM++ network in a training checkpoint from yang-song/score_sde_pytorch."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from unperturb.loading.checkpoint_files import state_dict_in
 from unperturb.loading.stored_tensors import StoredTensors, assign
 from unperturb.networks.research_layers import DDPM_PP, Attention, Block
 from unperturb.networks.research_unet import Layout, ResearchUNet, falling_frequencies
+from unperturb.notices import warn
 
 # Of checkpoint_8.pth.
 DEEP_CIFAR10 = Layout(
@@ -58,10 +58,9 @@ def score_sde_network(content: Mapping[str, Any]) -> ResearchUNet:
             tensors.fill(layer, prefix)
     tensors.require_all_taken()
     if layout != DEEP_CIFAR10:
-        warnings.warn(
+        warn(
             "this score-SDE checkpoint is not the public CIFAR-10 one, and does not say how it was trained: "
-            f"assuming the continuous VP SDE on {layout.size}-pixel images in [-1, 1]",
-            stacklevel=2,
+            f"assuming the continuous VP SDE on {layout.size}-pixel images in [-1, 1]"
         )
     return network
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import tomli_w
 
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.files import atomic_write, expand_home, read_text
-from unperturb.loading.specs import beside, explained, is_function
+from unperturb.loading.specs import beside, is_function
 
 FORMAT_VERSION = 1
 _LARGEST_FILE = 50_000_000

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,8 +14,9 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
-from unperturb.errors import UnperturbError, summary
+from unperturb.errors import UnperturbError, explained, summary
 from unperturb.files import expand_home
+from unperturb.notices import warn
 
 Spec = str | os.PathLike[str]
 
@@ -25,15 +25,6 @@ _BUNDLE = Path(__file__).parents[1] / "models"
 _FUNCTION = re.compile(r"(?P<module>[^\W\d][\w.]*):(?P<name>[^\W\d]\w*)")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pkl")
-
-
-@contextmanager
-def explained(task: str) -> Iterator[None]:
-    """Reports any failure as "cannot <task>". Libraries raise every kind of error on a damaged file."""
-    try:
-        yield
-    except Exception as error:
-        raise UnperturbError(f"cannot {task}: {summary(error)}") from error
 
 
 def is_function(spec: object) -> bool:
@@ -86,7 +77,7 @@ def locate(spec: Spec) -> Path | Repository:
     """A lone file, or a folder of configs and weights. Of a hub model, only the configs are fetched."""
     if spec in BUNDLED:  # whatever the working folder holds
         if Path(spec, "config.json").exists():
-            warnings.warn(f"{spec} is the bundled model: for the folder here, write ./{spec}", stacklevel=2)
+            warn(f"{spec} is the bundled model: for the folder here, write ./{spec}")
         spec = _BUNDLE / spec
     path = expand_home(spec)
     if path.is_file():

@@ -14,10 +14,10 @@ from torch import nn
 from unperturb.checked import setting_error
 from unperturb.diffusion.denoisers import EDMDenoiser, Preconditioned, VEDenoiser, VPDenoiser
 from unperturb.diffusion.tiling import Windowed
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.files import atomic_write, expand_home, write_json
 from unperturb.loading.classifier_libraries import Loaded
-from unperturb.loading.specs import BUNDLED, Repository, explained
+from unperturb.loading.specs import BUNDLED, Repository
 from unperturb.networks.architectures import build_classifier
 from unperturb.networks.classifier import Preprocessing
 from unperturb.networks.precision import Frozen

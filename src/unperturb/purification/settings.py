@@ -7,7 +7,6 @@ that part of every round, and any other name sets the field of that name in the 
 import dataclasses
 import inspect
 import itertools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ import pydantic
 from unperturb.checked import setting_error
 from unperturb.diffusion.solvers import EulerMaruyama, Exponential, Heun, LamSolver, VPEulerMaruyama
 from unperturb.errors import UnperturbError
+from unperturb.notices import warn
 from unperturb.purification.noises import ManiNoise, WhiteNoise
 from unperturb.purification.purifier import Round
 from unperturb.purification.recipes import Recipe
@@ -52,17 +52,13 @@ def build_rounds(recipe: Recipe, settings: Mapping[str, Any]) -> list[Round]:
 
 def _warn_if_destructive(round_: Round) -> None:
     if round_.sigmas[0] > 2:
-        warnings.warn(
+        warn(
             f"sigma {round_.sigmas[0]:.3g} erases an image whose pixels span [-1, 1]; usual values are 0.1 to 0.5. "
-            "For a DDPM step, give t instead.",
-            stacklevel=2,
+            "For a DDPM step, give t instead."
         )
     solver, steps = round_.solver, itertools.pairwise(round_.sigmas)
     if isinstance(solver, EulerMaruyama) and not all(solver.is_stable(*step) for step in steps):
-        warnings.warn(
-            "this solver is unstable at such a lam on so few steps: take more steps, or solver='exponential'",
-            stacklevel=2,
-        )
+        warn("this solver is unstable at such a lam on so few steps: take more steps, or solver='exponential'")
 
 
 def _call(recipe: Recipe, settings: Mapping[str, Any]) -> Sequence[Round]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unperturb.errors import explained
 from unperturb.evaluation import checks
 from unperturb.evaluation.cost import Cost, Stopwatch, total
 from unperturb.evaluation.judge import Arrays
@@ -17,7 +18,6 @@ from unperturb.jobs.evaluate import check_budget, run_unit
 from unperturb.jobs.lineup import Lineup, Method
 from unperturb.jobs.study import Loaded, Selection, Study
 from unperturb.keys import Key
-from unperturb.loading.specs import explained
 from unperturb.purification.purifier import Purifier, Round
 from unperturb.reproduction.cells import Cell, spelled
 from unperturb.reproduction.store import Store

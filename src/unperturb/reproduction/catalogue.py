@@ -8,9 +8,9 @@ from typing import Any
 
 import pydantic
 
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.loading.settings_files import is_settings_file, parse_choice, read_table, refuse_code
-from unperturb.loading.specs import beside, explained
+from unperturb.loading.specs import beside
 from unperturb.reproduction.experiment import Experiment
 from unperturb.reproduction.names import experiment_names, experiment_path
 

@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.files import write_json
-from unperturb.loading.specs import explained
 from unperturb.runs.folder import RunFolder, same_answer
 
 Answers = Sequence[Sequence[float]]

@@ -2,7 +2,6 @@
 
 import itertools
 import secrets
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import torch
 
 from unperturb.errors import UnperturbError, summary
 from unperturb.extras import require_extra
+from unperturb.notices import warn
 
 Models = TypeVar("Models")
 _MOST_WORKERS = 256
@@ -96,7 +96,7 @@ class Workers:
             except (OSError, ValueError) as error:
                 raise UnperturbError(f"cannot reach the scheduler {self.address}: {summary(error)}") from error
             if not client.nthreads():
-                warnings.warn(f"the scheduler {self.address} has no workers yet: waiting for one", stacklevel=1)
+                warn(f"the scheduler {self.address} has no workers yet: waiting for one")
             try:
                 yield client
             except (FutureCancelledError, OSError) as error:

@@ -14,11 +14,10 @@ from unperturb.attacks.losses import log_odds
 from unperturb.attacks.threat import Threat
 from unperturb.data.source import Source
 from unperturb.diffusion.denoisers import per_image
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.keys import Key
 from unperturb.loading.classifiers import load_classifier
 from unperturb.loading.denoisers import load_denoiser
-from unperturb.loading.specs import explained
 from unperturb.loading.trained import DenoiserConfig
 from unperturb.networks.classifier import Classifier
 from unperturb.networks.unet import UNet

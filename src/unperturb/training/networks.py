@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from unperturb.attacks.threat import Threat
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.keys import Key, global_noise
-from unperturb.loading.specs import explained, locate
+from unperturb.loading.specs import locate
 from unperturb.loading.trained import WEIGHTS, Config, is_trained, read_config, read_network
 from unperturb.training.winograd import Winograd
 

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from torchvision.transforms.v2.functional import rgb_to_grayscale
 from unperturb.data.source import Source
 from unperturb.data.survey import readable
 from unperturb.errors import UnperturbError
+from unperturb.notices import warn
 
 _POOL_BYTES = 1 << 30
 _MOST_HELD_OUT = 1000
@@ -31,7 +31,7 @@ def _order(count: int, *seed: int) -> NDArray[np.intp]:
 def with_channels(image: Tensor, channels: int) -> Tensor:
     if len(image) <= channels:
         return image.expand(channels, -1, -1)
-    warnings.warn("nearly all of the images are grey, so those in colour are made grey too", stacklevel=1)
+    warn("nearly all of the images are grey, so those in colour are made grey too")
     return rgb_to_grayscale(image)
 
 

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import pydantic
 
 from unperturb.checked import setting_error
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.files import expand_home
 from unperturb.loading.settings_files import read_table, refuse_code
-from unperturb.loading.specs import beside, explained
+from unperturb.loading.specs import beside
 from unperturb.training.settings import Data, Settings
 
 FORMAT_VERSION = 1
