@@ -25,12 +25,12 @@ from PIL import Image
 
 from unperturb import UnperturbError, load_classifier, load_denoiser, load_purifier
 from unperturb.attacks.threat import Threat
+from unperturb.choices import parse_choice
 from unperturb.cli.export import _parse_size
 from unperturb.data.classes import match_classes
 from unperturb.data.plain_pickle import load_plain
 from unperturb.data.sources import open_data
 from unperturb.jobs.presets import choose_attacks, find_preset
-from unperturb.loading.settings_files import parse_choice
 from unperturb.loading.trained import ClassifierConfig, DenoiserConfig, save_trained
 from unperturb.reproduction.catalogue import read_experiment
 from unperturb.runs.folder import RunFolder

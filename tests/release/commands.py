@@ -18,9 +18,7 @@ RUNS = {
 }
 TRAIN = "train denoiser --data data.npz --images 48 --batch 4 --widths 4,4 --blocks 1,1 --precision float32"
 TRAIN_GUIDED = f"{TRAIN} --init ./denoiser --sigma 0.2 --classifier toys:linear --attack transfer"
-TRAIN_CLASSIFIER = (
-    "train classifier --data data.npz --images 48 --batch 4 --architecture resnet-8"
-)
+TRAIN_CLASSIFIER = "train classifier --data data.npz --images 48 --batch 4 --architecture resnet-8"
 EXPORT = "export --denoiser ./denoiser --method ddpm,steps=2 --size 8 --noise-input"
 
 

@@ -89,8 +89,9 @@ def _parse_size(text: str) -> tuple[int, int]:
 
 def _denoiser(options: PurifierOptions) -> str:
     """The spec of the one that will be loaded, which a settings file may name."""
+    from unperturb.choices import parse_choice
     from unperturb.loading.denoisers import DEFAULT_DENOISER
-    from unperturb.loading.settings_files import is_settings_file, parse_choice, read_settings
+    from unperturb.loading.settings_files import is_settings_file, read_settings
 
     spec, method = options.denoiser, parse_choice(options.method or "")[0]
     if spec is None and is_settings_file(method):

@@ -46,7 +46,7 @@ class MethodOptions:
     "Let a settings file name a package.module:function to run."
 
     def settings(self) -> dict[str, Any]:
-        from unperturb.loading.settings_files import parse_assignments
+        from unperturb.choices import parse_assignments
 
         flags = {name: getattr(self, name, None) for name in ("sigma", "t", "steps", "lam", "noise")}
         settings = parse_assignments(self.set)
@@ -69,7 +69,8 @@ class PurifierOptions(MethodOptions):
     "The steps back to zero noise. For a --method of several steps, such as purify++."
 
     def load(self) -> "Purifier":
-        from unperturb.loading.settings_files import overridden, parse_choice
+        from unperturb.choices import parse_choice
+        from unperturb.loading.settings_files import overridden
 
         name, own = (None, {}) if self.method is None else parse_choice(self.method)
         settings = overridden(self.settings(), own)

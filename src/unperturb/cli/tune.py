@@ -32,11 +32,11 @@ def tune(
             tried. By default, four sigmas, two step counts and two lams.
         max_drop: The most clean accuracy to give up against the bare classifier, from 0 to 1.
     """
+    from unperturb.choices import parse_choice
     from unperturb.evaluation.plan import BARE
     from unperturb.jobs.lineup import Method, choose_method
     from unperturb.jobs.tune import OUTPUTS, SUITE, choose, make_candidates, write_choice
     from unperturb.loading.methods import AUTO
-    from unperturb.loading.settings_files import parse_choice
 
     if not 0 <= max_drop <= 1:
         raise UnperturbError(f"--max-drop is a share from 0 to 1, such as 0.1 for ten points, not {max_drop}")

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx
 
-from unperturb.loading.settings_files import parse_choice
+from unperturb.choices import parse_choice
 from unperturb.loading.specs import BUNDLED
 from unperturb.purification.purifier import Purifier
 

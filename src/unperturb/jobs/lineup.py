@@ -9,18 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from unperturb.choices import parse_choice
 from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.defence import Defence, make_defence
 from unperturb.evaluation.plan import BARE
 from unperturb.loading.classifiers import load_classifier
 from unperturb.loading.denoisers import DEFAULT_DENOISER, load_denoiser
 from unperturb.loading.methods import CLIPURE, find_recipe, load_clipure, load_rounds, suit
-from unperturb.loading.settings_files import is_settings_file, names_code, overridden, parse_choice, read_settings
-from unperturb.loading.specs import Spec, is_function
+from unperturb.loading.settings_files import is_settings_file, overridden, read_settings
+from unperturb.loading.specs import Spec
 from unperturb.loading.user_modules import placed
 from unperturb.networks.precision import Frozen, choose_device
 from unperturb.purification.purifier import Purifier
 from unperturb.tensors import device_of
+from unperturb.user_code import is_function, names_code
 
 
 @dataclass(frozen=True)

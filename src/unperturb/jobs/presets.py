@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from unperturb.attacks.catalogue import Attack, make_attack
+from unperturb.choices import parse_choice
 from unperturb.errors import UnperturbError
 from unperturb.evaluation.plan import CLEAN
-from unperturb.loading.settings_files import parse_choice
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,12 @@ from unperturb.jobs.lineup import Lineup, describe_methods, fingerprint
 from unperturb.jobs.sample import Resize, Sample, draw_sample, usual_batch
 from unperturb.jobs.saved_attacks import SavedAttack
 from unperturb.keys import Key
-from unperturb.loading.specs import Spec, is_function
+from unperturb.loading.specs import Spec
 from unperturb.loading.trained import trained_on
 from unperturb.notices import collecting, warn
 from unperturb.runs.folder import RunFolder, refuse_inside_data, same_answer
 from unperturb.runs.workers import Task, Workers
+from unperturb.user_code import is_function
 
 _ANSWER_LOGITS = 16
 _LARGEST_BATCH = 1_000_000

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from unperturb.choices import parse_value
 from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.plan import BARE, CLEAN
 from unperturb.evaluation.summary import WORST
@@ -14,7 +15,7 @@ from unperturb.jobs.evaluate import Evaluation
 from unperturb.jobs.lineup import Method
 from unperturb.jobs.presets import Preset
 from unperturb.loading.methods import CLIPURE, find_recipe, load_rounds
-from unperturb.loading.settings_files import SettingsFile, overridden, parse_value, write_settings
+from unperturb.loading.settings_files import SettingsFile, overridden, write_settings
 from unperturb.loading.specs import BUNDLED
 from unperturb.reports.figures import save_figure, tradeoff_figure
 

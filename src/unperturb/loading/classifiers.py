@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from unperturb.choices import parse_choice
 from unperturb.errors import UnperturbError, explained
 from unperturb.loading import clip
 from unperturb.loading.checkpoint_files import read_checkpoint, state_dict_in
@@ -13,12 +14,12 @@ from unperturb.loading.classifier_libraries import Loaded, from_timm, from_torch
 from unperturb.loading.modes import ordinary_modes
 from unperturb.loading.prompts import Lines
 from unperturb.loading.research_classifiers import from_bottleneck_resnet, from_cifar_resnet, from_wide_resnet
-from unperturb.loading.settings_files import parse_choice
-from unperturb.loading.specs import Repository, Spec, is_function, locate
+from unperturb.loading.specs import Repository, Spec, locate
 from unperturb.loading.trained import WEIGHTS, is_trained, load_trained_classifier
 from unperturb.loading.user_modules import from_factory
 from unperturb.networks.classifier import Classifier
 from unperturb.networks.precision import Frozen, choose_device, choose_dtype
+from unperturb.user_code import is_function
 
 _EXPECTED_FILE = "the weights of a CIFAR ResNet, a CIFAR ResNet-50 or a ReLU WideResNet"
 

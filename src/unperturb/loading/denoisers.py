@@ -10,10 +10,11 @@ from torch import nn
 from unperturb.errors import explained
 from unperturb.loading.denoiser_files import load_denoiser_file
 from unperturb.loading.modes import ordinary_modes
-from unperturb.loading.specs import Spec, is_function, locate
+from unperturb.loading.specs import Spec, locate
 from unperturb.loading.trained import DenoiserConfig, is_trained, load_trained_denoiser, read_config
 from unperturb.loading.user_modules import from_factory
 from unperturb.networks.precision import choose_device, choose_dtype
+from unperturb.user_code import is_function
 
 DEFAULT_DENOISER = "default"
 

@@ -10,13 +10,14 @@ from unperturb.errors import UnperturbError, explained
 from unperturb.loading.classifiers import load_classifier
 from unperturb.loading.denoisers import suited_settings
 from unperturb.loading.settings_files import overridden
-from unperturb.loading.specs import Spec, imported, is_function
+from unperturb.loading.specs import Spec
 from unperturb.loading.user_modules import from_factory
 from unperturb.notices import warn
 from unperturb.purification.clipure import CosineCLIPure, PriorCLIPure
 from unperturb.purification.purifier import Round
 from unperturb.purification.recipes import RECIPES, Recipe, cgdm
 from unperturb.purification.settings import build_rounds
+from unperturb.user_code import imported, is_function
 
 AUTO, CLIPURE = "auto", "clipure"
 _FEATURES = "cifar10-wrn"

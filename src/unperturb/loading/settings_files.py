@@ -1,10 +1,8 @@
 """A method and its settings as a TOML file, and as one word such as `ddpm,steps=3`."""
 
-import json
 import os
-import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +10,11 @@ import tomli_w
 
 from unperturb.errors import UnperturbError, explained
 from unperturb.files import atomic_write, expand_home, read_text
-from unperturb.loading.specs import beside, is_function
+from unperturb.loading.specs import beside
+from unperturb.user_code import refuse_code
 
 FORMAT_VERSION = 1
 _LARGEST_FILE = 50_000_000
-_CHOICE = re.compile(r",(?=\s*[\w-]+\s*=)")
 
 
 class SettingsFile(NamedTuple):
@@ -40,16 +38,6 @@ def read_table(path: Path, version: int) -> dict[str, Any]:
     if (found := table.pop("format_version", version)) != version:
         raise UnperturbError(f"its format_version is {found!r}, and this unperturb reads the number {version}")
     return table
-
-
-def names_code(spec: object) -> bool:
-    """Read as the loaders read it, which drop spaces and whatever settings follow."""
-    return isinstance(spec, str) and (is_function(spec) or is_function(_CHOICE.split(spec)[0].strip()))
-
-
-def refuse_code(specs: Iterable[object], *, trusted: bool) -> None:
-    if not trusted and (code := next(filter(names_code, specs), None)):
-        raise UnperturbError(f"it names code to run, {code}; allow that with --trust-code or trust_code=True")
 
 
 def read_settings(path: str | os.PathLike[str], *, denoiser_given: bool, trust_code: bool) -> SettingsFile:
@@ -82,30 +70,3 @@ def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dic
     levels = {"sigma", "t", "total_steps"}
     replaced = levels if levels & overrides.keys() else set()
     return {name: value for name, value in settings.items() if name not in replaced} | dict(overrides)
-
-
-def parse_choice(text: str) -> tuple[str, dict[str, Any]]:
-    name, *assignments = _CHOICE.split(text)
-    return name.strip(), parse_assignments(assignments)
-
-
-def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    settings = {}
-    for assignment in assignments:
-        name, equals, text = (part.strip() for part in assignment.partition("="))
-        name = name.replace("-", "_")
-        if not (name and equals):
-            raise UnperturbError(f"a setting is written NAME=VALUE, not {assignment!r}")
-        if name in settings:
-            raise UnperturbError(f"{name} is given twice")
-        settings[name] = parse_value(text)
-    return settings
-
-
-def parse_value(text: str) -> Any:
-    if fraction := re.fullmatch(r"(\d+\.?\d*)/([1-9]\d*)", text):
-        return float(fraction[1]) / float(fraction[2])
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text

@@ -1,12 +1,8 @@
 """What a spec names: a bundled model, a local file or folder, a `package.module:function`, or a hub model."""
 
-import importlib
 import json
 import os
 import re
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,25 +18,8 @@ Spec = str | os.PathLike[str]
 
 BUNDLED = ("default", "robust", "mnist-vp", "mnist-ve", "mnist-edm", "mnist-lenet", "mnist-wrn", "cifar10-wrn")
 _BUNDLE = Path(__file__).parents[1] / "models"
-_FUNCTION = re.compile(r"(?P<module>[^\W\d][\w.]*):(?P<name>[^\W\d]\w*)")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pkl")
-
-
-def is_function(spec: object) -> bool:
-    return isinstance(spec, str) and bool(_FUNCTION.fullmatch(spec)) and not os.path.exists(spec)
-
-
-@contextmanager
-def imported(spec: str) -> Iterator[Callable[..., Any]]:
-    """The function that `package.module:function` names. Meanwhile the working folder is importable."""
-    module, name = spec.split(":")
-    folder = os.getcwd()
-    sys.path.append(folder)  # last, so that a stray file there cannot shadow an installed package
-    try:
-        yield getattr(importlib.import_module(module), name)
-    finally:
-        sys.path.remove(folder)
 
 
 @dataclass(frozen=True)

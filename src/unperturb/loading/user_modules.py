@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unperturb.errors import UnperturbError
-from unperturb.loading.specs import imported
+from unperturb.errors import UnperturbError, foreign_code
 from unperturb.networks.precision import choose_dtype, input_dtype
+from unperturb.user_code import imported
 
 
 def from_factory(spec: str, precision: str, device: torch.device) -> nn.Module:
-    with imported(spec) as factory:
+    with imported(spec) as factory, foreign_code():
         module = factory()
     if not isinstance(module, nn.Module):
         raise UnperturbError(f"a factory must return a torch.nn.Module, not {type(module).__name__}")

@@ -8,11 +8,13 @@ from typing import Any
 
 import pydantic
 
+from unperturb.choices import parse_choice
 from unperturb.errors import UnperturbError, explained
-from unperturb.loading.settings_files import is_settings_file, parse_choice, read_table, refuse_code
+from unperturb.loading.settings_files import is_settings_file, read_table
 from unperturb.loading.specs import beside
 from unperturb.reproduction.experiment import Experiment
 from unperturb.reproduction.names import experiment_names, experiment_path
+from unperturb.user_code import refuse_code
 
 FORMAT_VERSION = 1
 _DEEPEST = 10

@@ -6,11 +6,12 @@ from typing import Any
 
 from unperturb.attacks.catalogue import Attack, make_attack
 from unperturb.attacks.threat import Threat
+from unperturb.choices import parse_choice
 from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.plan import BARE, CLEAN
 from unperturb.jobs.lineup import Method, choose_method
 from unperturb.loading.methods import AUTO, CLIPURE, load_rounds
-from unperturb.loading.settings_files import is_settings_file, overridden, parse_choice
+from unperturb.loading.settings_files import is_settings_file, overridden
 from unperturb.purification.recipes import RECIPES
 from unperturb.reproduction.cast import Cast
 from unperturb.reproduction.experiment import Column, Conditions, Experiment, Row

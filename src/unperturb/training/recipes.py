@@ -9,9 +9,10 @@ import pydantic
 from unperturb.checked import setting_error
 from unperturb.errors import UnperturbError, explained
 from unperturb.files import expand_home
-from unperturb.loading.settings_files import read_table, refuse_code
+from unperturb.loading.settings_files import read_table
 from unperturb.loading.specs import beside
 from unperturb.training.settings import Data, Settings
+from unperturb.user_code import refuse_code
 
 FORMAT_VERSION = 1
 _USUAL_MINUTES = 10
