@@ -20,16 +20,16 @@ from unperturb.loading.denoiser_files import as_denoiser
 from unperturb.loading.guided_diffusion import IMAGENET_256, guided_diffusion_denoiser
 from unperturb.loading.score_sde import DEEP_CIFAR10
 from unperturb.networks.precision import choose_device, choose_dtype
-from unperturb.networks.research_unet import Layout, ResearchUNet
+from unperturb.networks.research_unet import ResearchUNet, ResearchUNetConfig
 
 EDM_CIFAR10 = replace(DEEP_CIFAR10, widths=(256, 256, 256), blocks=4)
 
 app = cyclopts.App(help=__doc__)
 
 
-def build(layout: Layout, *, tiny: bool) -> ResearchUNet:
-    network = ResearchUNet(replace(layout, size=32, stem=32, widths=(32, 64), blocks=1) if tiny else layout)
-    print(f"{sum(weight.numel() for weight in network.parameters()):,} parameters, {network.layout.size} pixels")
+def build(config: ResearchUNetConfig, *, tiny: bool) -> ResearchUNet:
+    network = ResearchUNet(replace(config, size=32, stem=32, widths=(32, 64), blocks=1) if tiny else config)
+    print(f"{sum(weight.numel() for weight in network.parameters()):,} parameters, {network.config.size} pixels")
     return network
 
 
@@ -66,7 +66,7 @@ def memory(*, steps: int = 3, precision: str = "auto", device: str = "auto", tin
         tiny: Shrink the network, to try this script.
     """
     target, network = choose_device(device), build(IMAGENET_256, tiny=tiny)
-    dtype, size = choose_dtype(precision, target), network.layout.size
+    dtype, size = choose_dtype(precision, target), network.config.size
     purifier = load_purifier(
         "purify++", as_denoiser(network, guided_diffusion_denoiser, dtype, target), steps=steps
     )

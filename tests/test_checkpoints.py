@@ -136,19 +136,19 @@ class TestRealShapes:
     def test_edm(self):
         network = edm_network(state_dict_in(real_shapes("edm-cifar10-32x32-uncond-vp.pkl")))
         assert_filled(network, 55_733_891 - 128 * 9)  # less the augmentation's embedding
-        layout = network.layout
-        assert (layout.size, layout.widths, layout.blocks, layout.attended) == (32, (256, 256, 256), 4, (1,))
+        config = network.config
+        assert (config.size, config.widths, config.blocks, config.attended) == (32, (256, 256, 256), 4, (1,))
 
     def test_score_sde(self):
         model = real_shapes("checkpoint_8.pth")
         network = score_sde_network({"model": model, "ema": {"shadow_params": list(model.values())[1:]}})
         assert_filled(network, 106_632_579)
-        assert network.layout == DEEP_CIFAR10
+        assert network.config == DEEP_CIFAR10
 
     def test_guided_diffusion(self):
         network = guided_diffusion_network(real_shapes("256x256_diffusion_uncond.pt"))
         assert_filled(network, 552_814_086)
-        assert network.layout == IMAGENET_256
+        assert network.config == IMAGENET_256
 
     def test_wide_resnet(self):
         assert_filled(from_wide_resnet(real_shapes("Standard.pt")).network, 36_479_194)

@@ -12,13 +12,13 @@ from unperturb.loading.specs import Repository, require_all_weights
 from unperturb.networks.classifier import Preprocessing
 
 
-class Loaded(NamedTuple):
+class Pretrained(NamedTuple):
     network: nn.Module
     preprocessing: Preprocessing
     labels: Sequence[str] | None
 
 
-def from_timm(repository: Repository) -> Loaded:
+def from_timm(repository: Repository) -> Pretrained:
     import timm
 
     source = "local-dir" if repository.is_local else "hf-hub"
@@ -41,10 +41,10 @@ def from_timm(repository: Repository) -> Loaded:
     if labels is None and (subset := timm.data.infer_imagenet_subset(network)):
         imagenet = timm.data.ImageNetInfo(subset)
         labels = [imagenet.index_to_description(index) for index in range(network.num_classes)]
-    return Loaded(network, preprocessing, labels)
+    return Pretrained(network, preprocessing, labels)
 
 
-def from_torchvision(name: str) -> Loaded:
+def from_torchvision(name: str) -> Pretrained:
     from torchvision import models
 
     architecture, _, version = name.partition(".")
@@ -62,7 +62,7 @@ def from_torchvision(name: str) -> Loaded:
         mean=transform.mean,
         std=transform.std,
     )
-    return Loaded(models.get_model(architecture, weights=weights), preprocessing, weights.meta["categories"])
+    return Pretrained(models.get_model(architecture, weights=weights), preprocessing, weights.meta["categories"])
 
 
 class _Logits(nn.Module):
@@ -74,7 +74,7 @@ class _Logits(nn.Module):
         return self.model(pixel_values=x).logits
 
 
-def from_transformers(repository: Repository) -> Loaded:
+def from_transformers(repository: Repository) -> Pretrained:
     require_extra("transformers", "transformers", feature="it")
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
@@ -84,7 +84,7 @@ def from_transformers(repository: Repository) -> Loaded:
     require_all_weights(loading_info)
     processor = AutoImageProcessor.from_pretrained(repository.name, trust_remote_code=False)
     labels = [model.config.id2label[index] for index in range(model.config.num_labels)]
-    return Loaded(_Logits(model), _probe(processor), labels)
+    return Pretrained(_Logits(model), _probe(processor), labels)
 
 
 def _probe(processor: Any) -> Preprocessing:

@@ -10,7 +10,7 @@ from unperturb.choices import parse_choice
 from unperturb.errors import UnperturbError, explained
 from unperturb.loading import clip
 from unperturb.loading.checkpoint_files import read_checkpoint, state_dict_in
-from unperturb.loading.classifier_libraries import Loaded, from_timm, from_torchvision, from_transformers
+from unperturb.loading.classifier_libraries import Pretrained, from_timm, from_torchvision, from_transformers
 from unperturb.loading.modes import ordinary_modes
 from unperturb.loading.prompts import Lines
 from unperturb.loading.research_classifiers import from_bottleneck_resnet, from_cifar_resnet, from_wide_resnet
@@ -76,7 +76,7 @@ def _find(spec: Spec) -> str | Path | Repository:
     return str(spec) if is_name or is_function(spec) else locate(spec)
 
 
-def _load(found: str | Path | Repository) -> Loaded:
+def _load(found: str | Path | Repository) -> Pretrained:
     if isinstance(found, str):
         return from_torchvision(found.removeprefix("torchvision/"))
     if isinstance(found, Path):
@@ -91,7 +91,7 @@ def _load(found: str | Path | Repository) -> Loaded:
     raise UnperturbError("expected the config.json of a timm or transformers model, or open_clip's")
 
 
-def _from_file(path: Path) -> Loaded:
+def _from_file(path: Path) -> Pretrained:
     # Our own WideResNets name their tensors as RobustBench's do, and would load with the wrong normalisation.
     if path.name == WEIGHTS and is_trained(Repository(str(path.parent), path.parent, is_local=True)):
         raise UnperturbError("it is part of a model that train made: give its folder")

@@ -46,4 +46,4 @@ def as_denoiser(
     network: ResearchUNet, preconditioning: Preconditioning, dtype: torch.dtype, device: torch.device
 ) -> Tiled:
     fast = Frozen(network, dtype, device, channels_last=device.type == "cpu")
-    return Tiled(preconditioning(fast), network.layout.size, network.layout.channels)
+    return Tiled(preconditioning(fast), network.config.size, network.config.channels)

@@ -13,7 +13,7 @@ from unperturb.errors import UnperturbError
 from unperturb.loading.checkpoint_files import PickledModule
 from unperturb.loading.stored_tensors import StoredTensors, assign
 from unperturb.networks.research_layers import DDPM_PP, NCSN_PP, Attention, Block, Family, Pyramid
-from unperturb.networks.research_unet import Layout, ResearchUNet, falling_frequencies
+from unperturb.networks.research_unet import ResearchUNet, ResearchUNetConfig, falling_frequencies
 
 _EMBEDDING = {"first": "map_layer0", "second": "map_layer1"}
 _BLOCK = {
@@ -52,27 +52,27 @@ def edm_preconditioning(wrapper: PickledModule) -> Callable[[nn.Module], Precond
 def edm_network(stored: Mapping[str, Tensor]) -> ResearchUNet:
     tensors = StoredTensors(stored, "EDM's DDPM++ or NCSN++ network")
     stems = (re.fullmatch(r"enc\.(\d+)x\1_conv\.weight", name) for name in stored)
-    layout = _layout(tensors, size=max((int(stem[1]) for stem in stems if stem), default=32))
+    config = _config(tensors, size=max((int(stem[1]) for stem in stems if stem), default=32))
     with torch.device("meta"):
-        network = ResearchUNet(layout)
+        network = ResearchUNet(config)
 
-    finest = _sides(layout.size, 0)
+    finest = _sides(config.size, 0)
     tensors.drop("map_augment.")  # it tells the network how an image was augmented, and is zero for none
     tensors.fill_parts(network.embedding, "", _EMBEDDING)
     tensors.fill(network.stem, f"enc.{finest}_conv.")
-    names, name = _block_names(layout), ""
+    names, name = _block_names(config), ""
     for layer in network.layers():
         if isinstance(layer, Block):
             name = next(names)
             tensors.fill_parts(layer, f"{name}.", _BLOCK)
             for part in ("conv0", "skip") if layer.resampling else ():
-                _check_filter(tensors, f"{name}.{part}", layout.family)
+                _check_filter(tensors, f"{name}.{part}", config.family)
         elif isinstance(layer, Attention):
             _fill_attention(tensors, layer, name)  # it is stored inside the block that it follows
         elif isinstance(layer, Pyramid):
             name = name.replace("_down", "_aux_residual")
             tensors.fill(layer.conv, f"{name}.")
-            _check_filter(tensors, name, layout.family)
+            _check_filter(tensors, name, config.family)
     tensors.fill(network.head_norm, f"dec.{finest}_aux_norm.")
     tensors.fill(network.head, f"dec.{finest}_aux_conv.")
     tensors.require_all_taken()
@@ -83,7 +83,7 @@ def _sides(size: int, level: int) -> str:
     return f"{size >> level}x{size >> level}"
 
 
-def _layout(tensors: StoredTensors, size: int) -> Layout:
+def _config(tensors: StoredTensors, size: int) -> ResearchUNetConfig:
     stem, channels = tensors.shape(f"enc.{_sides(size, 0)}_conv.weight")[:2]
     embedding, features = tensors.shape("map_layer0.weight")
     if "map_noise.freqs" in tensors:
@@ -93,7 +93,7 @@ def _layout(tensors: StoredTensors, size: int) -> Layout:
         family, frequencies = DDPM_PP, falling_frequencies(features // 2, endpoint=True)
     levels = 1 + sum(f"enc.{_sides(size, level)}_down.conv0.weight" in tensors for level in range(1, 12))
     firsts = [f"enc.{_sides(size, level)}_block0" for level in range(levels)]
-    return Layout(
+    return ResearchUNetConfig(
         family=family,
         size=size,
         frequencies=frequencies,
@@ -106,16 +106,16 @@ def _layout(tensors: StoredTensors, size: int) -> Layout:
     )
 
 
-def _block_names(layout: Layout) -> Iterator[str]:
+def _block_names(config: ResearchUNetConfig) -> Iterator[str]:
     """In the order that the blocks run."""
-    levels = [_sides(layout.size, level) for level in range(len(layout.widths))]
+    levels = [_sides(config.size, level) for level in range(len(config.widths))]
     for level in levels:
         if level != levels[0]:
             yield f"enc.{level}_down"
-        yield from (f"enc.{level}_block{index}" for index in range(layout.blocks))
+        yield from (f"enc.{level}_block{index}" for index in range(config.blocks))
     for level in reversed(levels):
         yield from (f"dec.{level}_{name}" for name in (("in0", "in1") if level == levels[-1] else ("up",)))
-        yield from (f"dec.{level}_block{index}" for index in range(layout.blocks + 1))
+        yield from (f"dec.{level}_block{index}" for index in range(config.blocks + 1))
 
 
 def _fill_attention(tensors: StoredTensors, layer: Attention, name: str) -> None:

@@ -10,11 +10,11 @@ from unperturb.diffusion.sigmas import ddpm_sigma
 from unperturb.errors import UnperturbError
 from unperturb.loading.stored_tensors import StoredTensors, assign
 from unperturb.networks.research_layers import ADM, Attention
-from unperturb.networks.research_unet import Layout, ResearchUNet, falling_frequencies
+from unperturb.networks.research_unet import ResearchUNet, ResearchUNetConfig, falling_frequencies
 from unperturb.notices import warn
 
 # Of 256x256_diffusion_uncond.pt.
-IMAGENET_256 = Layout(
+IMAGENET_256 = ResearchUNetConfig(
     family=ADM,
     size=256,
     frequencies=falling_frequencies(128, endpoint=False),
@@ -51,9 +51,9 @@ def guided_diffusion_network(stored: Mapping[str, Tensor]) -> ResearchUNet:
     tensors = StoredTensors(stored, "guided-diffusion's ADM network")
     if any(name.endswith((".op.weight", ".conv.weight")) for name in stored):
         raise tensors.error("it resamples with convolutions, not with residual blocks")
-    layout = _layout(tensors)
+    config = _config(tensors)
     with torch.device("meta"):
-        network = ResearchUNet(layout)
+        network = ResearchUNet(config)
 
     tensors.fill_parts(network.embedding, "time_embed.", _EMBEDDING)
     tensors.fill(network.stem, "input_blocks.0.0.")
@@ -71,16 +71,16 @@ def guided_diffusion_network(stored: Mapping[str, Tensor]) -> ResearchUNet:
     tensors.fill(network.head_norm, "out.0.")
     tensors.fill(network.head, "out.2.")
     tensors.require_all_taken()
-    if layout != IMAGENET_256:
+    if config != IMAGENET_256:
         warn(
             "this guided-diffusion checkpoint is not the public ImageNet one, and does not say how it was trained: "
-            f"assuming {layout.size}-pixel images, attention heads of {layout.head_width} channels, "
+            f"assuming {config.size}-pixel images, attention heads of {config.head_width} channels, "
             "and that it predicts the noise on DDPM's linear schedule"
         )
     return network
 
 
-def _layout(tensors: StoredTensors) -> Layout:
+def _config(tensors: StoredTensors) -> ResearchUNetConfig:
     embedding, features = tensors.shape("time_embed.0.weight")
     stem, channels = tensors.shape("input_blocks.0.0.weight")[:2]
     # A block that halves has the shapes of one that does not, so count those that double.
@@ -96,7 +96,7 @@ def _layout(tensors: StoredTensors) -> Layout:
     widths = tuple(tensors.shape(f"{first}.0.in_layers.2.weight")[0] for first in firsts)
     attended = tuple(level for level, first in enumerate(firsts) if f"{first}.1.qkv.weight" in tensors)
     # The file holds neither the size nor the heads. The public model is 8 pixels wide at its coarsest level.
-    return Layout(
+    return ResearchUNetConfig(
         family=ADM,
         size=max(32, 4 << levels),
         frequencies=falling_frequencies(features // 2, endpoint=False),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unperturb.errors import UnperturbError
-from unperturb.loading.classifier_libraries import Loaded
+from unperturb.loading.classifier_libraries import Pretrained
 from unperturb.loading.stored_tensors import StoredTensors
 from unperturb.networks.bottleneck_resnet import BottleneckResNet
 from unperturb.networks.cifar_resnet import CifarResNet
@@ -21,7 +21,7 @@ _DIFFPURE = replace(_UNNORMALISED, mean=(0.4914, 0.4822, 0.4465), std=(0.2471, 0
 _AKAMASTER = replace(_UNNORMALISED, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))  # ImageNet's
 
 
-def from_cifar_resnet(stored: Mapping[str, Tensor]) -> Loaded:
+def from_cifar_resnet(stored: Mapping[str, Tensor]) -> Pretrained:
     blocks = len({name.split(".")[1] for name in stored if name.startswith("layer1.")})
     classes = len(stored["linear.weight"])
     network = CifarResNet(blocks, classes=classes)
@@ -31,14 +31,14 @@ def from_cifar_resnet(stored: Mapping[str, Tensor]) -> Loaded:
             "transformers folder, or a factory (package.module:function) that builds the model"
         )
     network.load_state_dict(stored, strict=False)
-    return Loaded(network, _AKAMASTER, CIFAR10_LABELS if classes == 10 else None)
+    return Pretrained(network, _AKAMASTER, CIFAR10_LABELS if classes == 10 else None)
 
 
 def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in weights.items() if "num_batches_tracked" not in name}
 
 
-def from_wide_resnet(stored: Mapping[str, Tensor]) -> Loaded:
+def from_wide_resnet(stored: Mapping[str, Tensor]) -> Pretrained:
     tensors = StoredTensors(stored, "a WideResNet")
     depth = 6 * tensors.count("block1.layer.{}.conv1.weight") + 4
     classes, features = tensors.shape("fc.weight")
@@ -49,10 +49,10 @@ def from_wide_resnet(stored: Mapping[str, Tensor]) -> Loaded:
     tensors.fill(network)
     tensors.require_all_taken()
     preprocessing = _DIFFPURE if (depth, widening) == (70, 16) else _UNNORMALISED
-    return Loaded(network, preprocessing, CIFAR10_LABELS if classes == 10 else None)
+    return Pretrained(network, preprocessing, CIFAR10_LABELS if classes == 10 else None)
 
 
-def from_bottleneck_resnet(stored: Mapping[str, Tensor]) -> Loaded:
+def from_bottleneck_resnet(stored: Mapping[str, Tensor]) -> Pretrained:
     tensors = StoredTensors(stored, "a CIFAR ResNet-50")
     blocks = [tensors.count(f"layer{stage}.{{}}.conv1.weight") for stage in (1, 2, 3, 4)]
     classes = tensors.shape("linear.weight")[0]
@@ -60,4 +60,4 @@ def from_bottleneck_resnet(stored: Mapping[str, Tensor]) -> Loaded:
         network = BottleneckResNet(blocks, classes)
     tensors.fill(network)
     tensors.require_all_taken()
-    return Loaded(network, _DIFFPURE, CIFAR10_LABELS if classes == 10 else None)
+    return Pretrained(network, _DIFFPURE, CIFAR10_LABELS if classes == 10 else None)

@@ -10,11 +10,11 @@ from unperturb.errors import UnperturbError
 from unperturb.loading.checkpoint_files import state_dict_in
 from unperturb.loading.stored_tensors import StoredTensors, assign
 from unperturb.networks.research_layers import DDPM_PP, Attention, Block
-from unperturb.networks.research_unet import Layout, ResearchUNet, falling_frequencies
+from unperturb.networks.research_unet import ResearchUNet, ResearchUNetConfig, falling_frequencies
 from unperturb.notices import warn
 
 # Of checkpoint_8.pth.
-DEEP_CIFAR10 = Layout(
+DEEP_CIFAR10 = ResearchUNetConfig(
     family=DDPM_PP,
     size=32,
     frequencies=falling_frequencies(64, endpoint=True),
@@ -43,9 +43,9 @@ def is_score_sde(content: Any) -> bool:
 
 def score_sde_network(content: Mapping[str, Any]) -> ResearchUNet:
     tensors = StoredTensors(_averaged_weights(content), "score-SDE's DDPM++ network")
-    layout = _layout(tensors)
+    config = _config(tensors)
     with torch.device("meta"):
-        network = ResearchUNet(layout)
+        network = ResearchUNet(config)
 
     ahead = (network.embedding.first, network.embedding.second, network.stem)
     for number, layer in enumerate((*ahead, *network.layers(), network.head_norm, network.head)):
@@ -57,10 +57,10 @@ def score_sde_network(content: Mapping[str, Any]) -> ResearchUNet:
         else:
             tensors.fill(layer, prefix)
     tensors.require_all_taken()
-    if layout != DEEP_CIFAR10:
+    if config != DEEP_CIFAR10:
         warn(
             "this score-SDE checkpoint is not the public CIFAR-10 one, and does not say how it was trained: "
-            f"assuming the continuous VP SDE on {layout.size}-pixel images in [-1, 1]"
+            f"assuming the continuous VP SDE on {config.size}-pixel images in [-1, 1]"
         )
     return network
 
@@ -77,7 +77,7 @@ def _averaged_weights(content: Mapping[str, Any]) -> dict[str, Tensor]:
     return dict(zip(names, averaged, strict=True))
 
 
-def _layout(tensors: StoredTensors) -> Layout:
+def _config(tensors: StoredTensors) -> ResearchUNetConfig:
     embedding, features = tensors.shape("all_modules.0.weight")
     stem, channels = tensors.shape("all_modules.2.weight")[:2]
     widths: list[int] = []
@@ -95,7 +95,7 @@ def _layout(tensors: StoredTensors) -> Layout:
     if rest or blocks < 1:
         raise tensors.error(f"its {len(widths)} blocks do not make {levels} levels")
     attended_levels = tuple(level for level in range(levels) if attended[level * (blocks + 1)])
-    return Layout(
+    return ResearchUNetConfig(
         family=DDPM_PP,
         size=max(_ATTENDED_SIDE << min(attended_levels, default=1), 1 << levels),
         frequencies=falling_frequencies(features // 2, endpoint=True),

@@ -16,7 +16,7 @@ from unperturb.diffusion.denoisers import EDMDenoiser, Preconditioned, VEDenoise
 from unperturb.diffusion.tiling import Windowed
 from unperturb.errors import UnperturbError, explained
 from unperturb.files import atomic_write, expand_home, write_json
-from unperturb.loading.classifier_libraries import Loaded
+from unperturb.loading.classifier_libraries import Pretrained
 from unperturb.loading.specs import BUNDLED, Repository
 from unperturb.networks.architectures import build_classifier
 from unperturb.networks.classifier import Preprocessing
@@ -141,9 +141,9 @@ def load_trained_denoiser(repository: Repository, dtype: torch.dtype, device: to
     return _TrainedDenoiser(config, Frozen(network, dtype, device, channels_last=device.type == "cpu"))
 
 
-def load_trained_classifier(repository: Repository) -> Loaded:
+def load_trained_classifier(repository: Repository) -> Pretrained:
     config = read_config(repository.folder, ClassifierConfig)
-    return Loaded(read_network(repository.folder_with(WEIGHTS), config), config.preprocessing(), config.labels)
+    return Pretrained(read_network(repository.folder_with(WEIGHTS), config), config.preprocessing(), config.labels)
 
 
 def trained_on(spec: object) -> list[str]:

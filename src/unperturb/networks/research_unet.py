@@ -16,7 +16,7 @@ _LARGE_MAP = 128 * 128
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class ResearchUNetConfig:
     """A network's dimensions.
 
     Attributes:
@@ -57,50 +57,50 @@ class ResearchUNet(nn.Module):
     The stem and each stage of `encoder` leave their output on a stack. Each stage of `decoder` takes one back.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, config: ResearchUNetConfig) -> None:
         super().__init__()
-        self.layout = layout
-        self.embedding = TimeEmbedding(layout.family, layout.frequencies, layout.embedding)
-        self.stem = nn.Conv2d(layout.channels, layout.stem, 3, padding=1)
-        stack, deepest, finest = [layout.stem], layout.widths[-1], layout.widths[0]
+        self.config = config
+        self.embedding = TimeEmbedding(config.family, config.frequencies, config.embedding)
+        self.stem = nn.Conv2d(config.channels, config.stem, 3, padding=1)
+        stack, deepest, finest = [config.stem], config.widths[-1], config.widths[0]
         self.encoder = nn.ModuleList(self._encoder(stack))
         self.middle = nn.ModuleList(
             [self._block(deepest, deepest), self._attention(deepest), self._block(deepest, deepest)]
         )
         self.decoder = nn.ModuleList(self._decoder(stack))
-        self.head_norm = layout.family.norm(finest)
-        self.head = nn.Conv2d(finest, layout.channels * (2 if layout.learned_variance else 1), 3, padding=1)
+        self.head_norm = config.family.norm(finest)
+        self.head = nn.Conv2d(finest, config.channels * (2 if config.learned_variance else 1), 3, padding=1)
 
     def _block(self, width_in: int, width: int, resampling: Resampling = None) -> Block:
-        return Block(self.layout.family, width_in, width, self.layout.embedding, resampling)
+        return Block(self.config.family, width_in, width, self.config.embedding, resampling)
 
     def _attention(self, width: int) -> Attention:
-        return Attention(self.layout.family, width, width // (self.layout.head_width or width))
+        return Attention(self.config.family, width, width // (self.config.head_width or width))
 
     def _encoder(self, stack: list[int]) -> Iterator[nn.ModuleList]:
         """Leaves each stage's width on `stack`."""
-        layout, above = self.layout, self.layout.channels
-        for level, width in enumerate(layout.widths):
+        config, above = self.config, self.config.channels
+        for level, width in enumerate(config.widths):
             if level:
                 stage = nn.ModuleList([self._block(stack[-1], stack[-1], "down")])
-                if layout.family.pyramid:
-                    stage.append(Pyramid(layout.family, above, stack[-1]))
+                if config.family.pyramid:
+                    stage.append(Pyramid(config.family, above, stack[-1]))
                     above = stack[-1]
                 stack.append(stack[-1])
                 yield stage
-            for _ in range(layout.blocks):
+            for _ in range(config.blocks):
                 stage = nn.ModuleList([self._block(stack[-1], width)])
-                if level in layout.attended:
+                if level in config.attended:
                     stage.append(self._attention(width))
                 stack.append(width)
                 yield stage
 
     def _decoder(self, stack: list[int]) -> Iterator[nn.ModuleList]:
-        layout, current = self.layout, self.layout.widths[-1]
-        for level, width in reversed(list(enumerate(layout.widths))):
-            for index in range(layout.blocks + 1):
-                stage, is_last = nn.ModuleList([self._block(current + stack.pop(), width)]), index == layout.blocks
-                if level in layout.attended and (is_last or layout.family.attends_every_block):
+        config, current = self.config, self.config.widths[-1]
+        for level, width in reversed(list(enumerate(config.widths))):
+            for index in range(config.blocks + 1):
+                stage, is_last = nn.ModuleList([self._block(current + stack.pop(), width)]), index == config.blocks
+                if level in config.attended and (is_last or config.family.attends_every_block):
                     stage.append(self._attention(width))
                 if level and is_last:
                     stage.append(self._block(width, width, "up"))
@@ -127,7 +127,7 @@ class ResearchUNet(nn.Module):
             x = torch.cat([x, stack.pop()], 1)
             for layer in stage.children():
                 x = _run(layer, x, embedding)
-        return self.head(functional.silu(self.head_norm(x)))[:, : self.layout.channels]
+        return self.head(functional.silu(self.head_norm(x)))[:, : self.config.channels]
 
 
 def _run(layer: nn.Module, x: Tensor, embedding: Tensor) -> Tensor:
