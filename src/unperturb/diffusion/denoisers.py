@@ -1,8 +1,8 @@
 """Networks of each training convention as `(x, sigma) -> estimate`, and a denoiser that is exact."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -39,6 +39,9 @@ class GaussianDenoiser(nn.Module):
         super().__init__()
         self.mean, self.std = mean, std
 
+    def fingerprint_settings(self) -> dict[str, Any]:
+        return {"mean": self.mean, "std": self.std}
+
     def forward(self, x: Tensor, sigma: float | Tensor) -> Tensor:
         shrink = per_image(self.std**2 / (self.std**2 + sigma_per_image(sigma, x) ** 2), x)
         return torch.addcmul((1 - shrink) * self.mean, shrink, x)
@@ -59,6 +62,10 @@ class Preconditioned(nn.Module, ABC):
         self.network = network
 
     @abstractmethod
+    def fingerprint_settings(self) -> dict[str, Any]:
+        """The convention and its constants, which the weights do not show."""
+
+    @abstractmethod
     def scalings(self, sigma: Tensor) -> Scalings: ...
 
     def forward(self, x: Tensor, sigma: float | Tensor) -> Tensor:
@@ -73,12 +80,22 @@ class DiscreteDenoiser(Preconditioned):
     """A variance-preserving network trained at the rising levels `sigmas`, and told a level's index.
 
     Between two levels the index is interpolated in log sigma; outside them it stays at the nearer end.
+    `schedule` holds the settings that gave the levels. It identifies them, since their last bits vary by machine.
     """
 
-    def __init__(self, network: nn.Module, sigmas: Sequence[float], prediction: Prediction) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        sigmas: Sequence[float],
+        prediction: Prediction,
+        schedule: Mapping[str, Any] | None = None,
+    ) -> None:
         super().__init__(network)
         self.log_sigmas = np.log(sigmas)  # not a buffer, which `.half()` would round
-        self.prediction = prediction
+        self.prediction, self.schedule = prediction, schedule
+
+    def fingerprint_settings(self) -> dict[str, Any]:
+        return {"convention": "discrete", "prediction": self.prediction, "levels": self.schedule or self.log_sigmas}
 
     def scalings(self, sigma: Tensor) -> Scalings:
         c_in = (1 + sigma**2).rsqrt()
@@ -99,6 +116,9 @@ class EDMDenoiser(Preconditioned):
         self.sigma_data = sigma_data
         self.sign = -1 if prediction == "v_prediction" else 1
 
+    def fingerprint_settings(self) -> dict[str, Any]:
+        return {"convention": "edm", "sigma_data": self.sigma_data, "sign": self.sign}
+
     def scalings(self, sigma: Tensor) -> Scalings:
         c_in = (sigma**2 + self.sigma_data**2).rsqrt()
         c_out = self.sign * sigma * self.sigma_data * c_in
@@ -108,6 +128,9 @@ class EDMDenoiser(Preconditioned):
 class VPDenoiser(Preconditioned):
     """A variance-preserving network that predicts the noise, told a continuous time from 0 to 999."""
 
+    def fingerprint_settings(self) -> dict[str, Any]:
+        return {"convention": "vp"}
+
     def scalings(self, sigma: Tensor) -> Scalings:
         time = sigma.new_tensor([999 * VP().time(level) for level in sigma.tolist()])
         return Scalings(torch.ones_like(sigma), -sigma, (1 + sigma**2).rsqrt(), time)
@@ -116,12 +139,18 @@ class VPDenoiser(Preconditioned):
 class VEDenoiser(Preconditioned):
     """A variance-exploding network, as Karras et al. 2022 write it in their Table 1."""
 
+    def fingerprint_settings(self) -> dict[str, Any]:
+        return {"convention": "ve"}
+
     def scalings(self, sigma: Tensor) -> Scalings:
         return Scalings(torch.ones_like(sigma), sigma, torch.ones_like(sigma), (sigma / 2).log())
 
 
 class ScoreDenoiser(Preconditioned):
     """A variance-exploding network that gives the score of images in [0, 1], where sigma is half of ours."""
+
+    def fingerprint_settings(self) -> dict[str, Any]:
+        return {"convention": "score"}
 
     def scalings(self, sigma: Tensor) -> Scalings:
         return Scalings(torch.ones_like(sigma), (sigma / 2) ** 2, torch.ones_like(sigma), sigma / 2)

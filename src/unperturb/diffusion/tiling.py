@@ -1,7 +1,7 @@
 """A denoiser of one size and channel count, on images of any."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -63,6 +63,9 @@ class Tiled(nn.Module):
         self.denoiser = denoiser
         self.size = (size, size) if isinstance(size, int) else size
         self.channels = channels
+
+    def fingerprint_settings(self) -> dict[str, Any]:
+        return {"size": self.size, "channels": self.channels, "overlap_divisor": self._overlap_divisor}
 
     def tile_count(self, channels: int, height: int, width: int) -> int:
         """How many tiles the inner denoiser sees for one image."""

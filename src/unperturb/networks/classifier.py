@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from unperturb.errors import UnperturbError
+from unperturb.networks.outputs import map_tensors
 from unperturb.tensors import at_least_float32, check_images, device_of
 
 _LUMA = (0.299, 0.587, 0.114)
@@ -35,15 +36,50 @@ class Preprocessing:
     std: Sequence[float]
     bgr: bool = False
 
+    def __post_init__(self) -> None:
+        """The values come from a model's config, which may be damaged."""
+        if not all(isinstance(side, int) and side > 0 for side in self.size):
+            raise UnperturbError(f"the size of its images must be positive whole numbers, not {self.size}")
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            numbers = isinstance(values, Sequence) and all(isinstance(each, int | float) for each in values)
+            if not (numbers and values and all(abs(each) < 1e30 for each in values)):
+                raise UnperturbError(f"its {name} must be one number for each channel, not {values!r}")
+        if 0 in self.std:
+            raise UnperturbError("its std must not be zero")
+
 
 class Classifier(nn.Module):
-    """Grey or colour images of any size, in [0, 1], to logits. `labels` names the classes, if known."""
+    """Grey or colour images of any size, in [0, 1], to logits or whatever else the network returns.
 
-    def __init__(self, network: nn.Module, preprocessing: Preprocessing, labels: Sequence[str] | None) -> None:
+    Attributes:
+        labels: The names of the classes, if they are known.
+        task: None for a classifier; otherwise "embed", "multilabel" or "detect".
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        preprocessing: Preprocessing,
+        labels: Sequence[str] | None,
+        *,
+        task: str | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`config` holds the network's settings that its weights do not show, for the fingerprint."""
         super().__init__()
         self.network = network
         self.preprocessing = preprocessing
         self.labels = labels
+        self.task = task
+        self._config = config
+
+    def fingerprint_settings(self) -> dict[str, Any]:
+        return {
+            "preprocessing": self.preprocessing,
+            "labels": self.labels,
+            "task": self.task,
+            "config": self._config,
+        }
 
     def resize(self, images: Tensor) -> Tensor:
         """The images as the network will see them, still in [0, 1]."""
@@ -58,17 +94,49 @@ class Classifier(nn.Module):
         resized = functional.interpolate(images, target, mode=self.preprocessing.interpolation, antialias=True)
         return _centre_crop(resized, size).clamp(0, 1)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def _at_network_size(self, images: Tensor) -> Tensor:
+        return self.resize(images)
+
+    def network_input(self, images: Tensor) -> Tensor:
+        """The images resized and normalised, on the network's device."""
         check_images(images)
-        x = self.resize(at_least_float32(images)).to(device_of(self))
-        mean = x.new_tensor(self.preprocessing.mean)[:, None, None]
-        std = x.new_tensor(self.preprocessing.std)[:, None, None]
-        if (x.shape[1], len(mean)) == (3, 1):
-            x = (x * x.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
-        if x.shape[1] not in (1, len(mean)):
-            raise UnperturbError(f"the classifier takes images of {len(mean)} channels, not {x.shape[1]}")
-        x = (x - mean) / std
-        return self.network(torch.flip(x, [1]) if self.preprocessing.bgr else x).to(images.device)
+        x = self._at_network_size(at_least_float32(images)).to(device_of(self))
+        x = _normalise(x, self.preprocessing.mean, self.preprocessing.std)
+        return torch.flip(x, [1]) if self.preprocessing.bgr else x
+
+    def forward(self, images: Tensor) -> Any:
+        return map_tensors(lambda tensor: tensor.to(images.device), self.network(self.network_input(images)))
+
+
+class AnySizeClassifier(nn.Module):
+    """A classifier whose network states no size. It normalises images, and leaves their size as it is."""
+
+    def __init__(
+        self, network: nn.Module, mean: Sequence[float], std: Sequence[float], labels: Sequence[str] | None
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.mean, self.std, self.labels = mean, std, labels
+
+    def fingerprint_settings(self) -> dict[str, Any]:
+        return {"mean": self.mean, "std": self.std, "labels": self.labels}
+
+    def network_input(self, images: Tensor) -> Tensor:
+        """The images normalised, on the network's device."""
+        check_images(images)
+        return _normalise(at_least_float32(images).to(device_of(self)), self.mean, self.std)
+
+    def forward(self, images: Tensor) -> Any:
+        return map_tensors(lambda tensor: tensor.to(images.device), self.network(self.network_input(images)))
+
+
+def _normalise(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """(x − mean) / std, with grey or colour images first given as many channels as `mean` has."""
+    if (x.shape[1], len(mean)) == (3, 1):
+        x = (x * x.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
+    if x.shape[1] not in (1, len(mean)):
+        raise UnperturbError(f"the classifier takes images of {len(mean)} channels, not {x.shape[1]}")
+    return (x - x.new_tensor(mean)[:, None, None]) / x.new_tensor(std)[:, None, None]
 
 
 def _centre_crop(images: Tensor, size: tuple[int, int]) -> Tensor:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from unperturb.errors import UnperturbError, summary
+from unperturb.networks.digests import digest
+from unperturb.networks.outputs import like
 
 _DTYPES = {
     "float64": torch.float64,
@@ -61,7 +63,10 @@ class Frozen(nn.Module):
         # Empty, but `.to()` keeps its dtype and device in step with the weights'.
         self.register_buffer("_like", torch.empty(0), persistent=False)
         self._like: Tensor
+        # A cast loses bits, so the weights are hashed first. They are hashed after it too, to notice later edits.
+        before = None if _survives_cast(network, dtype) else self._digest()
         self.to(device, dtype)
+        self._digest_before_cast = {} if before is None else {self._digest(): before}
         self._channels_last = channels_last or dtype.itemsize == 2
         if self._channels_last:
             for weight in network.parameters():
@@ -75,17 +80,33 @@ class Frozen(nn.Module):
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
-    def forward(self, x: Tensor, *conditions: Any) -> Tensor:
+    def fingerprint_weights(self) -> str:
+        """The hash of the weights as they were given, whatever precision they were then cast to."""
+        current = self._digest()
+        return self._digest_before_cast.get(current, current)
+
+    def _digest(self) -> str:
+        return digest(self.network.state_dict().values(), widened=True)
+
+    def forward(self, x: Tensor, *conditions: Any) -> Any:
         layout = torch.channels_last if self._channels_last else torch.contiguous_format
         entry, kind = x.view_as(x), self._like.device.type
         autocast = kind != "meta" and torch.is_autocast_enabled(kind)
         lowered = autocast and self.dtype == torch.float32
         # Norm layers refuse one half precision in their weights and the other in their input.
         with torch.autocast(kind, enabled=False) if autocast and not lowered else nullcontext():
-            output = self.network(entry.to(self._like, memory_format=layout), *conditions).to(x)
-        if (torch.get_autocast_dtype(kind) if lowered else self.dtype) == torch.float16 and output.requires_grad:
+            output = like(self.network(entry.to(self._like, memory_format=layout), *conditions), x)
+        in_float16 = (torch.get_autocast_dtype(kind) if lowered else self.dtype) == torch.float16
+        if in_float16 and isinstance(output, Tensor) and output.requires_grad:
             _rescale_gradient(entry, output)
         return output
+
+
+def _survives_cast(network: nn.Module, dtype: torch.dtype) -> bool:
+    """Whether each weight is in `dtype` already, or only widens from half precision to float32."""
+    weights = (weight for weight in network.state_dict().values() if isinstance(weight, Tensor))
+    kinds = {weight.dtype for weight in weights if weight.is_floating_point()}
+    return all(kind == dtype or (kind.itemsize < 4 and dtype == torch.float32) for kind in kinds)
 
 
 def input_dtype(module: object) -> torch.dtype | None:

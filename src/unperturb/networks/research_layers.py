@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from unperturb.errors import UnperturbError
+
 Resampling = Literal["down", "up"] | None
 
 _SMALL_MAP = 256  # pixels. Up to here, a CPU multiplies whole attention matrices faster than in blocks
@@ -41,7 +43,10 @@ class Family:
     attends_every_block: bool = False
 
     def norm(self, width: int) -> nn.GroupNorm:
-        return nn.GroupNorm(min(32, width // self.narrowest_group), width, self.epsilon)
+        groups = min(32, width // self.narrowest_group)
+        if not groups or width % groups:
+            raise UnperturbError(f"a layer of {width} channels cannot be normalised in equal groups")
+        return nn.GroupNorm(groups, width, self.epsilon)
 
     def merged(self, shortcut: Tensor, residual: Tensor) -> Tensor:
         return shortcut + residual if self.gain == 1 else (shortcut + residual).mul_(self.gain)
@@ -126,6 +131,8 @@ class Attention(nn.Module):
 
     def __init__(self, family: Family, width: int, heads: int) -> None:
         super().__init__()
+        if not heads or width % heads:
+            raise UnperturbError(f"a layer of {width} channels cannot be split into equal attention heads")
         self.family, self.width, self.heads = family, width, heads
         self.norm = family.norm(width)
         self.qkv = nn.Linear(width, 3 * width)

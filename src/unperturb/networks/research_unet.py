@@ -48,7 +48,7 @@ class ResearchUNetConfig:
 
 def falling_frequencies(count: int, *, endpoint: bool) -> tuple[float, ...]:
     """A geometric series from 1 to 1/10,000, which is its last term only with `endpoint`."""
-    return tuple(10_000 ** (-index / (count - endpoint)) for index in range(count))
+    return tuple(10_000 ** (-index / max(1, count - endpoint)) for index in range(count))
 
 
 class ResearchUNet(nn.Module):
@@ -70,6 +70,9 @@ class ResearchUNet(nn.Module):
         self.decoder = nn.ModuleList(self._decoder(stack))
         self.head_norm = config.family.norm(finest)
         self.head = nn.Conv2d(finest, config.channels * (2 if config.learned_variance else 1), 3, padding=1)
+
+    def fingerprint_settings(self) -> ResearchUNetConfig:
+        return self.config
 
     def _block(self, width_in: int, width: int, resampling: Resampling = None) -> Block:
         return Block(self.config.family, width_in, width, self.config.embedding, resampling)

@@ -1,11 +1,14 @@
 """A classifier made of an image encoder and the embeddings of its classes' prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
 from unperturb.networks.classifier import Classifier, Preprocessing
+from unperturb.networks.digests import digest
+from unperturb.networks.precision import Frozen
 
 
 class ZeroShotClassifier(Classifier):
@@ -21,10 +24,17 @@ class ZeroShotClassifier(Classifier):
         labels: Sequence[str],
         classes: Tensor,
         blank: Tensor,
+        config: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(encoder, preprocessing, labels)
+        super().__init__(encoder, preprocessing, labels, config=config)
         self.register_buffer("classes", classes)
         self.register_buffer("blank", blank)
+
+    def fingerprint_weights(self) -> str:
+        """Leaves out the embeddings, which vary by machine, if the config says what they were computed from."""
+        if self._config is not None and isinstance(self.network, Frozen):
+            return self.network.fingerprint_weights()
+        return digest(self.state_dict().values())
 
     def embed(self, images: Tensor) -> Tensor:
         return functional.normalize(super().forward(images))
