@@ -78,9 +78,11 @@ def test_transformers_folder(tmp_path, processor, settings):
     assert classifier.labels == ["a", "b"]
 
 
-def test_a_transformers_model_without_a_head_is_refused(tmp_path):
+def test_a_transformers_classifier_that_lacks_its_head_is_refused(tmp_path):
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
     transformers.ResNetModel(config).save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(path.read_text().replace("ResNetModel", "ResNetForImageClassification"))
     with pytest.raises(UnperturbError, match="weights lack"):
         load_classifier(tmp_path)
 

@@ -1,50 +1,88 @@
-"""Classifiers from timm, torchvision and transformers, each with the preprocessing that its library states."""
+"""Classifiers from timm, torchvision and `train`, each with the preprocessing that its library states."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
-from unperturb.errors import UnperturbError
-from unperturb.extras import require_extra
-from unperturb.loading.specs import Repository, require_all_weights
+from unperturb.errors import UnperturbError, foreign_code
+from unperturb.loading.pretrained import Pretrained, as_classifier
+from unperturb.loading.registry import TORCHVISION_PREFIX
+from unperturb.loading.request import ModelRequest
+from unperturb.loading.specs import Repository
+from unperturb.loading.trained import is_trained, load_trained_classifier
 from unperturb.networks.classifier import Preprocessing
 
-
-class Pretrained(NamedTuple):
-    network: nn.Module
-    preprocessing: Preprocessing
-    labels: Sequence[str] | None
+# The rest of a timm config is preprocessing, which is recorded as it is used, and notes.
+_TIMM_SETTINGS = ("architecture", "model_args", "global_pool")
 
 
-def from_timm(repository: Repository) -> Pretrained:
+def load_trained(request: ModelRequest[Repository]) -> nn.Module:
+    is_trained(request.source)  # which refuses a model whose training has not finished
+    return as_classifier(load_trained_classifier(request.source), request)
+
+
+def load_timm(request: ModelRequest[Repository]) -> nn.Module:
     import timm
 
-    source = "local-dir" if repository.is_local else "hf-hub"
-    network = timm.create_model(f"{source}:{repository.name}", pretrained=True)
+    repository = request.source
+    name = f"{'local-dir' if repository.is_local else 'hf-hub'}:{repository.name}"
+    with foreign_code():
+        network = timm.create_model(name, pretrained=True)
+    config = repository.config("config.json") or {}
+    return as_classifier(from_timm(network, {key: config.get(key) for key in _TIMM_SETTINGS}), request)
+
+
+def from_timm(network: Any, config: Mapping[str, Any]) -> Pretrained:
+    """A timm network with its preprocessing and labels. One with no head gives embeddings."""
+    import timm
+
+    with foreign_code():
+        data = timm.data.resolve_model_data_config(network)
+    preprocessing = _timm_preprocessing(data)
     if not network.num_classes:
-        raise UnperturbError("it has no classification head")
-    data = timm.data.resolve_model_data_config(network)
-    _, height, width = data["input_size"]
-    larger = (int(height / data["crop_pct"]), int(width / data["crop_pct"]))
-    preprocessing = Preprocessing(
-        size=(height, width),
-        resize=larger if data["crop_mode"] == "squash" else min(larger),
-        interpolation="bilinear" if data["interpolation"] == "bilinear" else "bicubic",
-        mean=data["mean"],
-        std=data["std"],
-    )
+        return Pretrained(network, preprocessing, None, "embed", config)
     labels = network.pretrained_cfg.get("label_names")
     if isinstance(labels, dict):
         labels = [labels.get(str(index), str(index)) for index in range(network.num_classes)]
     if labels is None and (subset := timm.data.infer_imagenet_subset(network)):
         imagenet = timm.data.ImageNetInfo(subset)
         labels = [imagenet.index_to_description(index) for index in range(network.num_classes)]
-    return Pretrained(network, preprocessing, labels)
+    if not isinstance(labels, list | tuple | None):
+        raise UnperturbError(f"its label_names must be a list of names, not {labels!r}")
+    return Pretrained(network, preprocessing, labels, None, config)
 
 
-def from_torchvision(name: str) -> Pretrained:
+def _timm_preprocessing(data: Mapping[str, Any]) -> Preprocessing:
+    shape, crop = data["input_size"], data["crop_pct"]
+    if not (isinstance(shape, list | tuple) and len(shape) == 3 and all(type(side) is int for side in shape)):
+        raise UnperturbError(f"its input_size must be the channels, height and width, not {shape!r}")
+    if not (isinstance(crop, int | float) and 0.01 < crop < 100):
+        raise UnperturbError(f"its crop_pct must be a share of the image, not {crop!r}")
+    _, height, width = shape
+    larger = (int(height / crop), int(width / crop))
+    return Preprocessing(
+        size=(height, width),
+        resize=larger if data["crop_mode"] == "squash" else min(larger),
+        interpolation="bilinear" if data["interpolation"] == "bilinear" else "bicubic",
+        mean=data["mean"],
+        std=data["std"],
+    )
+
+
+def load_torchvision(request: ModelRequest[str]) -> nn.Module:
+    from torchvision import models
+
+    architecture, weights = torchvision_weights(request.source.removeprefix(TORCHVISION_PREFIX))
+    with foreign_code():
+        network = models.get_model(architecture, weights=weights)
+    config = {"architecture": architecture}
+    model = Pretrained(network, torchvision_preprocessing(weights), weights.meta["categories"], None, config)
+    return as_classifier(model, request)
+
+
+def torchvision_weights(name: str) -> tuple[str, Any]:
+    """The architecture in `NAME` or `NAME.WEIGHTS`, and torchvision's record of those weights."""
     from torchvision import models
 
     architecture, _, version = name.partition(".")
@@ -54,62 +92,15 @@ def from_torchvision(name: str) -> Pretrained:
     weights = versions.get(version.upper() or "DEFAULT")
     if weights is None:
         raise UnperturbError(f"its weights are named {', '.join(versions)}")
+    return architecture, weights
+
+
+def torchvision_preprocessing(weights: Any) -> Preprocessing:
     transform = weights.transforms()
-    preprocessing = Preprocessing(
+    return Preprocessing(
         size=(transform.crop_size[0], transform.crop_size[0]),
         resize=transform.resize_size[0],
         interpolation=transform.interpolation.value,
         mean=transform.mean,
         std=transform.std,
-    )
-    return Pretrained(models.get_model(architecture, weights=weights), preprocessing, weights.meta["categories"])
-
-
-class _Logits(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model(pixel_values=x).logits
-
-
-def from_transformers(repository: Repository) -> Pretrained:
-    require_extra("transformers", "transformers", feature="it")
-    from transformers import AutoImageProcessor, AutoModelForImageClassification
-
-    model, loading_info = AutoModelForImageClassification.from_pretrained(
-        repository.name, trust_remote_code=False, output_loading_info=True
-    )
-    require_all_weights(loading_info)
-    processor = AutoImageProcessor.from_pretrained(repository.name, trust_remote_code=False)
-    labels = [model.config.id2label[index] for index in range(model.config.num_labels)]
-    return Pretrained(_Logits(model), _probe(processor), labels)
-
-
-def _probe(processor: Any) -> Preprocessing:
-    """Each family of processors spells its colour scaling differently, so measure it on plain pictures."""
-    pictures = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]
-    values = processor(pictures, return_tensors="pt")["pixel_values"]
-    height, width = values.shape[2:]
-    black, white, red = values[:, :, height // 2, width // 2].double()
-    bgr = bool(red[0] < (black[0] + white[0]) / 2)
-    if bgr:
-        black, white = black.flip(0), white.flip(0)
-
-    resize = processor.size.get("shortest_edge") or (processor.size["height"], processor.size["width"])
-    if crop_pct := getattr(processor, "crop_pct", None):
-        if not isinstance(resize, int):
-            resize = (int(resize[0] / crop_pct), int(resize[1] / crop_pct))
-        elif resize >= 384 and "ConvNext" in type(processor).__name__:
-            resize = (resize, resize)  # this family squashes large inputs instead of cropping them
-        else:
-            resize = int(resize / crop_pct)
-    return Preprocessing(
-        size=(height, width),
-        resize=resize,
-        interpolation="bilinear" if processor.resample == Image.Resampling.BILINEAR else "bicubic",
-        mean=(-black / (white - black)).tolist(),
-        std=(1 / (white - black)).tolist(),
-        bgr=bgr,
     )

@@ -8,42 +8,50 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, foreign_code
 from unperturb.extras import require_extra
-from unperturb.loading.prompts import Lines, imagenet_templates, read_prompts
+from unperturb.loading.prompts import imagenet_templates, read_prompts
+from unperturb.loading.registry import CLIP_CONFIG, CLIP_PREFIX
+from unperturb.loading.request import ModelRequest
 from unperturb.loading.specs import Repository
 from unperturb.networks.classifier import Preprocessing
+from unperturb.networks.digests import digest
 from unperturb.networks.precision import Frozen
 from unperturb.networks.zero_shot import ZeroShotClassifier
 
-PREFIX, CONFIG = "open_clip/", "open_clip_config.json"
 _PROMPTS_AT_ONCE = 128
 
 
-def load_clip(
-    source: str | Repository,
-    dtype: torch.dtype,
-    device: torch.device,
-    classes: Lines | None = None,
-    templates: Lines | None = None,
-) -> ZeroShotClassifier:
-    """`source` is a repository in open_clip's format, or one of its names, as `NAME` or `NAME.WEIGHTS`."""
+def load_clip(request: ModelRequest[str | Repository]) -> ZeroShotClassifier:
+    """The source is a repository in open_clip's format, or `open_clip/NAME` with an optional `.WEIGHTS`."""
     require_extra("clip", "open_clip", feature="it")
     import open_clip
 
-    labels, names, forms = read_prompts(classes, templates)
-    name, options = _named(source) if isinstance(source, str) else _stored(source)
-    model = open_clip.create_model(name, device=device, require_pretrained=True, **options).eval()
-    tokenise = open_clip.get_tokenizer(name)
+    source, device = request.source, request.device
+    labels, names, forms = read_prompts(request.options.get("classes"), request.options.get("templates"))
+    name, options = _named(source.removeprefix(CLIP_PREFIX)) if isinstance(source, str) else _stored(source)
+    with foreign_code():
+        model = open_clip.create_model(name, device=device, require_pretrained=True, **options).eval()
+        tokenise = open_clip.get_tokenizer(name)
 
     def encode(prompts: list[str]) -> Tensor:
-        return model.encode_text(tokenise(prompts).to(device), normalize=True)
+        with foreign_code():
+            return model.encode_text(tokenise(prompts).to(device), normalize=True)
 
     with torch.no_grad():
         embeddings = model.logit_scale.exp() * functional.normalize(_mean_embeddings(encode, names, forms))
         blank = _mean_embeddings(encode, [""], imagenet_templates())
     preprocessing = _preprocessing(open_clip.get_model_preprocess_cfg(model))
-    return ZeroShotClassifier(Frozen(model.visual, dtype, device), preprocessing, labels, embeddings, blank).eval()
+    # What the embeddings are computed from stands for them in the fingerprint: their last bits vary by machine.
+    text_weights = (weight for key, weight in model.state_dict().items() if not key.startswith("visual."))
+    config = {
+        "model": [name, options] if isinstance(source, str) else _model_config(source),
+        "text_weights": digest(text_weights, widened=True),
+        "names": names,
+        "templates": forms,
+    }
+    encoder = Frozen(model.visual, request.dtype, device)
+    return ZeroShotClassifier(encoder, preprocessing, labels, embeddings, blank, config)
 
 
 def _named(source: str) -> tuple[str, dict[str, Any]]:
@@ -55,14 +63,23 @@ def _named(source: str) -> tuple[str, dict[str, Any]]:
     weights = weights or "openai"
     if not (config := open_clip.get_pretrained_cfg(name, weights)):
         known = ", ".join(open_clip.list_pretrained_tags_by_model(name))
-        raise UnperturbError(f"write {PREFIX}{name}.WEIGHTS, where its weights are named {known or 'nothing'}")
+        raise UnperturbError(f"write {CLIP_PREFIX}{name}.WEIGHTS, where its weights are named {known or 'nothing'}")
     # OpenAI's weights need their own activation, and open_clip only warns of it.
     return name, {"pretrained": weights, "force_quick_gelu": config.get("quick_gelu", False)}
 
 
+def _model_config(repository: Repository) -> dict[str, Any]:
+    model = (repository.config(CLIP_CONFIG) or {}).get("model_cfg", {})
+    if not isinstance(model, dict):
+        raise UnperturbError(f"the model_cfg in its {CLIP_CONFIG} must be a table of settings")
+    return model
+
+
 def _stored(repository: Repository) -> tuple[str, dict[str, Any]]:
-    model = (repository.config(CONFIG) or {}).get("model_cfg", {})
+    model = _model_config(repository)
     for text in (model.get("text_cfg", {}), model.get("multimodal_cfg", {})):
+        if not isinstance(text, dict):
+            raise UnperturbError(f"the text model in its {CLIP_CONFIG} must be a table of settings")
         if text.keys() & {"hf_model_name", "hf_tokenizer_name"}:
             raise UnperturbError("its text model or tokeniser comes from another repository, which could run code")
     return f"{'local-dir' if repository.is_local else 'hf-hub'}:{repository.name}", {}

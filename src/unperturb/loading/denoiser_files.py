@@ -17,6 +17,7 @@ from unperturb.loading.guided_diffusion import (
     guided_diffusion_network,
     is_guided_diffusion,
 )
+from unperturb.loading.request import ModelRequest
 from unperturb.loading.score_sde import is_score_sde, score_sde_network
 from unperturb.networks.precision import Frozen
 from unperturb.networks.research_unet import ResearchUNet
@@ -26,9 +27,9 @@ Preconditioning = Callable[[nn.Module], Preconditioned]
 _EXPECTED = "an EDM pickle, a score-SDE checkpoint or a guided-diffusion state dict"
 
 
-def load_denoiser_file(path: Path, dtype: torch.dtype, device: torch.device) -> Tiled:
+def load_denoiser_file(request: ModelRequest[Path]) -> Tiled:
     # Nothing holds the file's content by the time that the weights are cast, so each is freed as it goes.
-    return as_denoiser(*recognise(read_checkpoint(path, _EXPECTED)), dtype, device)
+    return as_denoiser(*recognise(read_checkpoint(request.source, _EXPECTED)), request.dtype, request.device)
 
 
 def recognise(content: Any) -> tuple[ResearchUNet, Preconditioning]:

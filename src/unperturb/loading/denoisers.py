@@ -8,18 +8,14 @@ import torch
 from torch import nn
 
 from unperturb.errors import explained
-from unperturb.loading.denoiser_files import load_denoiser_file
-from unperturb.loading.modes import ordinary_modes
-from unperturb.loading.specs import Spec, locate
+from unperturb.loading.request import ModelRequest, load_model
+from unperturb.loading.specs import Repository, Spec, locate
 from unperturb.loading.trained import DenoiserConfig, is_trained, load_trained_denoiser, read_config
-from unperturb.loading.user_modules import from_factory
-from unperturb.networks.precision import choose_device, choose_dtype
 from unperturb.user_code import is_function
 
 DEFAULT_DENOISER = "default"
 
 
-@ordinary_modes()
 def load_denoiser(
     spec: Spec | None = None, *, precision: str = "auto", device: str | torch.device | None = None
 ) -> nn.Module:
@@ -34,20 +30,12 @@ def load_denoiser(
         precision: "auto" is the fastest that the hardware has; or "float32", "bfloat16", "float16", "float64".
         device: By default CUDA where there is one, otherwise the CPU.
     """
-    spec = DEFAULT_DENOISER if spec is None else spec
-    target = choose_device(device)
-    dtype = choose_dtype(precision, target)
-    with explained(f"load the denoiser {spec}"):
-        if is_function(spec):
-            return from_factory(str(spec), precision, target)
-        found = locate(spec)
-        if isinstance(found, Path):
-            return load_denoiser_file(found, dtype, target).eval()
-        if is_trained(found):
-            return load_trained_denoiser(found, dtype, target).eval()
-        from unperturb.loading.diffusers_unet import load_diffusers_unet
+    return load_model(DEFAULT_DENOISER if spec is None else spec, "denoiser", precision, device)
 
-        return load_diffusers_unet(found, dtype, target).eval()
+
+def load_trained(request: ModelRequest[Repository]) -> nn.Module:
+    is_trained(request.source)  # which refuses a model whose training has not finished
+    return load_trained_denoiser(request.source, request.dtype, request.device)
 
 
 def suited_settings(denoiser: object) -> dict[str, Any]:

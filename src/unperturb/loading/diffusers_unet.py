@@ -1,7 +1,6 @@
 """A diffusers `UNet2DModel` and its scheduler's training settings, as a denoiser."""
 
 import math
-import warnings
 from functools import partial
 from types import FunctionType
 from typing import Any, get_args
@@ -15,7 +14,9 @@ from torch import Tensor, nn
 
 from unperturb.diffusion.denoisers import DiscreteDenoiser, EDMDenoiser, Prediction, ScoreDenoiser
 from unperturb.diffusion.tiling import Tiled
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained, foreign_code
+from unperturb.loading.pretrained import without_provenance
+from unperturb.loading.request import ModelRequest
 from unperturb.loading.specs import Repository, require_all_weights
 from unperturb.networks.precision import Frozen
 from unperturb.networks.unet_rewrites import rewrite
@@ -45,6 +46,9 @@ class _UNet(nn.Module):
         self.unet = unet
         self.whole_times = unet.config.time_embedding_type == "learned"
 
+    def fingerprint_settings(self) -> dict[str, Any]:
+        return without_provenance(self.unet.config)
+
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
         return self.unet(x, time.round().long() if self.whole_times else time).sample[:, : x.shape[1]]
 
@@ -67,7 +71,8 @@ class _FourierFeatures(nn.Module):
         return torch.cat([angles.sin(), angles.cos()], 1)
 
 
-def load_diffusers_unet(repository: Repository, dtype: torch.dtype, device: torch.device) -> Tiled:
+def load_diffusers_unet(request: ModelRequest[Repository]) -> Tiled:
+    repository = request.source
     _check_architecture(repository)
     scheduler = repository.config(*_SCHEDULER_FILES)
     if scheduler is None:
@@ -75,15 +80,15 @@ def load_diffusers_unet(repository: Repository, dtype: torch.dtype, device: torc
             f"{repository.name} has no scheduler_config.json: assuming that it predicts the noise "
             "on DDPM's linear schedule. Save its scheduler in the same folder if not."
         )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="huggingface_hub")  # about arguments that diffusers passes it
+    subfolder = "unet" if repository.config("unet/config.json") else None
+    with foreign_code():
         unet, loading_info = UNet2DModel.from_pretrained(
-            repository.name,
-            subfolder="unet" if repository.config("unet/config.json") else None,
-            output_loading_info=True,
+            repository.name, subfolder=subfolder, output_loading_info=True
         )
     require_all_weights(loading_info)
-    denoiser = _denoiser(_fast(unet, dtype, device), scheduler or {}, unet.config.time_embedding_type)
+    denoiser = _denoiser(
+        _fast(unet, request.dtype, request.device), scheduler or {}, unet.config.time_embedding_type
+    )
     return Tiled(denoiser, _tile_size(unet.config), unet.config.in_channels)
 
 
@@ -97,7 +102,7 @@ def _check_architecture(repository: Repository) -> None:
     if config.get("num_class_embeds") or config.get("class_embed_type"):
         raise UnperturbError("it needs a class label, which a purifier lacks; use an unconditional model")
     inputs, outputs = config.get("in_channels", 3), config.get("out_channels", 3)
-    if outputs not in (inputs, 2 * inputs):
+    if type(inputs) is not int or outputs not in (inputs, 2 * inputs):
         raise UnperturbError(f"it turns {inputs} channels into {outputs}, so it is not a plain denoiser")
 
 
@@ -118,7 +123,7 @@ def _make_picklable(unet: UNet2DModel) -> None:
 
 
 def _denoiser(network: Frozen, scheduler: dict[str, Any], time_embedding: str) -> nn.Module:
-    name = scheduler.get("_class_name", "")
+    name = str(scheduler.get("_class_name", ""))
     if name.startswith("ScoreSdeVe") and time_embedding == "fourier":
         return ScoreDenoiser(network)
     if time_embedding == "fourier" and not name.startswith("EDM"):
@@ -127,16 +132,28 @@ def _denoiser(network: Frozen, scheduler: dict[str, Any], time_embedding: str) -
     if prediction not in get_args(Prediction):
         raise UnperturbError(f"its scheduler's prediction_type, {prediction!r}, is not supported")
     if name.startswith("EDM") and prediction != "sample":
-        return EDMDenoiser(network, scheduler.get("sigma_data", 0.5), prediction)
+        sigma_data = scheduler.get("sigma_data", 0.5)
+        if not (isinstance(sigma_data, int | float) and 0 < sigma_data < 1e9):
+            raise UnperturbError(f"its scheduler's sigma_data must be a positive number, not {sigma_data!r}")
+        return EDMDenoiser(network, sigma_data, prediction)
     betas = {setting: scheduler[setting] for setting in _BETA_SETTINGS if setting in scheduler}
     if scheduler and not {"beta_schedule", "trained_betas"} & betas.keys():
         raise UnperturbError(f"its scheduler, {name}, is not of the DDPM, EDM or score-SDE (VE) family")
-    alphas_cumprod = (1 - DDPMScheduler(**betas).betas.double()).cumprod(0)
+    with explained("read its scheduler's config"), foreign_code():
+        schedule = DDPMScheduler(**betas)
+    alphas_cumprod = (1 - schedule.betas.double()).cumprod(0)
     sigmas = (1 / alphas_cumprod[alphas_cumprod > 0] - 1).sqrt()
-    return DiscreteDenoiser(network, sigmas.tolist(), prediction)
+    if not len(sigmas) or sigmas.isnan().any():
+        raise UnperturbError("its scheduler's betas must lie between 0 and 1")
+    return DiscreteDenoiser(
+        network, sigmas.tolist(), prediction, {key: schedule.config[key] for key in _BETA_SETTINGS}
+    )
 
 
 def _tile_size(config: Any) -> tuple[int, int]:
     """The size that it was trained at; if none is recorded, one that leaves 8 pixels at the coarsest level."""
     size = config.sample_size or max(32, 4 * 2 ** len(config.block_out_channels))
-    return (size, size) if isinstance(size, int) else (size[0], size[1])
+    sides = size if isinstance(size, list | tuple) else (size, size)
+    if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
+        raise UnperturbError(f"its sample_size must be a side, or a height and width, not {size!r}")
+    return sides[0], sides[1]

@@ -29,14 +29,14 @@ _VP_SCHEDULE = {"beta_min": 0.1, "beta_d": 19.9, "M": 1000}
 
 def edm_preconditioning(wrapper: PickledModule) -> Callable[[nn.Module], Preconditioned]:
     """Refuses a model of another kind."""
-    settings = wrapper.attributes
-    if settings.get("label_dim"):
+    settings = wrapper.settings()
+    if not isinstance(labels := settings.get("label_dim"), int | None) or labels:
         raise UnperturbError("it needs a class label, which a purifier lacks; use an unconditional model")
-    if (found := getattr(settings.get("_modules", {}).get("model"), "kind", "none")) != "SongUNet":
+    if (found := getattr(settings["_modules"].get("model"), "kind", "none")) != "SongUNet":
         raise UnperturbError(f"expected EDM's DDPM++ or NCSN++ network (SongUNet), and found {found}")
     if wrapper.kind == "EDMPrecond":
         sigma_data = settings.get("sigma_data")
-        if not (isinstance(sigma_data, int | float) and 0 < sigma_data < math.inf):
+        if not (isinstance(sigma_data, int | float) and 0 < sigma_data < 1e9):
             raise UnperturbError("expected its sigma_data to be a positive number")
         return partial(EDMDenoiser, sigma_data=sigma_data, prediction="epsilon")
     if wrapper.kind == "VEPrecond":
@@ -44,14 +44,14 @@ def edm_preconditioning(wrapper: PickledModule) -> Callable[[nn.Module], Precond
     if wrapper.kind != "VPPrecond":
         raise UnperturbError(f"expected VP, VE or EDM preconditioning, and found {wrapper.kind}")
     for name, usual in _VP_SCHEDULE.items():
-        if settings.get(name, usual) != usual:
-            raise UnperturbError(f"expected the usual VP schedule, with {name} = {usual}, not {settings[name]}")
+        if not isinstance(value := settings.get(name, usual), int | float) or value != usual:
+            raise UnperturbError(f"expected the usual VP schedule, with {name} = {usual}, not {value}")
     return VPDenoiser
 
 
 def edm_network(stored: Mapping[str, Tensor]) -> ResearchUNet:
     tensors = StoredTensors(stored, "EDM's DDPM++ or NCSN++ network")
-    stems = (re.fullmatch(r"enc\.(\d+)x\1_conv\.weight", name) for name in stored)
+    stems = (re.fullmatch(r"enc\.([1-9][0-9]{0,4})x\1_conv\.weight", name) for name in stored)
     config = _config(tensors, size=max((int(stem[1]) for stem in stems if stem), default=32))
     with torch.device("meta"):
         network = ResearchUNet(config)
@@ -84,8 +84,8 @@ def _sides(size: int, level: int) -> str:
 
 
 def _config(tensors: StoredTensors, size: int) -> ResearchUNetConfig:
-    stem, channels = tensors.shape(f"enc.{_sides(size, 0)}_conv.weight")[:2]
-    embedding, features = tensors.shape("map_layer0.weight")
+    stem, channels = tensors.lengths(f"enc.{_sides(size, 0)}_conv.weight", 4)[:2]
+    embedding, features = tensors.lengths("map_layer0.weight", 2)
     if "map_noise.freqs" in tensors:
         cycles = tensors.take("map_noise.freqs", features // 2).tolist()
         family, frequencies = NCSN_PP, tuple(math.tau * each for each in cycles)
@@ -99,7 +99,7 @@ def _config(tensors: StoredTensors, size: int) -> ResearchUNetConfig:
         frequencies=frequencies,
         embedding=embedding,
         stem=stem,
-        widths=tuple(tensors.shape(f"{first}.conv0.weight")[0] for first in firsts),
+        widths=tuple(tensors.lengths(f"{first}.conv0.weight", 4)[0] for first in firsts),
         blocks=tensors.count(f"enc.{_sides(size, 0)}_block{{}}.conv0.weight"),
         attended=tuple(level for level, first in enumerate(firsts) if f"{first}.qkv.weight" in tensors),
         channels=channels,

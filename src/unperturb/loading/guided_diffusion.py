@@ -81,8 +81,8 @@ def guided_diffusion_network(stored: Mapping[str, Tensor]) -> ResearchUNet:
 
 
 def _config(tensors: StoredTensors) -> ResearchUNetConfig:
-    embedding, features = tensors.shape("time_embed.0.weight")
-    stem, channels = tensors.shape("input_blocks.0.0.weight")[:2]
+    embedding, features = tensors.lengths("time_embed.0.weight", 2)
+    stem, channels = tensors.lengths("input_blocks.0.0.weight", 4)[:2]
     # A block that halves has the shapes of one that does not, so count those that double.
     stages = tensors.count("output_blocks.{}.0.in_layers.2.weight")
     levels = 1 + sum(
@@ -93,7 +93,7 @@ def _config(tensors: StoredTensors) -> ResearchUNetConfig:
     if stages % levels or stages < 2 * levels:
         raise tensors.error(f"its {stages} output blocks do not make {levels} levels")
     firsts = [f"input_blocks.{1 + level * stages // levels}" for level in range(levels)]
-    widths = tuple(tensors.shape(f"{first}.0.in_layers.2.weight")[0] for first in firsts)
+    widths = tuple(tensors.lengths(f"{first}.0.in_layers.2.weight", 4)[0] for first in firsts)
     attended = tuple(level for level, first in enumerate(firsts) if f"{first}.1.qkv.weight" in tensors)
     # The file holds neither the size nor the heads. The public model is 8 pixels wide at its coarsest level.
     return ResearchUNetConfig(
@@ -107,7 +107,7 @@ def _config(tensors: StoredTensors) -> ResearchUNetConfig:
         attended=attended,
         head_width=8 if any(widths[level] % 64 for level in (*attended, -1)) else 64,
         channels=channels,
-        learned_variance=tensors.shape("out.2.weight")[0] == 2 * channels,
+        learned_variance=tensors.lengths("out.2.weight", 4)[0] == 2 * channels,
     )
 
 

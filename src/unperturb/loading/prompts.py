@@ -47,7 +47,7 @@ def _lines(given: Lines, what: str) -> list[str]:
         path = expand_home(given)
         if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
             raise UnperturbError(f"{what} must be a list or a text file of under 10 MB, and {path} is neither")
-        with explained(f"read {path}"):
+        with explained(f"read {path}", UnicodeError):
             given = read_text(path).splitlines()
     if not (isinstance(given, Sequence) and all(isinstance(line, str) for line in given)):
         raise UnperturbError(f"{what} must be a list of strings or a text file, not {given!r}")

@@ -72,19 +72,21 @@ def _averaged_weights(content: Mapping[str, Any]) -> dict[str, Tensor]:
         raise UnperturbError("expected score-SDE's DDPM++ network, but it has the Fourier embedding of NCSN++")
     ema = content.get("ema")
     averaged = ema.get("shadow_params", ()) if isinstance(ema, dict) else ()
+    if not (isinstance(averaged, list | tuple) and all(isinstance(weight, Tensor) for weight in averaged)):
+        raise UnperturbError("expected a list of averaged weights in its ema")
     if len(averaged) != len(names):
         raise UnperturbError(f"expected {len(names)} averaged weights in its ema, and found {len(averaged)}")
     return dict(zip(names, averaged, strict=True))
 
 
 def _config(tensors: StoredTensors) -> ResearchUNetConfig:
-    embedding, features = tensors.shape("all_modules.0.weight")
-    stem, channels = tensors.shape("all_modules.2.weight")[:2]
+    embedding, features = tensors.lengths("all_modules.0.weight", 2)
+    stem, channels = tensors.lengths("all_modules.2.weight", 4)[:2]
     widths: list[int] = []
     attended: list[bool] = []
     resampling, number = 0, 3
     while f"all_modules.{number}.Conv_0.weight" in tensors:
-        width, width_in = tensors.shape(f"all_modules.{number}.Conv_0.weight")[:2]
+        width, width_in = tensors.lengths(f"all_modules.{number}.Conv_0.weight", 4)[:2]
         # A block that keeps its width has a shortcut with weights only if it resamples.
         resampling += width == width_in and f"all_modules.{number}.Conv_2.weight" in tensors
         widths.append(width)

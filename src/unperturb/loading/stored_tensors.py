@@ -31,14 +31,23 @@ class StoredTensors:
             raise self.error(f"it lacks the tensor {name}")
         return tuple(self._left[name].shape)
 
+    def lengths(self, name: str, axes: int) -> tuple[int, ...]:
+        """The shape of a tensor that the network's dimensions are read from."""
+        if len(found := self.shape(name)) != axes or 0 in found:
+            raise self.error(f"its {name} has shape {found}")
+        return found
+
     def count(self, pattern: str) -> int:
         """How many tensors are named `pattern` with 0, 1, 2 and so on for its braces."""
         return next(index for index in range(len(self._left) + 1) if pattern.format(index) not in self._left)
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int, floats: bool = True) -> Tensor:
         if (found := self.shape(name)) != shape:
             raise self.error(f"its {name} has shape {found}, not {shape}")
-        return self._left.pop(name)
+        tensor = self._left.pop(name)
+        if tensor.layout != torch.strided or (floats and not tensor.is_floating_point()):
+            raise self.error(f"its {name} is not a plain tensor of floats")
+        return tensor
 
     def drop(self, prefix: str) -> None:
         self._left = {name: tensor for name, tensor in self._left.items() if not name.startswith(prefix)}
@@ -46,7 +55,9 @@ class StoredTensors:
     def fill(self, module: nn.Module, prefix: str = "") -> None:
         """For a module whose tensors are stored as they are, under their own names after `prefix`."""
         found = {
-            name: torch.tensor(0) if name.endswith(_BATCH_COUNT) else self.take(prefix + name, *wanted.shape)
+            name: torch.tensor(0)
+            if name.endswith(_BATCH_COUNT)
+            else self.take(prefix + name, *wanted.shape, floats=wanted.is_floating_point())
             for name, wanted in module.state_dict().items()
         }
         module.load_state_dict(found, assign=True)

@@ -16,7 +16,7 @@ from unperturb.diffusion.denoisers import EDMDenoiser, Preconditioned, VEDenoise
 from unperturb.diffusion.tiling import Windowed
 from unperturb.errors import UnperturbError, explained
 from unperturb.files import atomic_write, expand_home, write_json
-from unperturb.loading.classifier_libraries import Pretrained
+from unperturb.loading.pretrained import Pretrained
 from unperturb.loading.specs import BUNDLED, Repository
 from unperturb.networks.architectures import build_classifier
 from unperturb.networks.classifier import Preprocessing

@@ -7,8 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from unperturb.errors import UnperturbError, foreign_code
+from unperturb.loading.request import ModelRequest
+from unperturb.networks.outputs import like
 from unperturb.networks.precision import choose_dtype, input_dtype
 from unperturb.user_code import imported
+
+
+def load_factory(request: ModelRequest[str]) -> nn.Module:
+    return from_factory(request.source, request.precision, request.device)
 
 
 def from_factory(spec: str, precision: str, device: torch.device) -> nn.Module:
@@ -42,7 +48,7 @@ class _InPrecision(nn.Module):
         super().__init__()
         self.module, self.dtype, self.training = module, dtype, module.training
         self._loaded_in = input_dtype(module)
-        for name in ("channels", "labels"):
+        for name in ("channels", "labels", "task", "differentiable", "gradients"):
             if hasattr(module, name):
                 setattr(self, name, getattr(module, name))
 
@@ -51,10 +57,10 @@ class _InPrecision(nn.Module):
         """Whose signature this one's `forward` has."""
         return self.module
 
-    def forward(self, x: Tensor, *conditions: Any, **options: Any) -> Tensor:
+    def forward(self, x: Tensor, *conditions: Any, **options: Any) -> Any:
         if (dtype := input_dtype(self.module)) != self._loaded_in:
-            return self.module(x.to(dtype), *conditions, **options).to(x.dtype)
+            return like(self.module(x.to(dtype), *conditions, **options), x)
         if self.dtype == torch.float64:
-            return self.module(x.double(), *conditions, **options).to(x.dtype)
+            return like(self.module(x.double(), *conditions, **options), x)
         with torch.autocast(x.device.type, self.dtype):
-            return self.module(x, *conditions, **options).to(x.dtype)
+            return like(self.module(x, *conditions, **options), x)
