@@ -13,8 +13,10 @@ from unperturb.diffusion.tiling import Tiled
 from unperturb.errors import UnperturbError, summary
 from unperturb.keys import Key
 from unperturb.networks.classifier import Prediction, predict
-from unperturb.pictures.codec import Picture, read_picture, write_picture
+from unperturb.pictures.codec import as_written, read_picture
+from unperturb.pictures.picture import Picture, check_shrunk_size, shrink
 from unperturb.pictures.plan import Failure, Task
+from unperturb.pictures.writing import check_fits, format_of, write_picture
 from unperturb.purification.purifier import Purifier
 from unperturb.tensors import device_of
 
@@ -33,12 +35,19 @@ class Purified:
 
 @dataclass
 class FolderJob:
-    """A picture's noise depends on `seed` and on its name in `out`, and so not on the other pictures."""
+    """A picture's noise depends on `seed` and on its name in `out`, and so not on the other pictures.
+
+    `size` is the most that a picture's shorter side may be. Give `make_plan` the same, as it sets the batches.
+    """
 
     purifier: Purifier
     classifier: nn.Module | None
     out: Path
     seed: int | None = None
+    size: int | None = None
+
+    def __post_init__(self) -> None:
+        check_shrunk_size(self.size)
 
     def cost(self, task: Task) -> int:
         """Network calls for this picture, counting each tile as one."""
@@ -77,10 +86,13 @@ class FolderJob:
         groups: dict[tuple[int, ...], dict[Task, Picture]] = {}
         for task in batch:
             try:
-                picture = read_picture(task.source)
+                picture = shrink(read_picture(task.source), self.size)
+                check_fits(picture, format_of(Path(task.name)))
                 groups.setdefault(picture.pixels.shape, {})[task] = picture
             except UnperturbError as error:
                 yield Failure(task.source, str(error))
+            except MemoryError as error:
+                yield Failure(task.source, summary(error))
         for group in groups.values():
             try:
                 results = self._purify(group)
@@ -111,8 +123,12 @@ class FolderJob:
         if self.classifier is None:
             return results
         try:
-            # The second label is that of the rounded pixels, which are what the file will hold.
-            labels = [predict(self.classifier, _to_images(side)) for side in (originals, pictures)]
+            # The second label is that of the pixels that the file will hold: rounded, and perhaps compressed.
+            written = [
+                as_written(picture, format_of(result.target))
+                for result, picture in zip(results, pictures, strict=True)
+            ]
+            labels = [predict(self.classifier, _to_images(side)) for side in (originals, written)]
         except Exception as error:  # the pictures may have taken minutes, and are still worth writing
             return [replace(result, label_error=summary(error)) for result in results]
         return [

@@ -3,17 +3,26 @@
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, get_args
 
 from unperturb.errors import UnperturbError, summary
-from unperturb.pictures.codec import SUFFIXES, UNSUPPORTED_SUFFIXES, Shape, is_our_output, read_shape
+from unperturb.pictures.codec import is_our_output, read_format_and_shape
+from unperturb.pictures.picture import Shape, check_shrunk_size
+from unperturb.pictures.suffixes import SUFFIXES, UNSUPPORTED_SUFFIXES
+from unperturb.pictures.writing import OUTPUT_SUFFIXES
+
+OutputFormat = Literal["png", "jpeg", "webp", "keep"]
+
+# Skipped files that leave cat.png to cat.jpg. Names decide the seeded noise, so the others must go on claiming it.
+_NAMELESS_SUFFIXES = UNSUPPORTED_SUFFIXES - {".arw", ".cr2", ".cr3", ".dng", ".jxl", ".nef", ".psd", ".raf"}
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """`name` is the result's path inside the output folder."""
+    """`name` is the result's path inside the output folder, and `shape` is that after any shrinking."""
 
     source: Path
     name: str
@@ -34,8 +43,18 @@ class Plan:
     replaced: int = 0
 
 
-def make_plan(paths: Sequence[Path], out: Path, *, overwrite: bool = False) -> Plan:
-    """Reads headers only, and writes nothing. Results keep their place below the paths' common folder."""
+def make_plan(
+    paths: Sequence[Path],
+    out: Path,
+    *,
+    overwrite: bool = False,
+    format: OutputFormat = "png",
+    size: int | None = None,
+) -> Plan:
+    """Decodes nothing, and writes nothing. Results keep their place below the paths' common folder."""
+    if format not in get_args(OutputFormat):
+        raise UnperturbError(f"--format must be png, jpeg, webp or keep, not {format!r}")
+    check_shrunk_size(size)
     _check_paths(paths, out)
     plan = Plan()
     found = [file for path in paths for file in (_walk(path, out, plan) if path.is_dir() else [path])]
@@ -43,14 +62,20 @@ def make_plan(paths: Sequence[Path], out: Path, *, overwrite: bool = False) -> P
     if not sources and not plan.failures:
         raise UnperturbError(f"there are no pictures in {', '.join(map(str, paths))}")
     root = os.path.commonpath([_absolute(path if path.is_dir() else path.parent) for path in paths])
-    names = _output_names([absolute.relative_to(root) for absolute in sources])
-    inputs = {_identity(source) for source in sources.values() if os.path.exists(source)}
-    for source, name in zip(sources.values(), names, strict=True):
+    shapes, suffixes = {}, {}
+    for absolute, source in sources.items():
+        stored = None
         try:
-            plan.tasks.append(Task(source, name, read_shape(source)))
+            stored, shapes[source] = read_format_and_shape(source)
         except UnperturbError as error:
             plan.failures.append(Failure(source, str(error)))
+        if source in shapes or source.suffix.lower() not in _NAMELESS_SUFFIXES:
+            suffixes[absolute.relative_to(root)] = _output_suffix(source, stored, format)
+    inputs = {_identity(source) for source in sources.values() if os.path.exists(source)}
+    for relative, name in _output_names(suffixes).items():
+        if (source := sources[root / relative]) not in shapes:
             continue
+        plan.tasks.append(Task(source, name, shapes[source].shrunk(size)))
         if os.path.exists(out / name) and _identity(out / name) in inputs:
             raise UnperturbError(f"{out / name} is an input and would be overwritten: choose another --out")
         check_replaceable(out / name, overwrite=overwrite)
@@ -105,20 +130,28 @@ def _lineage(folder: Path) -> list[Path]:
     return [real, *real.parents]
 
 
-def _output_names(sources: Sequence[Path]) -> list[str]:
+def _output_suffix(source: Path, stored: str | None, format: OutputFormat) -> str:
+    """`stored` is the format that the source is in."""
+    if format != "keep":
+        return OUTPUT_SUFFIXES[format.upper()][0]
+    suffixes = OUTPUT_SUFFIXES.get(stored or "PNG", OUTPUT_SUFFIXES["PNG"])
+    return source.suffix if source.suffix.lower() in suffixes else suffixes[0]
+
+
+def _output_names(suffixes: Mapping[Path, str]) -> dict[Path, str]:
     """cat.jpg gives cat.png. Beside cat.webp it gives cat.jpg.png; whatever still clashes is numbered."""
-    claims = Counter(_folded(source.with_suffix(".png")) for source in sources)
-    taken = {_folded(folder) for source in sources for folder in source.parents}
-    names = []
-    for source in sources:
-        keeps_stem = source.suffix.lower() == ".png" or claims[_folded(source.with_suffix(".png"))] == 1
+    claims = Counter(_folded(source.with_suffix(suffix)) for source, suffix in suffixes.items())
+    taken = {_folded(folder) for source in suffixes for folder in source.parents}
+    names = {}
+    for source, suffix in suffixes.items():
+        keeps_stem = source.suffix.lower() == suffix.lower() or claims[_folded(source.with_suffix(suffix))] == 1
         stem = source.stem if keeps_stem else source.name
-        name, number = source.with_name(f"{stem}.png"), 1
+        name, number = source.with_name(stem + suffix), 1
         while _folded(name) in taken:
             number += 1
-            name = source.with_name(f"{stem}-{number}.png")
+            name = source.with_name(f"{stem}-{number}{suffix}")
         taken.add(_folded(name))
-        names.append(name.as_posix())
+        names[source] = name.as_posix()
     return names
 
 

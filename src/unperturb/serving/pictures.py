@@ -21,7 +21,6 @@ from unperturb.pictures.codec import (
 
 
 def decode(data: bytes, most_pixels: int) -> Picture:
-    """Not for two threads at once: the codec sets Pillow's global limit."""
     most_pixels = min(most_pixels, MAX_PIXELS)
     too_large = HTTPException(413, f"the image is over {most_pixels:,} pixels, or {MAX_SIDE:,} on a side")
     try:
