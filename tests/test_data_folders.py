@@ -10,6 +10,7 @@ from models import SHARED, needs_shared
 from PIL import Image
 
 from unperturb.data.classes import match_classes
+from unperturb.data.source import NO_LABEL
 from unperturb.data.sources import open_data
 from unperturb.errors import UnperturbError
 
@@ -36,10 +37,18 @@ def test_class_folders_pass_over_strays(tmp_path):
     assert (source.ids, source.labels, levels(source)) == (["cat/deep/a.png", "dog/b.PNG"], ["cat", "dog"], [1, 0])
 
 
-def test_loose_pictures_beside_classes_are_reported(tmp_path):
+def test_loose_pictures_beside_classes_are_unlabelled(tmp_path):
     save(tmp_path, "cat/a.png", "b.png")
-    with pytest.warns(UserWarning, match="1 of the pictures"):
+    source = open_data(tmp_path)
+    assert (source.ids, source.labels) == (["b.png", "cat/a.png"], [NO_LABEL, "cat"])
+
+
+def test_raw_files_are_named_as_skipped(tmp_path):
+    save(tmp_path, "cat/a.png", "cat/a.ORF", "dog/b.nef")
+    with pytest.warns(UserWarning, match="skipped: 'cat/a.ORF', 'dog/b.nef'"):
         assert open_data(tmp_path).ids == ["cat/a.png"]
+    with pytest.raises(UnperturbError, match="raw camera files"):
+        open_data(tmp_path / "dog")
 
 
 def test_a_flat_folder_is_unlabelled(tmp_path):
@@ -133,7 +142,8 @@ def test_csv_spellings(listed, text):
         ("path,label\ncats/a.png,2.5\n", "line 2: the label '2.5'"),
         ("path;label\ncats/a.png;1.000\n", "line 2: the label '1.000'"),
         ("path,label,id\ncats/a.png,1,a\ncats/a.png,#N/A,b\ncats/a.png,2,c\n", "line 3: the label '#N/A'"),
-        ("path;label\ncats/a.png;1\ndogs/b, c.png;\n", "line 3: it has no label"),
+        ("ImageId,TrueLabel\ncats/a,0\n", "line 2: TrueLabel counts from 1"),
+        ("id,label\ngone,0\ncats/a,1\n", "line 2: there is no picture 'gone'"),
         ("path,label\ncats/a.png,tench, Tinca tinca\n", "line 2: it has 3 values, not 2"),
         ("path,label\ncats/a.png,1\n./cats/a.png,2\n", "line 3: 'cats/a.png' is already listed on line 2"),
         ('path,label\ncats/a.png,"cat\n', "line 2: its quotation marks"),
@@ -155,6 +165,50 @@ def test_csv_names_and_unlabelled_lists(listed):
     assert listed("cats/a.png\ndogs/b, c.png\n").labels is None
     with pytest.warns(UserWarning, match="'Rasse' is taken"):
         assert listed("Bild;Rasse\ncats/a.png;Perser\n").labels == ["Perser"]
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("path;label\ncats/a.png;\ndogs/b, c.png;1\n", [NO_LABEL, 1]),
+        ("cats/a.png;\ndogs/b, c.png;dog\n", [NO_LABEL, "dog"]),
+        ("cats/a.png;-1\ndogs/b, c.png;dog\n", [NO_LABEL, "dog"]),
+        ("path;label\ncats/a.png;\ndogs/b, c.png;-1.0\n", None),
+        ("path\ncats/a.png\n", None),
+    ],
+)
+def test_csv_blank_labels(listed, text, labels):
+    assert listed(text).labels == labels
+
+
+@pytest.mark.parametrize("place", [".", "images", "list", "list_images"])
+def test_csv_ids_without_a_suffix(listed, tmp_path, place):
+    save(tmp_path / place, "0.png", "1.JPG", "v1.2.png")
+    source = listed("id,label\n1,0\n0,1\nv1.2,7\n")
+    assert (source.ids, source.labels, levels(source)) == (["1", "0", "v1.2"], [0, 1, 7], [1, 0, 2])
+    assert listed("0.png,1\n").labels == [1]
+    assert listed("v1.2\n1\n").labels is None
+    save(tmp_path / place, "0.jpg")
+    with pytest.raises(UnperturbError, match=r"line 2: '0' could be '0\.jpg', '0\.png'"):
+        listed("id,label\n0,1\n")
+
+
+def test_the_nips_2017_listing_counts_from_one(listed, tmp_path):
+    save(tmp_path, "images/f3.png", "images/40.png")
+    source = listed(
+        "ImageId,URL,x1,TrueLabel,TargetClass,Author,,\n"
+        "f3,https://example.org/a.jpg,0.5,1,415,A. Name,,\n40,https://example.org/b.jpg,0,1000,749,B,,\n"
+    )
+    assert (source.ids, source.labels, levels(source)) == (["f3", "40"], [0, 999], [0, 1])
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["photos/test", "photos/test/images.csv"])
+def test_the_real_nips_2017_listing(name):
+    source = open_data(SHARED / name)
+    assert (len(source), source.ids[0], source.labels[:2]) == (200, "f348adf7ea1967f7", [908, 917])
+    assert next(source.read([199])).shape == (3, 299, 299)
+    assert len(open_data(SHARED / "photos/train")) == 600
 
 
 def test_csv_finds_accents_as_macos_stores_them(listed, tmp_path):

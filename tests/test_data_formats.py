@@ -21,6 +21,7 @@ from models import SHARED, needs_shared
 from PIL import Image
 from scipy.io import savemat
 
+from unperturb.data.source import NO_LABEL
 from unperturb.data.sources import open_data
 from unperturb.errors import UnperturbError
 
@@ -286,7 +287,7 @@ def test_absurd_headers_are_refused(tmp_path, shape):
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive, archive.open("x.npy", "w") as member:
         np.lib.format.write_array_header_1_0(member, {"descr": "|u1", "fortran_order": False, "shape": shape})
     for name in ("a.gz", "a.npz"):
-        with pytest.raises(UnperturbError, match=r"too small for an array|claim to be"):
+        with pytest.raises(UnperturbError, match=r"too small for an array|no array has the shape|claim to be"):
             open_data(tmp_path / name)
 
 
@@ -354,3 +355,24 @@ def test_a_cached_hub_set_opens_offline(tmp_path, monkeypatch):
 def test_real_sets(name, count, labels, shape):
     source = open_data(SHARED / name)
     assert (len(source), source.labels[:4], next(source.read([count - 1])).shape) == (count, labels, shape)
+
+
+@pytest.mark.parametrize(("label", "read"), [(2, 2), ("cat", "cat"), ([0, 1], 1), (None, None)])
+def test_nulls_in_parquet_are_unlabelled(tmp_path, label, read):
+    pq.write_table(pa.table({"image": list(map(png, PIXELS[:2])), "label": [None, label]}), tmp_path / "a")
+    assert open_data(tmp_path / "a").labels == (read and [NO_LABEL, read])
+
+
+@pytest.mark.parametrize(
+    ("stored", "labels"), [([-1, 2], [NO_LABEL, 2]), (["", "cat"], [NO_LABEL, "cat"]), ([-1.0, -1.0], None)]
+)
+def test_unlabelled_rows_in_arrays(tmp_path, stored, labels):
+    np.savez(tmp_path / "a.npz", images=PIXELS[:2], labels=stored)
+    assert open_data(tmp_path / "a.npz").labels == labels
+
+
+def test_a_bug_of_ours_keeps_its_traceback(tmp_path, monkeypatch):
+    np.savez(tmp_path / "a.npz", images=PIXELS, labels=LABELS)
+    monkeypatch.setattr("unperturb.data.array_files.plain_labels", lambda _: {}["bug"])
+    with pytest.raises(KeyError):
+        open_data(tmp_path / "a.npz")

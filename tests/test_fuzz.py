@@ -17,7 +17,11 @@ from pathlib import Path
 
 import huggingface_hub
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import tifffile
+import torch
 from checkpoint_writers import PlainSongUNet, edm_pickle
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -32,6 +36,7 @@ from unperturb.data.sources import open_data
 from unperturb.jobs.presets import choose_attacks, find_preset
 from unperturb.loading.settings_files import parse_choice
 from unperturb.loading.trained import ClassifierConfig, DenoiserConfig, save_trained
+from unperturb.pictures.codec import encode_png, read_picture
 from unperturb.reproduction.catalogue import read_experiment
 from unperturb.runs.folder import RunFolder
 from unperturb.training.recipes import training_settings
@@ -118,6 +123,21 @@ def zipped(**members):
     return file.getvalue()
 
 
+def written(write):
+    write(file := io.BytesIO())
+    return file.getvalue()
+
+
+def picture(format, mode="RGB", **options):
+    return written(lambda file: Image.fromarray(IMAGES[0] * 16).convert(mode).save(file, format, **options))
+
+
+def parquet():
+    table = pa.table({"image": [{"bytes": picture("PNG")}] * 2, "label": [0, 1]})
+    table = table.replace_schema_metadata({"huggingface": '{"info":{"features":{"label":{"names":["ant","1"]}}}}'})
+    return written(lambda file: pq.write_table(table, file, store_schema=False))
+
+
 IMAGES, LABELS = np.arange(32, dtype=np.uint8).reshape(2, 4, 4), np.arange(2, dtype=np.uint8)
 BATCH = {"data": np.zeros((2, 3072), np.uint8), "labels": [0, 1]}
 # The file's name, and its mutations. Inside an archive, a member is mutated too, or its checksum would catch all.
@@ -134,6 +154,10 @@ DATA = {
         | text(npy(LABELS)).map(lambda labels: zipped(images=npy(IMAGES), labels=labels))
         | text(npy(IMAGES)).map(lambda images: zipped(images=images, labels=npy(LABELS))),
     ),
+    "npz names": ("a.npz", spliced(npy(["ant", "1"])).map(lambda names: zipped(images=npy(IMAGES), labels=names))),
+    "pt": ("a.pt", spliced(written(lambda file: torch.save((torch.tensor(IMAGES), torch.tensor(LABELS)), file)))),
+    "parquet": ("a.parquet", spliced(parquet())),
+    "csv ids": ("a.csv", text(b"ImageId,TrueLabel\na,1\nb,2\n")),
     "csv": ("a.csv", text(b"path,label,id\na.png,0,x\nb.png,1,y\n") | text(b'a.png;"ant"\nb.png;1\n')),
 }
 
@@ -158,6 +182,33 @@ def test_data(kind):
     check()
 
 
+PICTURES = {
+    "jpeg": [picture("JPEG"), picture("JPEG", progressive=True)[:-2], picture("JPEG", "CMYK")],
+    "png": [picture("PNG", "P", transparency=0), picture("PNG", "I;16", transparency=0), picture("PNG", "LA")],
+    "tiff": [
+        picture("TIFF"),
+        picture("TIFF", "I;16", compression="tiff_lzw"),
+        written(lambda file: tifffile.imwrite(file, np.ones((4, 4, 4), "f4"), photometric="rgb")),
+        written(lambda file: tifffile.imwrite(file, IMAGES[0] / 16, compression="zlib")),
+    ],
+    "heif": [(Path(__file__).parent / "heif/alpha.heic").read_bytes()],
+    "others": [picture(format) for format in ("WEBP", "GIF", "BMP", "PPM", "TGA")],
+}
+
+
+@pytest.mark.parametrize("kind", PICTURES)
+def test_pictures(kind, monkeypatch):
+    monkeypatch.setattr("unperturb.pictures.picture.MAX_PIXELS", 10**5)  # one wrong byte can ask for gigabytes
+
+    @fuzz
+    @given(st.sampled_from(PICTURES[kind]).flatmap(spliced))
+    def check(content):
+        with suppress(UnperturbError):
+            encode_png(read_picture(content), io.BytesIO())
+
+    check()
+
+
 def test_labels_of_thousands_of_digits():
     np.savez("a.npz", images=IMAGES, labels=["0", "9" * 5000])
     with pytest.raises(UnperturbError):
@@ -170,7 +221,7 @@ def test_labels_of_thousands_of_digits():
 def test_a_damaged_pickle_takes_no_more_memory_than_its_size(damage):
     tracemalloc.start()
     try:
-        with pytest.raises(pickle.UnpicklingError, match="damaged"):
+        with pytest.raises(UnperturbError, match="damaged"):
             load_plain(io.BytesIO(b"\x80\x05" + damage + b"."))
         assert tracemalloc.get_traced_memory()[1] < 10**6
     finally:

@@ -5,7 +5,7 @@ import pickletools
 from collections.abc import Callable
 from typing import IO, Any
 
-from unperturb.errors import UnperturbError, summary
+from unperturb.errors import UnperturbError, foreign_code, summary
 
 
 class Ignored:
@@ -27,7 +27,8 @@ def unpickle(stream: IO[bytes], stand_in_for: Callable[[str, str], Any], encodin
     start = stream.tell()
     _check_sizes(stream)
     stream.seek(start)
-    return Unpickler(stream, encoding=encoding).load()
+    with foreign_code():  # a damaged file can call any stand-in with any arguments
+        return Unpickler(stream, encoding=encoding).load()
 
 
 def _check_sizes(stream: IO[bytes]) -> None:
@@ -37,4 +38,4 @@ def _check_sizes(stream: IO[bytes]) -> None:
             if opcode.name in ("PUT", "LONG_BINPUT") and int(argument or 0) > count:
                 raise ValueError("an index is out of range")
     except (ValueError, OverflowError) as error:
-        raise pickle.UnpicklingError(f"it is cut short or damaged: {summary(error)}") from error
+        raise UnperturbError(f"it is cut short or damaged: {summary(error)}") from error

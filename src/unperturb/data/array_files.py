@@ -4,7 +4,7 @@ import pickle
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -18,7 +18,7 @@ from unperturb.data.labels import LABEL_NAMES, plain_labels, plain_text
 from unperturb.data.source import Source, examples
 from unperturb.data.splits import FOR_TRAINING, SPLIT_WORDS, choose_split, role_of, several, words
 from unperturb.data.stored_array import StoredArray, stored_npy
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, foreign_code
 
 
 def open_npy(path: Path) -> Source:
@@ -27,7 +27,7 @@ def open_npy(path: Path) -> Source:
 
 def open_zip(path: Path, split: str | None) -> Source:
     """Both NumPy and PyTorch save zip files."""
-    with zipfile.ZipFile(path) as archive:
+    with foreign_code(), zipfile.ZipFile(path) as archive:
         members = archive.infolist()
     if any(member.filename.endswith("/data.pkl") for member in members):
         return open_tensors(path, split)
@@ -42,10 +42,11 @@ def open_zip(path: Path, split: str | None) -> Source:
 
 
 def open_tensors(path: Path, split: str | None) -> Source:
-    try:
-        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError:
-        raise UnperturbError("it is not a file of plain tensors, and code in a file is never run") from None
+    with foreign_code():
+        try:
+            stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        except pickle.UnpicklingError:
+            raise UnperturbError("it is not a file of plain tensors, and code in a file is never run") from None
     if not isinstance(stored, dict):
         values = stored if isinstance(stored, tuple | list) else [stored]
         stored = {f"arr_{position}": value for position, value in enumerate(values)}
@@ -55,12 +56,15 @@ def open_tensors(path: Path, split: str | None) -> Source:
 
 @contextmanager
 def _member(path: Path, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
-    with zipfile.ZipFile(path) as archive, archive.open(member) as stream:
+    with ExitStack() as stack:
+        with foreign_code():
+            stream = stack.enter_context(stack.enter_context(zipfile.ZipFile(path)).open(member))
         yield stream
 
 
 def _as_array(tensor: Tensor) -> NDArray[Any]:
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
+    with foreign_code():  # NumPy has nothing for sparse or quantised tensors
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
 
 
 def _whole(array: Array) -> NDArray[Any]:

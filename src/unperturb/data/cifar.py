@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unperturb.data.labels import as_text
 from unperturb.data.plain_pickle import PickledArray, load_plain
 from unperturb.data.source import Source, by_part, from_integers, row_numbers
 from unperturb.data.splits import choose_split, refuse_split
-from unperturb.errors import UnperturbError, explained
+from unperturb.errors import UnperturbError, explained, foreign_code
 
 BATCH_NAME = re.compile(r"(data_batch_\d|test_batch|train|test)(\.bin)?")
 _META_NAMES = ("batches.meta", "meta", "batches.meta.txt", "fine_label_names.txt")
@@ -59,20 +60,28 @@ def _opened(path: Path) -> Iterator[tuple[list[str], Callable[[str], bytes]]]:
     if path.is_dir():
         yield [file.name for file in path.iterdir() if file.is_file()], lambda name: (path / name).read_bytes()
         return
-    with tarfile.open(path) as archive:
+    with foreign_code():
+        archive = tarfile.open(path)  # noqa: SIM115
+    with archive:
         members = {}
-        for member in archive:
+        for member in _members(archive):
             if member.size > _MAX_BATCH_BYTES:
                 raise UnperturbError(f"{member.name} claims {member.size:,} bytes, too many for a CIFAR batch")
             if member.isfile():
                 members[PurePosixPath(member.name).name] = member
 
         def read(name: str) -> bytes:
-            stream = archive.extractfile(members[name])
-            assert stream is not None
-            return stream.read()
+            with foreign_code():
+                stream = archive.extractfile(members[name])
+                return stream.read() if stream else b""
 
         yield list(members), read
+
+
+def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    """One at a time, so that a huge member is refused before it is unpacked on the way to the next."""
+    with foreign_code():
+        yield from archive
 
 
 def _choose_batches(names: Sequence[str], split: str | None) -> list[str]:
@@ -97,24 +106,28 @@ def _batch(name: str, data: bytes) -> tuple[NDArray[np.uint8], list[int]]:
     if not (
         isinstance(images, PickledArray)
         and isinstance(labels, list)
+        and all(isinstance(label, int) for label in labels)
+        and isinstance(images.data, bytes | bytearray)
         and images.shape == (len(labels), _IMAGE_BYTES)
         and len(pixels := np.frombuffer(images.data, np.uint8)) == len(labels) * _IMAGE_BYTES
     ):
         raise UnperturbError("it is not a CIFAR batch, which holds a list of labels and 3,072 bytes for each")
-    return pixels.reshape(images.shape, order="F" if images.is_fortran else "C"), [int(label) for label in labels]
+    return pixels.reshape(-1, _IMAGE_BYTES, order="F" if images.is_fortran else "C"), [
+        int(label) for label in labels
+    ]
 
 
 def _class_names(name: str, data: bytes) -> list[str]:
     if name.endswith(".txt"):
-        return data.decode().split()
+        return as_text(data).split()
     fields = _fields(data)
-    return [_text(name) for name in fields.get("fine_label_names", fields.get("label_names", []))]
+    names = fields.get("fine_label_names", fields.get("label_names", []))
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str | bytes) for name in names):
+        raise UnperturbError("its class names are not a list of names")
+    return list(map(as_text, names))
 
 
 def _fields(data: bytes) -> dict[str, Any]:
     stored = load_plain(io.BytesIO(data))
-    return {_text(key): value for key, value in stored.items()} if isinstance(stored, dict) else {}
-
-
-def _text(value: object) -> str:
-    return value.decode() if isinstance(value, bytes) else str(value)
+    items = stored.items() if isinstance(stored, dict) else ()
+    return {as_text(key): value for key, value in items if isinstance(key, str | bytes)}

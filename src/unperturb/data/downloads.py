@@ -1,7 +1,5 @@
 """Data sets by name, from torchvision or the Hugging Face hub."""
 
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -14,7 +12,7 @@ from unperturb.data.labels import plain_labels
 from unperturb.data.parquet import ParquetShards, choose_shards
 from unperturb.data.source import Source
 from unperturb.data.splits import choose_split
-from unperturb.errors import UnperturbError, summary
+from unperturb.errors import UnperturbError, foreign_code, summary
 
 # The sets that torchvision holds as one array, and whether it takes `train=` or `split=` for them.
 _TAKE_TRAIN = ("CIFAR10", "CIFAR100", "MNIST", "FashionMNIST", "KMNIST", "USPS")
@@ -34,7 +32,7 @@ def open_torchvision(wanted: str, split: str | None) -> Source:
     split = choose_split(_TAKE_SPLIT.get(name, ("test", "train")), split)
     choice = {"split": split} if name in _TAKE_SPLIT else {"train": split == "train"}
     cache = Path(torch.hub.get_dir()).parent / "datasets"
-    with redirect_stdout(sys.stderr):  # standard output is for results
+    with foreign_code():
         data = getattr(datasets, name)(cache, download=True, **choice)
     labels = plain_labels(np.asarray(data.labels if name in _TAKE_SPLIT else data.targets))
     source = ImageArray(f"torchvision/{name}", np.asarray(data.data), labels)
@@ -46,21 +44,17 @@ def open_torchvision(wanted: str, split: str | None) -> Source:
 def open_hub(repository: str, split: str | None) -> Source:
     branch, files = _parquet_files(repository)
     shards = choose_shards(files, split)
-    return ParquetShards(
-        [Path(hub.hf_hub_download(repository, shard, repo_type="dataset", revision=branch)) for shard in shards]
-    )
+    with foreign_code():
+        paths = [hub.hf_hub_download(repository, shard, repo_type="dataset", revision=branch) for shard in shards]
+    return ParquetShards([Path(path) for path in paths])
 
 
 def _parquet_files(repository: str) -> tuple[str, list[str]]:
     failure = None
     for branch in _BRANCHES:
         try:
-            # This fails at once without a network, where the listing would retry for over 20 seconds.
-            hub.dataset_info(repository, revision=branch, timeout=_HUB_SECONDS)
-            files = hub.list_repo_files(repository, repo_type="dataset", revision=branch)
-        except hub.errors.RevisionNotFoundError:
-            continue
-        except Exception as error:  # each version of the client has its own errors for being offline
+            files = _listed_files(repository, branch)
+        except UnperturbError as error:
             failure, files = error, _cached_files(repository, branch)
         if parquet := [name for name in files if name.endswith(".parquet")]:
             return branch, parquet
@@ -69,12 +63,22 @@ def _parquet_files(repository: str) -> tuple[str, list[str]]:
     raise UnperturbError("the hub has no Parquet files of it: download it, and pass its folder")
 
 
+def _listed_files(repository: str, branch: str) -> list[str]:
+    with foreign_code():  # each version of the client has its own errors for being offline
+        try:
+            # This fails at once without a network, where the listing would retry for over 20 seconds.
+            hub.dataset_info(repository, revision=branch, timeout=_HUB_SECONDS)
+            return hub.list_repo_files(repository, repo_type="dataset", revision=branch)
+        except hub.errors.RevisionNotFoundError:
+            return []
+
+
 def _cached_files(repository: str, branch: str) -> list[str]:
     try:
         # Asking for no files finds the folder even if only one split was downloaded.
         found = hub.snapshot_download(
             repository, repo_type="dataset", revision=branch, local_files_only=True, ignore_patterns="*"
         )
-    except hub.errors.LocalEntryNotFoundError:
+    except (hub.errors.LocalEntryNotFoundError, hub.errors.HFValidationError):
         return []
     return [file.relative_to(found).as_posix() for file in files_below(Path(found))]

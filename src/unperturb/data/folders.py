@@ -4,9 +4,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from unperturb.data.source import PictureFiles, Source
+from unperturb.data.labels import unless_unlabelled
+from unperturb.data.source import NO_LABEL, PictureFiles, Source, examples
+from unperturb.errors import UnperturbError
 from unperturb.notices import warn
-from unperturb.pictures.codec import SUFFIXES, UNSUPPORTED_SUFFIXES
+from unperturb.pictures.suffixes import SUFFIXES, UNSUPPORTED_SUFFIXES
 
 
 def is_picture_name(name: str) -> bool:
@@ -36,9 +38,11 @@ def holds_pictures(folder: Path) -> bool:
 
 def open_pictures(top: Path) -> Source:
     found = [file.relative_to(top) for file in files_below(top) if is_picture_name(file.name)]
-    sorted_in = [path for path in found if len(path.parts) > 1]
-    if sorted_in and (loose := len(found) - len(sorted_in)):
-        warn(f"{loose} of the pictures in {top} are in no class folder, and are left out")
-    paths = sorted_in or found
-    labels = [path.parts[0] for path in sorted_in] or None
+    paths = [path for path in found if path.suffix.lower() not in UNSUPPORTED_SUFFIXES]
+    if skipped := [path.as_posix() for path in found if path.suffix.lower() in UNSUPPORTED_SUFFIXES]:
+        cause = f"raw camera files, JPEG XL and PSD cannot be read, so these are skipped: {examples(skipped)}"
+        if not paths:
+            raise UnperturbError(f"{cause}. Convert them to PNG or JPEG first")
+        warn(f"in {top}, {cause}")
+    labels = unless_unlabelled([path.parts[0] if len(path.parts) > 1 else NO_LABEL for path in paths])
     return PictureFiles([top / path for path in paths], [path.as_posix() for path in paths], labels)

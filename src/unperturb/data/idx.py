@@ -15,7 +15,7 @@ from unperturb.data.labels import plain_labels
 from unperturb.data.source import Source
 from unperturb.data.splits import choose_split
 from unperturb.data.stored_array import StoredArray
-from unperturb.errors import UnperturbError, explained
+from unperturb.errors import UnperturbError, explained, foreign_code
 
 UNSIGNED_BYTES = b"\0\0\x08"
 IMAGES_NAME = re.compile(r"(?P<split>.*?)[-_.]?images[-_.]idx[34][-_.]ubyte(\.gz)?")
@@ -59,11 +59,11 @@ def _labels_beside(images: Path) -> Path | None:
 
 
 def _stored(path: Path) -> StoredArray:
-    with unzipped(path) as stream:
-        magic = stream.read(4)
-        if len(magic) < 4 or not magic.startswith(UNSIGNED_BYTES):
-            raise UnperturbError("it is not an IDX file of unsigned bytes")
-        sizes = stream.read(4 * magic[3])
+    with foreign_code(), unzipped(path) as stream:
+        magic, rest = stream.read(4), stream.read(4 * 255)
+    if len(magic) < 4 or not magic.startswith(UNSIGNED_BYTES):
+        raise UnperturbError("it is not an IDX file of unsigned bytes")
+    sizes = rest[: 4 * magic[3]]
     if len(sizes) < 4 * magic[3]:
         raise UnperturbError("it is cut short")
     capacity = path.stat().st_size * (_BEST_GZIP_RATIO if is_gzipped(path) else 1)

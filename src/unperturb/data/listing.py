@@ -2,26 +2,38 @@
 
 import csv
 import io
-import os
-import posixpath
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from statistics import mode
 from typing import NamedTuple
 
+from unperturb.data.finder import Finder, normalised
 from unperturb.data.folders import is_picture_name
-from unperturb.data.source import NO_LABEL, PictureFiles, Source
+from unperturb.data.labels import BLANK_LABELS, unless_unlabelled
+from unperturb.data.source import NO_LABEL, PictureFiles, Source, examples
 from unperturb.data.splits import words
 from unperturb.errors import UnperturbError
 from unperturb.files import read_text
 from unperturb.notices import warn
 
 # Headings, in order of preference, without case, spaces or underscores.
-_PATH_HEADINGS = ("path", "filepath", "imagepath", "imgpath", "file", "filename", "image", "img", "imagename")
-_LABEL_HEADINGS = ("label", "labels", "class", "classname", "classid", "category", "target", "y")
+_PATH_HEADINGS = (
+    "path",
+    "filepath",
+    "imagepath",
+    "imgpath",
+    "file",
+    "filename",
+    "image",
+    "img",
+    "imagename",
+    "imageid",
+)
+_LABEL_HEADINGS = ("label", "labels", "truelabel", "class", "classname", "classid", "category", "target", "y")
+# The listing of the NIPS 2017 competition, whose classes count from 1 because 0 is TensorFlow's "background".
+_NIPS_PATH, _NIPS_LABEL = "imageid", "truelabel"
 _DELIMITERS = ",;\t| "
 _ROWS_TO_SNIFF = 50
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?(e[+-]?\d{1,2})?", re.IGNORECASE)
@@ -47,10 +59,10 @@ class _Columns(NamedTuple):
 
 
 def open_listing(path: Path) -> Source:
-    text, folder = read_text(path), path.parent
-    delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(text, delimiter, folder))
-    header, rows = _find_table(list(_rows(text, delimiter)), folder)
-    columns = _find_columns(header, rows, folder)
+    text, finder = read_text(path), Finder(path)
+    delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(text, delimiter, finder))
+    header, rows = _find_table(list(_rows(text, delimiter)), finder)
+    columns = _find_columns(header, rows, finder)
     width = _width(header, rows)
     paths = []
     lines: dict[str, int] = {}
@@ -58,15 +70,20 @@ def open_listing(path: Path) -> Source:
         if len(row.cells) > width:
             raise row.error(f"it has {len(row.cells)} values, not {width}: quote values that hold {delimiter!r}")
         written = row.cell(columns.path)
-        if not (picture := _locate(written, folder)):
-            raise row.error(f"there is no picture {written!r} (paths start from the folder {folder})")
-        paths.append(picture)
-        name = _normalised(written) if columns.id is None else row.cell(columns.id)
+        if not (found := finder.find(written)):
+            raise row.error(f"there is no picture {written!r} (paths start from the folder {finder.folder})")
+        if len(found) > 1:
+            raise row.error(f"{written!r} could be {examples(file.name for file in found)}: add its suffix")
+        paths.append(found[0])
+        name = normalised(written) if columns.id is None else row.cell(columns.id)
         if not name:
             raise row.error("its id is empty")
         if lines.setdefault(name, row.line) != row.line:
             raise row.error(f"{name!r} is already listed on line {lines[name]}")
-    return PictureFiles(paths, list(lines), None if columns.label is None else _labels(rows, columns.label))
+    labels = None if columns.label is None else _labels(rows, columns.label)
+    if labels and header and _NIPS_PATH in _headings(header) and columns.label == _column(header, [_NIPS_LABEL]):
+        labels = [_from_zero(row, label) for row, label in zip(rows, labels, strict=True)]
+    return PictureFiles(paths, list(lines), labels)
 
 
 def _rows(text: str, delimiter: str, *, strict: bool = True) -> Iterator[_Row]:
@@ -88,39 +105,37 @@ def _rows(text: str, delimiter: str, *, strict: bool = True) -> Iterator[_Row]:
             raise UnperturbError(f"line {line}: its quotation marks do not pair up ({error})") from None
 
 
-def _fit(text: str, delimiter: str, folder: Path) -> tuple[int, int]:
+def _fit(text: str, delimiter: str, finder: Finder) -> tuple[int, ...]:
     """The right delimiter yields files that exist. `csv.Sniffer` is misled by titles and by commas in names."""
     cells = [cell for row in islice(_rows(text, delimiter, strict=False), _ROWS_TO_SNIFF) for cell in row.cells]
-    return sum(_locate(cell, folder) is not None for cell in cells), sum(map(is_picture_name, cells))
+    return tuple(
+        sum(bool(test(cell)) for cell in cells) for test in (finder.by_name, finder.by_stem, _names_picture)
+    )
 
 
-def _normalised(written: str) -> str:
-    return posixpath.normpath(unicodedata.normalize("NFC", written).replace("\\", "/"))
+def _names_picture(cell: str) -> bool:
+    """A web address only says where a picture came from."""
+    return is_picture_name(cell) and "://" not in cell
 
 
-def _locate(written: str, folder: Path) -> Path | None:
-    """macOS stores accents as separate characters, and spreadsheets do not."""
-    composed = _normalised(written)
-    spellings = (written, composed, unicodedata.normalize("NFD", composed))
-    return next((folder / name for name in spellings if os.path.isfile(folder / name)), None)
-
-
-def _picture_columns(row: _Row, folder: Path) -> list[int]:
-    return [column for column, cell in enumerate(row.cells) if is_picture_name(cell) or _locate(cell, folder)]
+def _picture_columns(row: _Row, finder: Finder) -> list[int]:
+    """Whole names come first, since beside 0.png the label 0 would pass for an id."""
+    named = [column for column, cell in enumerate(row.cells) if _names_picture(cell) or finder.by_name(cell)]
+    return named or [column for column, cell in enumerate(row.cells) if finder.by_stem(cell)]
 
 
 def _headings(row: _Row) -> list[str]:
     return ["".join(words(cell)) for cell in row.cells]
 
 
-def _find_table(rows: list[_Row], folder: Path) -> tuple[_Row | None, list[_Row]]:
+def _find_table(rows: list[_Row], finder: Finder) -> tuple[_Row | None, list[_Row]]:
     """The header, if any, and the rows below it. Titles above it and repeats of it are left out."""
-    first = next((n for n, row in enumerate(rows) if any(map(is_picture_name, row.cells))), None)
+    first = next((n for n, row in enumerate(rows) if any(map(_names_picture, row.cells))), None)
     if first is None:
-        first = next((n for n, row in enumerate(rows) if _picture_columns(row, folder)), None)
+        first = next((n for n, row in enumerate(rows) if _picture_columns(row, finder)), None)
     if first is None:
         raise UnperturbError("no line of it names a picture: it needs rows such as cats/1.jpg,cat")
-    known = {*_PATH_HEADINGS, *_LABEL_HEADINGS}
+    known = {*_PATH_HEADINGS, *_LABEL_HEADINGS, "id"}
     above = max(range(first), key=lambda n: (len(known.intersection(_headings(rows[n]))), n), default=None)
     if above is None:
         return None, rows
@@ -131,17 +146,21 @@ def _find_table(rows: list[_Row], folder: Path) -> tuple[_Row | None, list[_Row]
 
 
 def _width(header: _Row | None, rows: list[_Row]) -> int:
-    return len(header.cells) if header else mode(len(row.cells) for row in rows)
+    """Without a header, a lone path says nothing about the width, as its label may be blank."""
+    return len(header.cells) if header else mode([len(row.cells) for row in rows if len(row.cells) > 1] or [1])
 
 
-def _find_columns(header: _Row | None, rows: list[_Row], folder: Path) -> _Columns:
+def _find_columns(header: _Row | None, rows: list[_Row], finder: Finder) -> _Columns:
     path, label, id_ = (_column(header, names) for names in (_PATH_HEADINGS, _LABEL_HEADINGS, ["id"]))
-    first = next(row for row in rows if _picture_columns(row, folder))
-    if path not in (with_pictures := _picture_columns(first, folder)):
+    first = next((row for row in rows if _picture_columns(row, finder)), None)
+    if first is None:
+        raise UnperturbError("no line below its header names a picture")
+    with_pictures = _picture_columns(first, finder)
+    if path is None or not (path in with_pictures or finder.find(first.cell(path))):
+        with_pictures = [column for column in with_pictures if column != label] or with_pictures
         if len(with_pictures) > 1:
             raise first.error("it names several pictures: head the column to read with 'path'")
         path = with_pictures[0]
-    assert path is not None
     if label is None:
         label = _only_other_column(header, rows, taken={path, id_})
     return _Columns(path, label, None if id_ == path else id_)
@@ -173,16 +192,23 @@ def _only_other_column(header: _Row | None, rows: list[_Row], taken: set[int | N
 
 
 def _labels(rows: list[_Row], column: int) -> Sequence[int | str] | None:
-    cells = [row.cell(column) for row in rows]
-    if all(cell in ("", str(NO_LABEL)) for cell in cells):
-        return None
-    if "" in cells:
-        raise rows[cells.index("")].error("it has no label")
+    cells = [row.cell(column) for row in rows if row.cell(column) not in BLANK_LABELS]
     # Digits can be names too, as beside the letters of an alphabet, but not beside NaN or #N/A.
     others = [cell for cell in cells if not _NUMBER.fullmatch(cell)]
-    if len(others) < len(cells) / 2 and all(map(_SPOILT_NUMBER.fullmatch, others)):
-        return [_index(row, column) for row in rows]
-    return cells
+    are_indices = len(others) < len(cells) / 2 and all(map(_SPOILT_NUMBER.fullmatch, others))
+
+    def label(row: _Row) -> int | str:
+        if row.cell(column) in BLANK_LABELS:
+            return NO_LABEL
+        return _index(row, column) if are_indices else row.cell(column)
+
+    return unless_unlabelled([label(row) for row in rows])
+
+
+def _from_zero(row: _Row, label: int | str) -> int | str:
+    if label == 0:
+        raise row.error("TrueLabel counts from 1, and is 0 here: if these count from 0, head them with 'label'")
+    return label - 1 if isinstance(label, int) and label > 0 else label
 
 
 def _index(row: _Row, column: int) -> int:

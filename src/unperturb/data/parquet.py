@@ -16,7 +16,7 @@ from torch import Tensor
 from unperturb.data.labels import LABEL_NAMES, plain_labels
 from unperturb.data.source import NO_LABEL, Source, by_part, decode, examples, row_numbers
 from unperturb.data.splits import choose_split
-from unperturb.errors import UnperturbError, explained
+from unperturb.errors import UnperturbError, explained, foreign_code
 from unperturb.notices import warn
 
 _BATCH_ROWS = 32
@@ -49,63 +49,104 @@ class ParquetShards(Source):
         labels: list[Any] = []
         for path in paths:
             with explained(f"read {path}"), _opened(path) as file:
-                layouts.append(layout := _layout(file.schema_arrow))
+                with foreign_code():
+                    schema, size = file.schema_arrow, file.metadata.num_rows
+                    columns = {field.name: field.type for field in schema}
+                layouts.append(layout := _layout(columns, schema.metadata or {}))
                 if layout != layouts[0]:
                     raise UnperturbError(f"its columns or class names differ from those of {paths[0].name}")
-                self._sizes.append(file.metadata.num_rows)
+                self._sizes.append(size)
+                groups = _group_sizes(file)
                 if layout.label is not None:
-                    labels += file.read([layout.label]).column(0).to_pylist()
+                    with foreign_code():
+                        labels += file.read([layout.label]).column(0).to_pylist()
+                if (
+                    sum(groups) != size
+                    or min(groups, default=0) < 0
+                    or (layout.label and len(labels) != sum(self._sizes))
+                ):
+                    raise UnperturbError("it is damaged: its counts of rows disagree")
         self._column, _, self.class_names = layouts[0]
         self.ids = row_numbers(sum(self._sizes))
-        if None in labels and any(isinstance(label, str) for label in labels):
-            raise UnperturbError(f"row {labels.index(None)} has no label")
-        self.labels = plain_labels(np.array([NO_LABEL if label is None else label for label in labels]))
+        self.labels = _plain(labels)
 
     def read(self, indices: Sequence[int]) -> Iterator[Tensor]:
         for shard, rows in by_part(indices, self._sizes):
             path = self._paths[shard]
             for row, picture in zip(rows, self._pictures(path, rows), strict=True):
-                if picture is None:
+                if not isinstance(picture, bytes):
                     raise UnperturbError(f"cannot read row {row} of {path}: the picture is not stored in the file")
                 yield decode(picture, f"row {row} of {path}")
 
     def _pictures(self, path: Path, rows: list[int]) -> Iterator[bytes | None]:
         with explained(f"read {path}"), _opened(path) as file:
-            sizes = (file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))
-            for group, wanted in by_part(rows, sizes):
-                batches = file.iter_batches(_BATCH_ROWS, [group], [self._column], use_threads=False)
+            for group, wanted in by_part(rows, _group_sizes(file)):
+                with foreign_code():
+                    batches = file.iter_batches(_BATCH_ROWS, [group], [self._column], use_threads=False)
                 end = 0
                 for row in wanted:
                     while row >= end:
-                        cells = next(batches).column(0)
+                        with foreign_code():
+                            cells = next(batches).column(0)
                         end += len(cells)
-                    cell = cells[row - end + len(cells)].as_py()
-                    yield cell["bytes"] if isinstance(cell, dict) else cell
+                    position = row - end + len(cells)
+                    with foreign_code():
+                        cell = cells[position].as_py()
+                    yield cell.get("bytes") if isinstance(cell, dict) else cell
 
 
 def _opened(path: Path) -> closing[Any]:
-    # Without a buffer, Arrow reads a row group's whole column at once.
-    return closing(ParquetFile(path, buffer_size=1 << 20, pre_buffer=False))
+    with foreign_code():
+        # Without a buffer, Arrow reads a row group's whole column at once.
+        return closing(ParquetFile(path, buffer_size=1 << 20, pre_buffer=False))
 
 
-def _layout(schema: Any) -> _Layout:
-    pictures = [field.name for field in schema if _holds_bytes(field.type)]
+def _group_sizes(file: Any) -> list[int]:
+    with foreign_code():
+        return [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+
+
+def _plain(labels: list[Any]) -> Sequence[int | str] | None:
+    """A null is an image without a label, whether the others have indices, names or one-hot lists."""
+    try:
+        values = np.array([label for label in labels if label is not None])
+    except ValueError:
+        raise UnperturbError("its labels are lists of several lengths: save one index or name an image") from None
+    if (given := plain_labels(values)) is None:
+        return None
+    remaining = iter(given)
+    return [NO_LABEL if label is None else next(remaining) for label in labels]
+
+
+def _layout(types: dict[str, Any], metadata: dict[bytes, bytes]) -> _Layout:
+    pictures = [name for name, kind in types.items() if _holds_bytes(kind)]
     pictures = [name for name in pictures if name.lower() in ("img", "image")] or pictures
     if len(pictures) != 1:
         raise UnperturbError(
-            f"it needs one column of encoded pictures, named img or image, and has {examples(schema.names, 10)}"
+            f"it needs one column of encoded pictures, named img or image, and has {examples(types, 10)}"
         )
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    named = {
-        name: [str(class_name) for class_name in feature["names"]]
-        for name, feature in features.items()
-        if name in schema.names and isinstance(feature, dict) and "names" in feature
-    }
-    columns = {name.lower(): name for name in schema.names}
+    named = {name: names for name, names in _class_names(metadata).items() if name in types}
+    columns = {name.lower(): name for name in types}
     label = next((columns[name] for name in LABEL_NAMES if name in columns), None)
     if label is None and len(named) == 1:
         (label,) = named
-    return _Layout(pictures[0], label, named.get(label))
+    return _Layout(pictures[0], label, None if label is None else named.get(label))
+
+
+def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
+    """For each column that has them, as the hub stores them."""
+    try:
+        stored = json.loads(metadata.get(b"huggingface", b"{}"))
+    except (ValueError, RecursionError):
+        raise UnperturbError("it is damaged: the description of its columns is not JSON") from None
+    match stored:
+        case {"info": {"features": dict(features)}}:
+            return {
+                column: [str(name) for name in feature["names"]]
+                for column, feature in features.items()
+                if isinstance(feature, dict) and isinstance(feature.get("names"), list)
+            }
+    return {}
 
 
 def _holds_bytes(kind: Any) -> bool:

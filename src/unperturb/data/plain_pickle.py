@@ -8,6 +8,11 @@ from unperturb.pickles import Ignored, unpickle
 class PickledArray:
     """Stands in for NumPy's array, whose own unpickling trusts the file with raw memory."""
 
+    # A damaged file may set none of these.
+    data: Any = None
+    shape: Any = None
+    is_fortran: Any = False
+
     def __init__(self, *arguments: Any) -> None:
         # Protocol 5 passes these as arguments; earlier ones as a state.
         if len(arguments) == 4:

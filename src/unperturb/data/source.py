@@ -27,7 +27,8 @@ class Source(ABC):
 
     Attributes:
         ids: A unique name for each image, which does not depend on where the data lies.
-        labels: Indices or names, as the data gives them. None if it is unlabelled.
+        labels: Indices or names, as the data gives them. An image without one has `NO_LABEL`, among names
+            too. None if no image has one.
         class_names: What integer labels mean, if the data says.
     """
 

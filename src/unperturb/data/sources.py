@@ -10,7 +10,7 @@ from unperturb.data.listing import open_listing
 from unperturb.data.parquet import ParquetShards, choose_shards
 from unperturb.data.source import Source, examples
 from unperturb.data.splits import FOR_TRAINING, SPLIT_WORDS, choose_split, refuse_split, role_of
-from unperturb.errors import UnperturbError, explained
+from unperturb.errors import UnperturbError, explained, foreign_code
 from unperturb.files import expand_home
 from unperturb.loading.specs import Spec
 
@@ -51,7 +51,7 @@ def _open(name: str, split: str | None) -> Source:
 
 
 def _open_file(path: Path, split: str | None) -> Source:
-    with idx.unzipped(path) as stream:
+    with foreign_code(), idx.unzipped(path) as stream:
         start = stream.read(512)
     if start.startswith(_TAR_MAGICS, 257) or cifar.BATCH_NAME.fullmatch(path.name):
         return cifar.CifarBatches(path, split)

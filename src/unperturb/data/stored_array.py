@@ -10,9 +10,12 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, foreign_code
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
+
+_MOST_AXES = 32
+_MOST_EMPTY = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,16 @@ class StoredArray:
     is_fortran: bool = False
 
     def __post_init__(self) -> None:
+        # An empty array fits any file, so its other sides need a limit of their own.
+        sides = [side or 1 for side in self.shape]
+        is_plain = all(type(side) is int and side >= 0 for side in self.shape) and len(sides) <= _MOST_AXES
+        if (
+            not is_plain
+            or (not self._size and math.prod(sides) > _MOST_EMPTY)
+            or self.dtype.shape
+            or not self.dtype.itemsize
+        ):
+            raise UnperturbError(f"it is damaged: no array has the shape {self.shape} and the type {self.dtype}")
         if self.offset + self._size > self.capacity and not self.dtype.hasobject:
             raise UnperturbError(f"it is cut short or damaged: it is too small for an array of shape {self.shape}")
 
@@ -51,16 +64,18 @@ class StoredArray:
     def _values(self, stream: IO[bytes], start: int, size: int) -> NDArray[Any]:
         if self.dtype.hasobject:
             raise UnperturbError("it holds Python objects, which could run code: save plain numbers or text")
-        stream.seek(self.offset + start)
-        data = stream.read(size)
+        with foreign_code():  # the stream may be unpacking a damaged archive
+            stream.seek(self.offset + start)
+            data = stream.read(size)
+            stream.read(0 if start + size < self._size else 1)  # at the end, gzip checks its checksum
         if len(data) < size:
             raise UnperturbError("it is cut short")
-        stream.read(0 if start + size < self._size else 1)  # at the end, gzip checks its checksum
         return np.frombuffer(data, self.dtype)
 
 
 def stored_npy(open_stream: Opener, capacity: int) -> StoredArray:
-    with open_stream() as stream:
+    with open_stream() as stream, foreign_code():
         read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
         shape, is_fortran, dtype = read_header(stream)
-        return StoredArray(open_stream, stream.tell(), capacity, shape, dtype, is_fortran)
+        offset = stream.tell()
+    return StoredArray(open_stream, offset, capacity, shape, dtype, is_fortran)
