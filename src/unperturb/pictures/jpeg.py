@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, BinaryIO
 
-import numpy as np
 from PIL import Image
 from PIL.ImageFile import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile, get_sampling
@@ -81,7 +80,7 @@ def _with_end_marker(data: bytes, components: int) -> ImageFile | None:
         return pillow.load(pillow.open_as(_Jpeg, io.BytesIO(data + end)))
 
     plain = ending_in(_END)
-    return plain if all(np.array_equal(plain, ending_in(filler + _END)) for filler in _FILLERS) else None
+    return plain if all(ending_in(filler + _END).tobytes() == plain.tobytes() for filler in _FILLERS) else None
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, bytes]]:
