@@ -17,10 +17,10 @@ from unperturb.attacks.pgd import PGD
 from unperturb.attacks.target import Reading, Target
 from unperturb.attacks.threat import Threat
 from unperturb.data.sources import open_data
-from unperturb.evaluation.statistics import interval, paired_interval
-from unperturb.jobs.sample import draw_sample
-from unperturb.networks.precision import Frozen, choose_device, choose_dtype
-from unperturb.reports.tables import percent
+from unperturb.evaluation.reports.tables import percent
+from unperturb.evaluation.runner.sample import draw_sample
+from unperturb.evaluation.scoring.statistics import interval, paired_interval
+from unperturb.models.architectures.precision import Frozen, choose_device, choose_dtype
 
 app = cyclopts.App()
 DEVICE = choose_device(None)

@@ -16,11 +16,11 @@ from plain import seconds
 
 from unperturb import Key, load_purifier
 from unperturb.diffusion.denoisers import EDMDenoiser
-from unperturb.loading.denoiser_files import as_denoiser
-from unperturb.loading.guided_diffusion import IMAGENET_256, guided_diffusion_denoiser
-from unperturb.loading.score_sde import DEEP_CIFAR10
-from unperturb.networks.precision import choose_device, choose_dtype
-from unperturb.networks.research_unet import ResearchUNet, ResearchUNetConfig
+from unperturb.models.architectures.precision import choose_device, choose_dtype
+from unperturb.models.architectures.research_unet import ResearchUNet, ResearchUNetConfig
+from unperturb.models.formats.denoiser_files import as_denoiser
+from unperturb.models.formats.guided_diffusion import IMAGENET_256, guided_diffusion_denoiser
+from unperturb.models.formats.score_sde import DEEP_CIFAR10
 
 EDM_CIFAR10 = replace(DEEP_CIFAR10, widths=(256, 256, 256), blocks=4)
 

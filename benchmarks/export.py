@@ -11,9 +11,9 @@ import torch
 from plain import seconds
 
 from unperturb import load_purifier
-from unperturb.exporting.check import open_session
-from unperturb.exporting.graph import build_graph
-from unperturb.networks.precision import choose_dtype
+from unperturb.deploy.onnx.check import open_session
+from unperturb.deploy.onnx.graph import build_graph
+from unperturb.models.architectures.precision import choose_dtype
 
 _BATCHES = ((1, 32), (64, 32), (1, 224), (4, 224))  # images, and their side
 

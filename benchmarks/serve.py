@@ -26,8 +26,8 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import to_tensor
 
 from unperturb import Defended, load_classifier, load_purifier
-from unperturb.pictures.codec import SUFFIXES
-from unperturb.serving.settings import KEY_VARIABLE
+from unperturb.config.deploy import KEY_VARIABLE
+from unperturb.data.pictures.suffixes import SUFFIXES
 
 SIDE, PHOTOS = 224, 64
 BATCHES = (1, 2, 4, 8, 16)

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from unperturb import evaluate, load_purifier
-from unperturb.reports.figures import tidy
-from unperturb.reports.tables import percent
+from unperturb.evaluation.reports.figures import tidy
+from unperturb.evaluation.reports.tables import percent
 
 SIGMAS = {"default": (0.12, 0.17, 0.22, 0.3, 0.4), "robust": (0.2, 0.3, 0.45)}
 Result = dict[str, Any]

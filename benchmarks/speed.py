@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.transforms.functional import to_tensor
 
 from unperturb import Key, Purifier, load_denoiser, load_purifier
-from unperturb.networks.precision import Frozen, choose_device
+from unperturb.models.architectures.precision import Frozen, choose_device
 
 
 def matmul_peak(dtype: torch.dtype, device: torch.device) -> float:

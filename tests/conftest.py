@@ -2,7 +2,7 @@ import pytest
 import torch
 from diffusers import DDPMScheduler
 from hypothesis import settings
-from models import tiny_unet
+from small_models import tiny_unet
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")

@@ -11,13 +11,13 @@ import torchvision
 import transformers
 from checkpoint_writers import PlainSongUNet, adm_state_dict, diffusers_adm, edm_pickle, score_sde_checkpoint
 from diffusers import DDPMScheduler, EDMEulerScheduler, ScoreSdeVeScheduler
-from models import tiny_unet
 from safetensors.torch import save_file
+from small_models import tiny_unet
 from torch import nn
 
-from unperturb.networks.bottleneck_resnet import BottleneckResNet
-from unperturb.networks.cifar_resnet import CifarResNet
-from unperturb.networks.wide_resnet import WideResNet
+from unperturb.models.architectures.bottleneck_resnet import BottleneckResNet
+from unperturb.models.architectures.cifar_resnet import CifarResNet
+from unperturb.models.architectures.wide_resnet import WideResNet
 
 _NCSN = {
     "time_embedding_type": "fourier",

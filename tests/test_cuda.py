@@ -1,11 +1,10 @@
 import pytest
 import torch
-from models import cheap_settings, smooth_images
+from small_models import RECIPES, cheap_settings, smooth_images
 from toys import Linear, at_distances
 
 from unperturb import Key, evaluate, load_purifier
-from unperturb.attacks.catalogue import ATTACKS
-from unperturb.purification.recipes import RECIPES
+from unperturb.attacks.registry import ATTACKS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

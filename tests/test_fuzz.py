@@ -28,17 +28,19 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from unperturb import UnperturbError, load_classifier, load_denoiser, load_purifier
+from unperturb._util.choices import parse_choice
+from unperturb.attacks.attack import choose_attacks
+from unperturb.attacks.presets import find_preset
 from unperturb.attacks.threat import Threat
-from unperturb.choices import parse_choice
-from unperturb.cli.export import _parse_size
+from unperturb.config.deploy import parse_sides as _parse_size
 from unperturb.data.classes import match_classes
+from unperturb.data.pictures.codec import encode_png, read_picture
 from unperturb.data.plain_pickle import load_plain
+from unperturb.data.source import NO_LABEL
 from unperturb.data.sources import open_data
-from unperturb.jobs.presets import choose_attacks, find_preset
-from unperturb.loading.trained import ClassifierConfig, DenoiserConfig, save_trained
-from unperturb.pictures.codec import encode_png, read_picture
-from unperturb.reproduction.catalogue import read_experiment
-from unperturb.runs.folder import RunFolder
+from unperturb.evaluation.experiments.catalogue import read_experiment
+from unperturb.evaluation.runner.folder import RunFolder, stored_conventions
+from unperturb.models.formats.trained import ClassifierConfig, DenoiserConfig, save_trained
 from unperturb.training.recipes import training_settings
 from unperturb.training.settings import DenoiserSettings
 
@@ -177,7 +179,7 @@ def test_data(kind):
             for image in source.read(range(min(2, len(source)))):
                 assert len(image) in (1, 3)
                 assert 0 <= image.min() <= image.max() <= 1
-            assert {*match_classes(source, ["ant", "1"], 2)} <= {0, 1}
+            assert {*match_classes(source, ["ant", "1"], 2)} <= {NO_LABEL, 0, 1}
 
     check()
 
@@ -191,14 +193,14 @@ PICTURES = {
         written(lambda file: tifffile.imwrite(file, np.ones((4, 4, 4), "f4"), photometric="rgb")),
         written(lambda file: tifffile.imwrite(file, IMAGES[0] / 16, compression="zlib")),
     ],
-    "heif": [(Path(__file__).parent / "heif/alpha.heic").read_bytes()],
+    "heif": [(Path(__file__).parent / "data/heif/alpha.heic").read_bytes()],
     "others": [picture(format) for format in ("WEBP", "GIF", "BMP", "PPM", "TGA")],
 }
 
 
 @pytest.mark.parametrize("kind", PICTURES)
 def test_pictures(kind, monkeypatch):
-    monkeypatch.setattr("unperturb.pictures.picture.MAX_PIXELS", 10**5)  # one wrong byte can ask for gigabytes
+    monkeypatch.setattr("unperturb.data.pictures.picture.MAX_PIXELS", 10**5)  # one wrong byte can ask for gigabytes
 
     @fuzz
     @given(st.sampled_from(PICTURES[kind]).flatmap(spliced))
@@ -234,7 +236,7 @@ def test_class_lists(content, labels):
     np.savez("a.npz", images=IMAGES, labels=labels)
     Path("classes.txt").write_bytes(content)
     with suppress(UnperturbError):
-        assert {*match_classes(open_data("a.npz"), None, 2, Path("classes.txt"))} <= {0, 1}
+        assert {*match_classes(open_data("a.npz"), None, 2, Path("classes.txt"))} <= {NO_LABEL, 0, 1}
 
 
 def test_edm_pickles():
@@ -312,14 +314,20 @@ def test_a_trained_models_config(config, load):
 
 
 def test_run_folders():
-    folder = RunFolder(Path("run"), {"seed": 0, "methods": {"a": {"sigma": 0.5}}}, {"none": [0.5, 1.0]}, ())
+    folder = RunFolder(
+        Path("run"),
+        {"seed": 0, "methods": {"a": {"sigma": 0.5}}},
+        (),
+        answers={"none": [0.5, 1.0]},
+        gradients={"none": [2.0]},
+    )
     folder.start()
     folder.save("unit", {"predictions": LABELS})
 
     @fuzz
     @given(st.data())
     def check(data):
-        survives(data, "run/run.json", text, folder.check)
+        survives(data, "run/run.json", text, lambda: (stored_conventions(folder.path), folder.check()))
         survives(data, "run/shards/unit.npz", spliced, lambda: folder.load("unit"))
 
     check()

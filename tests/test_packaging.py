@@ -21,14 +21,24 @@ import pytest
 import skimage.data
 from PIL import Image
 
-from unperturb import UnperturbError, integrations, load_classifier
+from unperturb import UnperturbError, evaluate, integrations, load_classifier
 from unperturb.cli.app import run
-from unperturb.loading.specs import BUNDLED
-from unperturb.runs.workers import Workers
+from unperturb.models.formats.bundled import FOLDER
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-SOURCES = ("src", "tests", "docs", "benchmarks", "recipes", "pyproject.toml", "README.md", "LICENSE", "Makefile")
+SOURCES = (
+    "src",
+    "tests",
+    "docs",
+    "benchmarks",
+    "recipes",
+    "pyproject.toml",
+    "README.md",
+    "LICENSE",
+    "Makefile",
+    "mkdocs.yml",
+)
 JUNK = ("notes.txt", "photos/cat.png", "out/a.png", "src/unperturb/__pycache__/a.pyc", "src/unperturb/.DS_Store")
 # Runs as each child process starts. A refusal is also written down, since a library might swallow the error.
 GUARD = """
@@ -124,14 +134,18 @@ def test_the_wheel_holds_the_package_and_nothing_else(built):
     assert any(name.endswith("/LICENSE") for name in metadata)
 
     models = {
-        f"models/{name}/{file}" for name in BUNDLED for file in ("config.json", "model.safetensors", "README.md")
+        f"models/weights/{model.name}/{file}"
+        for model in FOLDER.iterdir()
+        for file in ("config.json", "model.safetensors", "README.md")
     }
     data = {name.removeprefix("unperturb/") for name in names - metadata if not name.endswith(".py")}
-    experiments = {name for name in data if re.fullmatch(r"reproduction/experiments/.*\.toml", name)}
+    experiments = {name for name in data if re.fullmatch(r"evaluation/experiments/bundled/.*\.toml", name)}
     templates = {name for name in data if name.endswith(".jinja")}
+    assert built.wheel.stat().st_size < 40_000_000
     assert experiments
     assert templates
-    assert data == {"py.typed", *models, *experiments, *templates}
+    records = {name for name in data if re.fullmatch(r"models/weights/.*/training\.json", name)}  # of snapshots
+    assert data == {"py.typed", *records, *models, *experiments, *templates}
 
 
 def test_the_sdist_holds_the_sources_and_nothing_else(built):
@@ -151,7 +165,7 @@ def test_an_installed_copy_purifies_offline(installed, program):
 
     assert not Path("refused.txt").exists()
     modules = [Path(line) for line in Path("modules.txt").read_text().splitlines()]
-    assert installed.site / "unperturb/purification/purifier.py" in modules
+    assert installed.site / "unperturb/defences/diffusion/purifier.py" in modules
     assert all(module.is_relative_to(installed.site) for module in modules)
 
 
@@ -197,7 +211,7 @@ def _transformers_model():
     [
         ("art", "art", lambda: integrations.ARTPreprocessor),
         ("open_clip", "clip", lambda: load_classifier("open_clip/RN50")),
-        ("distributed", "dask", lambda: Workers(count=2)),
+        ("distributed", "dask", lambda: evaluate("torchvision/MNIST", "mnist-lenet", workers=2)),
         ("transformers", "transformers", _transformers_model),
     ],
 )

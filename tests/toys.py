@@ -1,6 +1,7 @@
 """Classifiers and defences whose robustness is known exactly. The functions serve as `toys:name` factories."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -48,6 +49,15 @@ class Function(nn.Module):
 
     def forward(self, images):
         return self.function(images)
+
+
+def untimed(report):
+    """A report without the times that it measured, which are all that differs between two runs."""
+    return {
+        **report,
+        "milliseconds": list(report["milliseconds"]),
+        "verdict": re.sub(r"[\d.e+-]+ ms", "", report["verdict"]),
+    }
 
 
 def linear():

@@ -1,20 +1,23 @@
 """Diffusion purification for image classifiers.
 
-The names below and those in `unperturb.parts` are the public interface; every other module is internal.
+The names below and those in `unperturb.parts` and `unperturb.integrations` are the public interface. Every other
+module is internal.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unperturb.errors import UnperturbError
-    from unperturb.jobs.api import attack, certify, evaluate
+    from unperturb._util.errors import UnperturbError
+    from unperturb.api import evaluate, tune
+    from unperturb.defences.defended import Defended
+    from unperturb.defences.diffusion.purifier import Purifier
+    from unperturb.defences.loading import load_defence, load_purifier
+    from unperturb.evaluation.on_tensors import attack, certify
     from unperturb.keys import Key
-    from unperturb.loading.classifiers import load_classifier
-    from unperturb.loading.denoisers import load_denoiser
-    from unperturb.loading.purifiers import load_purifier
-    from unperturb.purification.defended import Defended
-    from unperturb.purification.purifier import Purifier
+    from unperturb.models.formats.classifiers import load_classifier
+    from unperturb.models.formats.denoisers import load_denoiser
+    from unperturb.training.api import train
 
 __all__ = [
     "Defended",
@@ -25,22 +28,28 @@ __all__ = [
     "certify",
     "evaluate",
     "load_classifier",
+    "load_defence",
     "load_denoiser",
     "load_purifier",
+    "train",
+    "tune",
 ]
 
 # Imported on first use, so that `unperturb --help` does not wait for torch.
 _HOMES = {
-    "Defended": "purification.defended",
+    "Defended": "defences.defended",
     "Key": "keys",
-    "Purifier": "purification.purifier",
-    "UnperturbError": "errors",
-    "attack": "jobs.api",
-    "certify": "jobs.api",
-    "evaluate": "jobs.api",
-    "load_classifier": "loading.classifiers",
-    "load_denoiser": "loading.denoisers",
-    "load_purifier": "loading.purifiers",
+    "Purifier": "defences.diffusion.purifier",
+    "UnperturbError": "_util.errors",
+    "attack": "evaluation.on_tensors",
+    "certify": "evaluation.on_tensors",
+    "evaluate": "api",
+    "load_classifier": "models.formats.classifiers",
+    "load_defence": "defences.loading",
+    "load_denoiser": "models.formats.denoisers",
+    "load_purifier": "defences.loading",
+    "train": "training.api",
+    "tune": "api",
 }
 
 

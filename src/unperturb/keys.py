@@ -4,6 +4,7 @@ import hashlib
 import json
 import operator
 import secrets
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unperturb.errors import UnperturbError
+from unperturb._util.errors import UnperturbError
+
+_GLOBAL_GENERATORS = threading.RLock()
 
 
 @dataclass(frozen=True, init=False)
@@ -60,11 +63,17 @@ class Key:
 
 
 @contextmanager
+def borrowed_generators(device: torch.device) -> Iterator[list[torch.Generator]]:
+    """Torch's global generators, for one of our threads at a time. They are put back as they were."""
+    cuda = [device.index or 0] if device.type == "cuda" else []
+    with _GLOBAL_GENERATORS, torch.random.fork_rng(cuda):
+        yield [torch.default_generator, *(torch.cuda.default_generators[index] for index in cuda)]
+
+
+@contextmanager
 def global_noise(key: Key, device: torch.device) -> Iterator[list[torch.Generator]]:
-    """For code that knows no keys: seeds torch's global generators from `key`, and restores them afterwards."""
-    cuda = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(cuda):
-        generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in cuda)]
+    """Seeds the borrowed generators from `key`, for code that knows no keys."""
+    with borrowed_generators(device) as generators:
         for generator in generators:
             generator.manual_seed(batch_seed(key))
         yield generators

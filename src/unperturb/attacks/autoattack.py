@@ -6,7 +6,6 @@ and Square are run below that layer, on our loss averaged over draws.
 
 import itertools
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,13 +14,15 @@ from pyautoattack import AutoAttack as Driver
 from pyautoattack.autopgd_base import APGDAttack
 from pyautoattack.square import SquareAttack
 from torch import Tensor
+from torch.nn import functional
 
-from unperturb.attacks.losses import LossName
+from unperturb._util.checked import checked
+from unperturb._util.errors import UnperturbError
+from unperturb.attacks.private_noise import private_noise
 from unperturb.attacks.target import Count, Passes, Reading, Target
-from unperturb.attacks.threat import Threat
-from unperturb.checked import checked
-from unperturb.errors import UnperturbError
-from unperturb.keys import Key, batch_seed, global_noise
+from unperturb.attacks.threat import Threat, unit_rms
+from unperturb.keys import Key, batch_seed
+from unperturb.tasks.losses import LossName
 
 _NORMS = {"linf": "Linf", "l2": "L2"}
 _TARGETS = 9  # classes that the standard version's targeted attacks try
@@ -53,8 +54,8 @@ class APGD:
         apgd.dlr_loss = lambda column, _labels: column[:, 0]
         apgd.init_hyperparam(images)
         start = threat.random_point(images, key.fold("start"))
-        with global_noise(key, images.device), warnings.catch_warnings(action="ignore"):
-            highest = apgd.attack_single_run(images, target.labels, x_init=start)[0].detach()
+        with private_noise(key):
+            highest = apgd.attack_single_run(images, images.new_zeros(len(images)).long(), x_init=start)[0].detach()
         # The highest of many noisy losses may be an early point's luck.
         return _more_harmful(target, highest, last, key.fold("choice"), self.eot)
 
@@ -102,10 +103,10 @@ class Square:
             going_on = torch.ones_like(reading.right) if target.random else 2 * reading.right - 1
             return going_on.to(x), -accepted[rows]
 
-        square = SquareAttack(None, _NORMS[threat.norm], self.steps, threat.eps, resc_schedule=self.steps < 5000)
+        square = _AnySizeSquare(None, _NORMS[threat.norm], self.steps, threat.eps, resc_schedule=self.steps < 5000)
         square.margin_and_loss = margin_and_loss
         square.init_hyperparam(images)
-        with global_noise(key, images.device):
+        with private_noise(key):
             return square.attack_single_run(images, torch.arange(len(images), device=images.device))[1]
 
     def passes(self, random: bool) -> Passes:
@@ -126,11 +127,12 @@ class StandardAutoAttack:
         def model(x: Tensor) -> Tensor:
             # It drops images as it goes, so their ids are unknown. The last term is for a model that detaches.
             fresh = Key(key.seed, path=(*key.path, *(key.ids or ()), next(calls)))
-            return target.model(x, fresh) + 0 * x.flatten(1)[:, :1]
+            return target.task.logits(target.model(x, fresh)) + 0 * x.flatten(1)[:, :1]
 
         with torch.no_grad():
             classes = model(images[:1]).shape[1]
         driver = Driver(model, device=images.device, eps=threat.eps, norm=_NORMS[threat.norm], seed=batch_seed(key))
+        driver.square.__class__ = _AnySizeSquare
         driver.logger = driver.apgd.logger = driver.apgd_targeted.logger = _Silent()
         driver.apgd_targeted.n_target_classes = driver.fab.n_target_classes = min(_TARGETS, classes - 1)
         if classes < 4:  # which the targeted DLR loss needs
@@ -140,8 +142,8 @@ class StandardAutoAttack:
         driver.fab.n_iter, driver.square.n_queries = self.steps, _QUERIES_A_STEP * self.steps
         tracer = sys.gettrace()  # one of its checks clears this, which would end a debugger or a coverage run
         try:
-            with global_noise(key, images.device):
-                return driver.run_standard_evaluation(images, target.labels, batch_size=target.batch)[0]
+            with private_noise(key):
+                return driver.run_standard_evaluation(images, target.reference, batch_size=target.batch)[0]
         finally:
             sys.settrace(tracer)
 
@@ -161,7 +163,7 @@ class AutoAttack:
             return StandardAutoAttack(self.steps)(target, images, threat, key)
         first = APGD(self.steps, self.eot, "ce")(target, images, threat, key.fold("ce"))
         with torch.no_grad():
-            if target.model(images[:1], Key(key.seed, path=key.path)).shape[1] < 3:
+            if target.task.logits(target.model(images[:1], Key(key.seed, path=key.path))).shape[1] < 3:
                 return first
         trace = list(target.trace)
         second = APGD(self.steps, self.eot, "dlr")(target, images, threat, key.fold("dlr"))
@@ -190,6 +192,35 @@ def _set_steps(apgd: Any, steps: int) -> None:
 def _check_square_fits(images: Tensor, threat: Threat) -> None:
     if threat.norm == "l2" and min(images.shape[2:]) < _SMALLEST_L2_SQUARE:
         raise UnperturbError(f"Square in l2 needs images of {_SMALLEST_L2_SQUARE} pixels a side or more")
+
+
+class _AnySizeSquare(SquareAttack):  # type: ignore[misc]
+    """In ℓ2 the library starts from tiles of a fifth of the height, and fails where those pass the image's edge.
+
+    Such images are searched on a taller canvas. The part of the budget that falls outside is given back.
+    """
+
+    margin_and_loss: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+    def attack_single_run(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        height, width = x.shape[2:]
+        tile, start = divmod(height, 5)
+        if self.norm != "L2" or all(start // 2 <= side % tile for side in (height, width)):
+            return super().attack_single_run(x, y)
+        score, threat = self.margin_and_loss, Threat("l2", self.eps)
+        canvas = functional.pad(x, (0, 0, 0, -height % 5), value=0.5)
+
+        def cropped(proposal: Tensor, rows: Tensor) -> Tensor:
+            change = unit_rms(proposal[:, :, :height] - x[rows])
+            return threat.project(x[rows] + threat.per_pixel(x[0].numel()) * change, x[rows])
+
+        self.margin_and_loss = lambda proposal, rows: score(cropped(proposal, rows), y[rows])
+        try:
+            rows = torch.arange(len(x), device=x.device)
+            queries, best = super().attack_single_run(canvas, rows)
+        finally:
+            self.margin_and_loss = score
+        return queries, cropped(best, rows)
 
 
 class _Silent:

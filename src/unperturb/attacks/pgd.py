@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from unperturb.attacks.losses import LossName
+from unperturb._util.checked import checked
 from unperturb.attacks.target import Count, Passes, Positive, Reading, Target
 from unperturb.attacks.threat import Threat, unit_rms
-from unperturb.checked import checked
 from unperturb.keys import Key
+from unperturb.tasks.losses import LossName
 
 _MOMENTUM = 0.5
 _NOISY_MOMENTUM = 0.75  # which also averages draws across steps
@@ -17,7 +17,7 @@ _NOISY_MOMENTUM = 0.75  # which also averages draws across steps
 
 @checked
 class PGD:
-    """It takes all its steps on every image, since one wrong answer from a random model is often luck.
+    """Steps up the loss within the budget. It goes on past a wrong answer, unless its target keeps `wins`.
 
     Args:
         steps: Gradient steps.

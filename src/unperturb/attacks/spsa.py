@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from unperturb.attacks.losses import margin
-from unperturb.attacks.target import Count, Passes, Positive, Reading, Target, batched_draws
+from unperturb._util.checked import checked
+from unperturb.attacks.target import Count, Passes, Positive, Reading, Target
 from unperturb.attacks.threat import Threat
-from unperturb.checked import checked
 from unperturb.keys import Key
 
 
@@ -40,19 +39,23 @@ class SPSA:
 
     def _estimate(self, target: Target, x: Tensor, key: Key) -> Tensor:
         gradient, loss, right = torch.zeros_like(x), x.new_zeros(len(x)), x.new_zeros(len(x))
-        for part, part_key in batched_draws(key, len(x), self.samples, target.batch):
-            rows = part.to(x.device)
+        queries = 2 * self.samples
+        if target.wins:
+            last = target.read(x, key.fold("won"), "margin", 1)
+            loss = queries * last.loss * target.wins.won
+        chosen = target.open_rows()
+        for part, part_key in target.draws(key, chosen, self.samples):
+            rows = chosen[part]
             direction = part_key.fold("direction").normal(x[rows]).sign()
             for side in (1, -1):
                 draws = part_key.fold(0 if self.paired else side)
-                logits = target.model((x[rows] + side * self.delta * direction).clamp(0, 1), draws)
-                value = margin(logits, target.labels[rows]).to(x)
+                outputs = target.model((x[rows] + side * self.delta * direction).clamp(0, 1), draws)
+                value = target.task.loss("margin", outputs, target.reference[rows]).to(x)
                 gradient.index_add_(0, rows, side * value[:, None, None, None] * direction)
                 loss.index_add_(0, rows, value)
                 right.index_add_(0, rows, (value < 0).to(x))
-        queries = 2 * self.samples
         target.trace.append(Reading(loss / queries, right / queries))
         return gradient / (queries * self.delta)
 
     def passes(self, random: bool) -> Passes:
-        return Passes(2 * self.steps * self.samples, 0)
+        return Passes(self.steps * (2 * self.samples + (not random)), 0)

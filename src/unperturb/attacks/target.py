@@ -8,13 +8,17 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from unperturb.attacks.losses import LOSSES, LossName
+from unperturb._util.errors import foreign_code
 from unperturb.attacks.threat import Threat
 from unperturb.keys import Key
+from unperturb.tasks.base import Task
+from unperturb.tasks.classify import Classify
+from unperturb.tasks.losses import LossName
 
 Model = Callable[[Tensor, Key], Tensor]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_CLEAR_MARGIN = 1e-2  # a smaller win might be undone by rounding, in a batch of another size
 
 
 def batched_draws(key: Key, images: int, draws: int, batch: int) -> Iterator[tuple[Tensor, Key]]:
@@ -27,7 +31,7 @@ def batched_draws(key: Key, images: int, draws: int, batch: int) -> Iterator[tup
 
 
 class Reading(NamedTuple):
-    """Means over draws, for each image. `right` is the share of draws that gave the true label."""
+    """Means over draws, for each image. `right` is the share of draws that gave the right answer."""
 
     loss: Tensor
     right: Tensor
@@ -49,55 +53,113 @@ class Target:
     """One batch under attack. It also keeps what the report needs to judge the attack.
 
     Attributes:
-        model: `(images, key) -> logits`.
-        labels: The true classes.
+        model: `(images, key) -> outputs`.
+        reference: The right answer for each image.
         random: Whether the model has noise. If not, one draw stands for any number.
         batch: The most images in one call of the model.
+        task: What the outputs mean.
+        wins: If given, an image that it counts as won is no longer sent through the model.
         trace: A reading for each step, which the attack adds.
         zero: For each gradient taken, the images on which it was zero.
         non_finite: Likewise, those on which it held NaN or infinity.
     """
 
     model: Model
-    labels: Tensor
+    reference: Tensor
     random: bool
     batch: int
+    task: Task = field(default_factory=Classify)
+    wins: "Wins | None" = None
     trace: list[Reading] = field(default_factory=list)
     zero: list[Tensor] = field(default_factory=list)
     non_finite: list[Tensor] = field(default_factory=list)
 
+    def open_rows(self) -> Tensor:
+        """The images that are still to be won."""
+        rows = torch.arange(len(self.reference), device=self.reference.device)
+        return rows if self.wins is None else rows[~self.wins.won]
+
     @torch.no_grad()
     def read(self, x: Tensor, key: Key, loss: LossName, eot: int, rows: Tensor | None = None) -> Reading:
-        """`rows` says which of the batch's images `x` holds, if not all."""
-        labels, draws = self.labels if rows is None else self.labels[rows], eot if self.random else 1
-        if rows is not None and key.ids:
-            key = Key(key.seed, [key.ids[row] for row in rows.tolist()], key.path)
-        logits = torch.cat([self.model(x[part], k) for part, k in batched_draws(key, len(x), draws, self.batch)])
-        return _reading(logits, labels, loss)
+        """The loss without its gradient. `rows` says which of the batch's images `x` holds, if not all."""
+        chosen, draws = self.open_rows() if rows is None else rows, eot if self.random else 1
+        given = x[chosen] if rows is None else x
+        outputs = [self.model(given[part], k) for part, k in self.draws(key, chosen, draws)]
+        return self._reading(outputs, chosen, loss) if rows is not None else self._whole(x, outputs, chosen, loss)
 
     def gradient(self, x: Tensor, key: Key, loss: LossName, eot: int) -> tuple[Reading, Tensor]:
-        draws = eot if self.random else 1
+        chosen, draws = self.open_rows(), eot if self.random else 1
         total, non_finite, outputs = torch.zeros_like(x), x.new_zeros(len(x)), []
-        for part, part_key in batched_draws(key, len(x), draws, self.batch):
-            rows = part.to(x.device)
+        for part, part_key in self.draws(key, chosen, draws):
+            rows = chosen[part]
             with torch.enable_grad():
                 copies = x.detach()[rows].requires_grad_()
-                logits = self.model(copies, part_key)
+                outputs.append((found := self.model(copies, part_key)).detach())
+                if draws == 1 and self.wins and self.wins.would_win(rows, self._is_wrong(outputs[-1], rows)):
+                    continue
                 # The second term gives a model that detaches its input a gradient, of zero.
-                summed = LOSSES[loss](logits, self.labels[rows]).sum() + 0 * copies.sum()
-                (gradient,) = torch.autograd.grad(summed, copies)
+                summed = self.task.loss(loss, found, self.reference[rows]).sum() + 0 * copies.sum()
+                with foreign_code():
+                    (gradient,) = torch.autograd.grad(summed, copies)
             non_finite.index_add_(0, rows, (~gradient.isfinite()).flatten(1).any(1).to(x))
             total.index_add_(0, rows, gradient.nan_to_num(0, 0, 0))
-            outputs.append(logits.detach())
-        self.zero.append(~total.flatten(1).any(1) & (non_finite == 0))
+        reading = self._whole(x, outputs, chosen, loss)
+        zero = ~total.flatten(1).any(1) & (non_finite == 0) & (reading.right > 0)  # on a won image it hides nothing
+        self.zero.append(zero & ~self.wins.won if self.wins else zero)
         self.non_finite.append(non_finite > 0)
-        return _reading(torch.cat(outputs), self.labels, loss), total / draws
+        return reading, total / draws
+
+    def draws(self, key: Key, rows: Tensor, draws: int) -> Iterator[tuple[Tensor, Key]]:
+        """`batched_draws` for some of the images, each of which keeps the noise that it has in the whole batch."""
+        ids = key.ids or range(len(self.reference))
+        own = Key(key.seed, [ids[row] for row in rows.tolist()], key.path)
+        return ((part.to(rows.device), k) for part, k in batched_draws(own, len(rows), draws, self.batch))
+
+    def _is_wrong(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        return self.task.loss("margin", outputs, self.reference[rows]) > _CLEAR_MARGIN
+
+    def _reading(self, outputs: list[Tensor], rows: Tensor, loss: LossName) -> Reading:
+        joined = torch.cat(outputs)
+        reference = self.reference[rows.repeat_interleave(len(joined) // len(rows))]
+        values = (self.task.loss(loss, joined, reference), self.task.agrees(self.task.answers(joined), reference))
+        return Reading(*(value.reshape(len(rows), -1).to(joined).mean(1) for value in values))
+
+    def _whole(self, x: Tensor, outputs: list[Tensor], rows: Tensor, loss: LossName) -> Reading:
+        """A reading of the whole batch, in which an image that is won keeps its last."""
+        if self.wins is None:
+            return self._reading(outputs, rows, loss)
+        if len(rows):
+            joined = torch.cat(outputs)
+            wrong = self._is_wrong(joined, rows.repeat_interleave(len(joined) // len(rows)))
+            self.wins.note(x, rows, self._reading(outputs, rows, loss), wrong.reshape(len(rows), -1).all(1))
+        return Reading(*(values.clone() for values in self.wins.last))
 
 
-def _reading(logits: Tensor, labels: Tensor, loss: LossName) -> Reading:
-    repeated = labels.repeat_interleave(len(logits) // len(labels))
-    values = (LOSSES[loss](logits, repeated), (logits.argmax(1) == repeated).float())
-    return Reading(*(value.reshape(len(labels), -1).mean(1) for value in values))
+class Wins:
+    """Counts an image as won once every draw has been wrong for `patience` steps in a row, and keeps that point.
+
+    On a model without noise, one step is proof. On a random one it may be luck, so only a quick run stops early.
+    """
+
+    def __init__(self, images: Tensor, patience: int) -> None:
+        self._patience, self._points = patience, images.clone()
+        self._streak = images.new_zeros(len(images), dtype=torch.long)
+        self.last = Reading(images.new_zeros(len(images)), images.new_ones(len(images)))
+
+    @property
+    def won(self) -> Tensor:
+        return self._streak >= self._patience
+
+    def would_win(self, rows: Tensor, wrong: Tensor) -> bool:
+        return bool((wrong & (self._streak[rows] + 1 >= self._patience)).all())
+
+    def note(self, x: Tensor, rows: Tensor, reading: Reading, wrong: Tensor) -> None:
+        self._streak[rows] = (self._streak[rows] + 1) * wrong
+        for kept, new in zip((self._points, *self.last), (x.detach()[rows], *reading), strict=True):
+            kept[rows] = new.to(kept)
+
+    def in_place_of(self, x: Tensor) -> Tensor:
+        return torch.where(self.won[:, None, None, None], self._points, x)
 
 
 class Algorithm(Protocol):

@@ -8,10 +8,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from unperturb.errors import UnperturbError
+from unperturb.attacks.budget import parse_budget
 from unperturb.keys import Key
 
-_USUAL_EPS = {"linf": "8/255", "l2": "0.5"}
 _ROUNDING = 1 + 1e-6  # so that projecting twice changes nothing
 
 
@@ -24,20 +23,7 @@ class Threat:
 
     @classmethod
     def parse(cls, norm: str, eps: str | float | None) -> Self:
-        norm = str(norm).lower()
-        if norm not in _USUAL_EPS:
-            raise UnperturbError(f"norm must be linf or l2, not {norm!r}")
-        text = _USUAL_EPS[norm] if eps is None else str(eps).strip()
-        numerator, slash, denominator = text.partition("/")
-        try:
-            value = float(numerator) / float(denominator if slash else 1)
-        except (ValueError, ZeroDivisionError):
-            value = math.nan
-        if not 0 <= value < math.inf:
-            raise UnperturbError(f"eps must be a number or a fraction from 0 up, such as 8/255, not {text!r}")
-        if norm == "linf" and value > 1:
-            raise UnperturbError(f"eps is for pixels in [0, 1]: for {text} grey levels, pass {text}/255")
-        return cls(norm, value)
+        return cls(*parse_budget(norm, eps))
 
     @property
     def eps_text(self) -> str:

@@ -1,5 +1,6 @@
 """The `unperturb` command."""
 
+import argparse
 import io
 import itertools
 import os
@@ -8,26 +9,28 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, NoReturn
 
 from cyclopts import App, CycloptsError
+from cyclopts.config import Dict
 
-from unperturb.cli.attack import attack
-from unperturb.cli.certify import certify
+from unperturb._util.errors import UnperturbError, causes, is_out_of_memory, summary
 from unperturb.cli.demo import demo
-from unperturb.cli.evaluate import evaluate
+from unperturb.cli.evaluation import attack, certify, evaluate, tune
 from unperturb.cli.export import export
 from unperturb.cli.purify import purify
 from unperturb.cli.reproduce import reproduce
 from unperturb.cli.serve import serve
 from unperturb.cli.terminal import note
 from unperturb.cli.train import train
-from unperturb.cli.tune import tune
-from unperturb.errors import UnperturbError, causes, is_out_of_memory, summary
+from unperturb.config.files import read_options
 
 app = App(
     name="unperturb",
     help="Defend an image classifier by diffusion purification: add noise, denoise, then classify.",
+    help_epilogue="Every command also takes --config FILE, a TOML file of its flags, and --debug, which shows the "
+    "traceback of an error.",
     version=lambda: version("unperturb"),
     result_action="return_value",
     suppress_keyboard_interrupt=False,
@@ -42,8 +45,10 @@ app.register_install_completion_command(help="Set up tab completion in your shel
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command, and return its exit status."""
+    debug = "--debug" in itertools.takewhile(lambda word: word != "--", arguments)
     try:
         _refuse_empty(arguments)
+        arguments, app.config = _without_global_options(arguments)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # other libraries' are addressed to programmers
             warnings.filterwarnings("default", category=UserWarning, module=r"unperturb\.")
@@ -52,6 +57,8 @@ def run(arguments: Sequence[str]) -> int:
     except CycloptsError:  # which has printed it
         return 2
     except (Exception, KeyboardInterrupt) as error:
+        if debug:
+            raise
         # A library that is interrupted while it loads may raise an error of its own.
         if any(isinstance(cause, KeyboardInterrupt) for cause in causes(error)):
             note("Stopped. The files written so far are complete.")
@@ -63,6 +70,22 @@ def run(arguments: Sequence[str]) -> int:
         if is_out_of_memory(error):
             note("Hint: a smaller batch, smaller images or a smaller model need less memory.")
         return 2
+
+
+def _without_global_options(arguments: Sequence[str]) -> tuple[list[str], list[Dict]]:
+    """The command's own arguments, and the values that any --config file gives to those that are missing."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--debug", action="store_true")
+    parser.add_argument("--config", type=Path)
+    end = [*arguments, "--"].index("--")
+    try:
+        found, rest = parser.parse_known_args(arguments[:end])
+    except argparse.ArgumentError as error:
+        raise UnperturbError(str(error)) from None
+    if found.config is None:
+        return [*rest, *arguments[end:]], []
+    options = read_options(found.config, trust_code="--trust-code" in rest)
+    return [*rest, *arguments[end:]], [Dict(options, use_commands_as_keys=False, source=str(found.config))]
 
 
 def _refuse_empty(arguments: Sequence[str]) -> None:

@@ -1,64 +1,29 @@
 """`unperturb demo`."""
 
-from pathlib import Path
-
-from unperturb.cli.options import Flag, PurifierOptions
 from unperturb.cli.terminal import note, progress_bar, result
-from unperturb.errors import UnperturbError
-from unperturb.files import check_writable, expand_home
+from unperturb.config.deploy import DemoConfig
 
 
-def demo(
-    *,
-    out: Path = Path("demo.png"),
-    classifier: str | None = None,
-    offline: Flag = False,
-    seed: int = 0,
-    overwrite: Flag = False,
-    options: PurifierOptions | None = None,
-) -> None:
+def demo(*, config: DemoConfig | None = None) -> None:
     """Attack some sample photos, purify them, and draw the result.
 
-    Without --offline, the first run downloads the classifier, about 100 MB.
-
-    Args:
-        out: The PNG to write, or a folder for demo.png.
-        classifier: The classifier to attack. By default timm/resnet50.a1_in1k.
-        offline: Use no network: attack the bundled CIFAR-10 classifier, on 32-pixel pictures.
-        seed: Seeds the attack and the purifier.
-        overwrite: Replace the output even if unperturb did not write it.
+    Without --offline, the first run downloads the classifier, which takes about 100 MB.
     """
-    from unperturb.pictures.plan import check_replaceable
+    config = config or DemoConfig()
+    config.check()
+    from unperturb.deploy.demo import CAVEAT, Demo, draw
 
-    options, out = options or PurifierOptions(), expand_home(out)
-    if out.is_dir() or not out.suffix:
-        out /= "demo.png"
-    if out.suffix.lower() != ".png":
-        raise UnperturbError(f"--out must be a .png file or a folder, not {out}")
-    check_replaceable(out, overwrite=overwrite)
-    check_writable(out.parent)
-
-    purifier = options.load()
-    from unperturb.errors import explained
-    from unperturb.jobs.demo import ATTACK, CAVEAT, CIFAR_PHOTOS, PHOTOS, attack_and_purify, draw
-    from unperturb.loading.classifiers import load_classifier
-
-    classifier = classifier or ("cifar10-wrn" if offline else "timm/resnet50.a1_in1k")
-    model = load_classifier(classifier, device=options.device)
-    title = f"{classifier} under {ATTACK}, then {options.describe(purifier)}"
-    note(title)
-    rows = []
+    job, examples = Demo(config), []
+    note(job.title)
     with progress_bar() as progress:
-        for photo in progress.track(CIFAR_PHOTOS if offline else PHOTOS, description="Attacking and purifying"):
-            with explained(f"attack and purify the photo {photo}"):
-                row = attack_and_purify(photo, purifier, model, seed)
+        for photo in progress.track(job.photos, description="Attacking and purifying"):
+            examples.append(example := job.attack_and_purify(photo))
             result(
                 photo,
-                f"clean: {row.clean.prediction}",
-                f"attacked: {row.attacked.prediction}",
-                f"purified: {row.purified.prediction}",
+                f"clean: {example.clean.prediction}",
+                f"attacked: {example.attacked.prediction}",
+                f"purified: {example.purified.prediction}",
             )
-            rows.append(row)
-    draw(rows, title, out)
-    for line in (*CAVEAT.splitlines(), f"Wrote {out}"):
+    draw(examples, job.title, config.file)
+    for line in (*CAVEAT.splitlines(), f"Wrote {config.file}"):
         result(line)

@@ -1,7 +1,9 @@
 """Results go to standard output; progress, notes and errors to standard error."""
 
 import os
+import shutil
 import sys
+import textwrap
 from collections.abc import Collection, Sequence
 from typing import TextIO
 
@@ -15,7 +17,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from unperturb.errors import UnperturbError, summary
+from unperturb._util.errors import UnperturbError, summary
 
 
 def _inert(text: str) -> str:
@@ -54,8 +56,13 @@ def note(text: str) -> None:
         _discard(sys.stderr)
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def paragraphs(text: str) -> None:
+    """Each line set apart, and wrapped between words on a terminal. In a pipe it stays one line."""
+    width = min(100, shutil.get_terminal_size().columns)
+    for paragraph in text.split("\n"):
+        for line in ("", *(textwrap.wrap(paragraph, width) if sys.stdout.isatty() else [paragraph])):
+            result(line)
+    result("")
 
 
 def progress_bar(*, time_left: bool = True) -> Progress:

@@ -13,12 +13,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unperturb._util.errors import UnperturbError, foreign_code
 from unperturb.data.image_array import Array, ImageArray
 from unperturb.data.labels import LABEL_NAMES, plain_labels, plain_text
 from unperturb.data.source import Source, examples
 from unperturb.data.splits import FOR_TRAINING, SPLIT_WORDS, choose_split, role_of, several, words
 from unperturb.data.stored_array import StoredArray, stored_npy
-from unperturb.errors import UnperturbError, foreign_code
 
 
 def open_npy(path: Path) -> Source:

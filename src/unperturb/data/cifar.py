@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unperturb._util.errors import UnperturbError, explained, foreign_code
 from unperturb.data.labels import as_text
 from unperturb.data.plain_pickle import PickledArray, load_plain
 from unperturb.data.source import Source, by_part, from_integers, row_numbers
 from unperturb.data.splits import choose_split, refuse_split
-from unperturb.errors import UnperturbError, explained, foreign_code
 
 BATCH_NAME = re.compile(r"(data_batch_\d|test_batch|train|test)(\.bin)?")
 _META_NAMES = ("batches.meta", "meta", "batches.meta.txt", "fine_label_names.txt")

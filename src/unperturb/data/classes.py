@@ -4,11 +4,11 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from unperturb._util.errors import UnperturbError, explained
+from unperturb._util.files import read_text
+from unperturb._util.notices import warn
 from unperturb.data.source import NO_LABEL, Source, examples
 from unperturb.data.vocabulary import Vocabulary, imagenet_names, is_numeral, wordnet_id, wordnet_name
-from unperturb.errors import UnperturbError, explained
-from unperturb.files import read_text
-from unperturb.notices import warn
 
 _PASS_CLASSES = "pass --classes FILE, with the data's class names in the classifier's order, one a line"
 # Each is the whole name of one ImageNet class, and also names another.
@@ -16,23 +16,18 @@ _NAMESAKES = ("crane", "maillot", "cardigan")
 
 
 def match_classes(
-    source: Source, names: Sequence[str] | None, count: int, mapping: Path | None = None
+    source: Source, names: Sequence[str] | None, count: int, mapping: Path | None = None, first: int = 0
 ) -> list[int]:
-    """The classifier's class index for every image.
+    """The classifier's class index for every image, or `NO_LABEL`.
 
     Args:
         names: What the classifier calls its classes, if it says.
         count: Its number of logits.
         mapping: A text file with a class name a line, which takes the place of `names`.
+        first: The number that the data gives to the classifier's first class.
     """
-    if source.labels is None:
-        raise UnperturbError(
-            "the data has no labels: sort the pictures into a folder for each class, pass a CSV of path and "
-            "label, or pick a labelled split, as in DATA#validation"
-        )
-    if NO_LABEL in source.labels:
-        first = source.ids[source.labels.index(NO_LABEL)]
-        raise UnperturbError(f"some images have no label, such as {first!r}: label or remove them")
+    if not (used := [label for label in dict.fromkeys(source.labels or ()) if label != NO_LABEL]):
+        return [NO_LABEL] * len(source)
     if mapping is not None:
         names = _read_names(mapping, count)
     elif names is not None and _are_placeholders(names):
@@ -41,15 +36,18 @@ def match_classes(
         raise UnperturbError(f"the classifier names {len(names)} classes but scores {count}: {_PASS_CLASSES}")
 
     classes = _Classes(names, count, is_users=mapping is not None)
-    used = list(dict.fromkeys(source.labels))
-    if any(isinstance(label, str) for label in used):
+    if first:
+        if not _are_numerals([str(label) for label in used]):
+            raise UnperturbError(f"--first-label is for labels that are numbers, not {examples(used)}")
+        indices = classes.as_indices([int(label) - first for label in used])
+    elif any(isinstance(label, str) for label in used):
         indices = classes.of_names([str(label) for label in used])
     elif source.class_names:
         indices = classes.of_named_numbers([int(label) for label in used], source.class_names)
     else:
         indices = classes.of_numbers([int(label) for label in used])
     index_of = dict(zip(used, indices, strict=True))
-    return [index_of[label] for label in source.labels]
+    return [index_of.get(label, NO_LABEL) for label in source.labels or ()]
 
 
 def _read_names(path: Path, count: int) -> list[str]:
@@ -68,10 +66,6 @@ def _are_numerals(names: Collection[str]) -> bool:
     return all(map(is_numeral, names))
 
 
-def _assume(message: str) -> None:
-    warn(message)
-
-
 class _Classes:
     """The classifier's classes. `is_users` says that the user wrote their names for this data."""
 
@@ -86,20 +80,20 @@ class _Classes:
         if self._names and _are_numerals(self._names) and not _are_placeholders(self._names):
             if max(numbers) >= self._count:
                 return self._look_up([str(number) for number in numbers])
-            _assume(f"the labels are taken for class indices, not for the class names {examples(self._names)}")
-        return self._as_indices(numbers)
+            warn(f"the labels are taken for class indices, not for the class names {examples(self._names)}")
+        return self.as_indices(numbers)
 
     def of_names(self, labels: list[str]) -> list[int]:
         are_names = self._names and (_are_numerals(self._names) or all(map(self._vocabulary.find, labels)))
         if _are_numerals(labels) and not are_names:
-            return self._as_indices([int(label) for label in labels])
+            return self.as_indices([int(label) for label in labels])
         if self._names is None:
             if not (self._imagenet and all(map(self._vocabulary.find, labels))):
                 raise UnperturbError(
                     f"the data has the classes {examples(labels)}, but the classifier does not name its own: "
                     + _PASS_CLASSES
                 )
-            _assume("the classifier does not name its classes, so they are taken to be in ImageNet's order")
+            warn("the classifier does not name its classes, so they are taken to be in ImageNet's order")
         return self._look_up(labels)
 
     def of_named_numbers(self, numbers: list[int], meanings: Sequence[str]) -> list[int]:
@@ -108,7 +102,7 @@ class _Classes:
         if unnamed := [number for number in numbers if not 0 <= number < len(meanings)]:
             raise UnperturbError(f"the data names {len(meanings)} classes, yet has the label {unnamed[0]}")
         if self._names is None and len(meanings) == self._count and not _are_numerals(meanings):
-            _assume(
+            warn(
                 "the classifier does not name its classes, so they are taken to be in the data's order: "
                 f"{examples(meanings)}. If they are not, pass --classes"
             )
@@ -121,24 +115,25 @@ class _Classes:
         elif len(meanings) == self._count and self._vocabulary.has_order_of(meanings):
             pairs = zip(meanings, self._names or (), strict=False)
             if unknown := [pair for pair in pairs if not self._vocabulary.find(pair[0])]:
-                _assume(f"as the other classes are in order, these are taken to be the same: {examples(unknown)}")
+                warn(f"as the other classes are in order, these are taken to be the same: {examples(unknown)}")
             return numbers
         return self.of_names([meanings[number] for number in numbers])
 
-    def _as_indices(self, numbers: list[int]) -> list[int]:
+    def as_indices(self, numbers: list[int]) -> list[int]:
         low, high = min(numbers), max(numbers)
         if (low, high) == (1, self._count):
             raise UnperturbError(
                 f"the data numbers its classes 1 to {high}, and the classifier 0 to {high - 1}: "
-                f"renumber them, or {_PASS_CLASSES}"
+                f"pass --first-label 1, or {_PASS_CLASSES}"
             )
         if low < 0 or high >= self._count:
+            shift = ", pass --first-label 1 if they count from 1" if low > 0 and high == self._count else ""
             raise UnperturbError(
                 f"the data has the class {low if low < 0 else high}, but the classifier's are 0 to "
-                f"{self._count - 1}: check that they belong together, or {_PASS_CLASSES}"
+                f"{self._count - 1}: check that they belong together{shift}, or {_PASS_CLASSES}"
             )
         if low == 1 and 2 < high == len(set(numbers)):
-            _assume(f"the data has the classes 1 to {high} and no 0; they are taken to be counted from 0")
+            warn(f"the data has the classes 1 to {high} and no 0; they are taken to be counted from 0")
         return numbers
 
     def _look_up(self, labels: list[str]) -> list[int]:

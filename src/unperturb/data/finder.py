@@ -5,7 +5,7 @@ import posixpath
 import unicodedata
 from pathlib import Path
 
-from unperturb.pictures.suffixes import SUFFIXES
+from unperturb.data.pictures.suffixes import SUFFIXES
 
 
 def normalised(written: str) -> str:

@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unperturb._util.errors import UnperturbError, explained
+from unperturb._util.notices import warn
+from unperturb.data.pictures.codec import MAX_PIXELS, MAX_SIDE
 from unperturb.data.source import Source, from_integers, row_numbers
 from unperturb.data.stored_array import StoredArray
-from unperturb.errors import UnperturbError, explained
-from unperturb.notices import warn
-from unperturb.pictures.codec import MAX_PIXELS, MAX_SIDE
 
 Array = StoredArray | NDArray[Any]
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from statistics import mode
 from typing import NamedTuple
 
+from unperturb._util.errors import UnperturbError
+from unperturb._util.files import read_text
+from unperturb._util.notices import warn
 from unperturb.data.finder import Finder, normalised
 from unperturb.data.folders import is_picture_name
 from unperturb.data.labels import BLANK_LABELS, unless_unlabelled
 from unperturb.data.source import NO_LABEL, PictureFiles, Source, examples
 from unperturb.data.splits import words
-from unperturb.errors import UnperturbError
-from unperturb.files import read_text
-from unperturb.notices import warn
 
 # Headings, in order of preference, without case, spaces or underscores.
 _PATH_HEADINGS = (

@@ -2,7 +2,7 @@
 
 from typing import IO, Any
 
-from unperturb.pickles import Ignored, unpickle
+from unperturb._util.pickles import Ignored, unpickle
 
 
 class PickledArray:

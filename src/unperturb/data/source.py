@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unperturb.errors import UnperturbError
-from unperturb.pictures.codec import read_picture
+from unperturb._util.errors import UnperturbError
+from unperturb.data.pictures.codec import read_picture
 
 MAX_IMAGES = 50_000_000
 NO_LABEL = -1
@@ -39,6 +39,10 @@ class Source(ABC):
     def __len__(self) -> int:
         return len(self.ids)
 
+    def file(self, index: int) -> Path | None:
+        """The picture's own file, if it has one."""
+        return None
+
     @abstractmethod
     def read(self, indices: Sequence[int]) -> Iterator[Tensor]:
         """The images at these ascending indices, lazily: float32, (1 or 3, height, width), in [0, 1]."""
@@ -47,6 +51,9 @@ class Source(ABC):
 class PictureFiles(Source):
     def __init__(self, paths: Sequence[Path], ids: Sequence[str], labels: Sequence[int | str] | None) -> None:
         self._paths, self.ids, self.labels = paths, ids, labels
+
+    def file(self, index: int) -> Path:
+        return self._paths[index]
 
     def read(self, indices: Sequence[int]) -> Iterator[Tensor]:
         return (decode(self._paths[index], str(self._paths[index])) for index in indices)

@@ -1,24 +1,22 @@
 """From what the user names to the reader for its format."""
 
 import os
-import re
 from pathlib import Path
 
+from unperturb._util.errors import UnperturbError, explained, foreign_code
+from unperturb._util.files import expand_home
 from unperturb.data import array_files, cifar, folders, idx
 from unperturb.data.downloads import open_hub, open_torchvision
 from unperturb.data.listing import open_listing
 from unperturb.data.parquet import ParquetShards, choose_shards
 from unperturb.data.source import Source, examples
+from unperturb.data.specs import DATA_SUFFIXES, name_and_split, named_set
 from unperturb.data.splits import FOR_TRAINING, SPLIT_WORDS, choose_split, refuse_split, role_of
-from unperturb.errors import UnperturbError, explained, foreign_code
-from unperturb.files import expand_home
-from unperturb.loading.specs import Spec
+from unperturb.models.formats.specs import Spec
 
 LISTING_NAME = "images.csv"
 
-_NAMED_SET = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)")
 _LISTING_SUFFIXES = (".csv", ".tsv", ".txt")
-_DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".npz", ".npy", ".pt", ".pth", ".tar", ".gz", ".tgz")
 _MOST_STRAY_PICTURES = 3
 _TAR_MAGICS = (b"ustar\0", b"ustar  \0")
 _OLD_TORCH_MAGIC = b"\x80\x02\x8a\x0a"
@@ -26,9 +24,9 @@ _OLD_TORCH_MAGIC = b"\x80\x02\x8a\x0a"
 
 def open_data(spec: Spec, *, for_training: bool = False) -> Source:
     """A file, a folder, `torchvision/NAME` or a hub id, `owner/name`. `SPEC#train` picks a split."""
-    name, split = os.fspath(spec), FOR_TRAINING if for_training else None
-    if "#" in name and not os.path.exists(os.path.expanduser(name)):
-        name, _, split = name.rpartition("#")
+    name, split = name_and_split(spec)
+    if split is None and for_training:
+        split = FOR_TRAINING
     with explained(f"read the data {os.fspath(spec)}"):
         source = _open(name, split)
         if not len(source):
@@ -37,16 +35,9 @@ def open_data(spec: Spec, *, for_training: bool = False) -> Source:
 
 
 def _open(name: str, split: str | None) -> Source:
-    path = expand_home(name).absolute()
-    if name and path.is_dir():
-        return _open_folder(path, split)
-    if path.is_file():
-        return _open_file(path, split)
-    named = _NAMED_SET.fullmatch(name)
-    if not named or name.endswith(_DATA_SUFFIXES):
-        raise UnperturbError(
-            "there is no such file or folder, and it is neither torchvision/NAME nor a hub id (owner/name)"
-        )
+    if (named := named_set(name)) is None:
+        path = expand_home(name).absolute()
+        return _open_folder(path, split) if path.is_dir() else _open_file(path, split)
     return open_torchvision(named["name"], split) if named["owner"] == "torchvision" else open_hub(name, split)
 
 
@@ -74,7 +65,7 @@ def _open_file(path: Path, split: str | None) -> Source:
         raise UnperturbError("it is a Git LFS pointer: run git lfs pull")
     if folders.is_picture_name(path.name):
         raise UnperturbError("it is one picture: pass a folder of them, or a CSV file that lists them")
-    if path.suffix.lower() in _LISTING_SUFFIXES or not (b"\0" in start or path.name.endswith(_DATA_SUFFIXES)):
+    if path.suffix.lower() in _LISTING_SUFFIXES or not (b"\0" in start or path.name.endswith(DATA_SUFFIXES)):
         return open_listing(path)
     raise UnperturbError("it is damaged, or is not a CSV, Parquet, IDX, CIFAR, NumPy or PyTorch file")
 
@@ -132,7 +123,7 @@ def _open_published(top: Path, files: list[Path], split: str | None) -> Source |
 
 
 def _open_lone_file(top: Path, files: list[Path], split: str | None) -> Source:
-    names = [file.relative_to(top).as_posix() for file in files if file.name.endswith(_DATA_SUFFIXES)]
+    names = [file.relative_to(top).as_posix() for file in files if file.name.endswith(DATA_SUFFIXES)]
     if not names:
         raise UnperturbError("it holds no pictures and no data files")
     if len(names) > 1:

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection
 
+from unperturb._util.errors import UnperturbError
+from unperturb._util.notices import warn
 from unperturb.data.source import examples
-from unperturb.errors import UnperturbError
-from unperturb.notices import warn
 
 # In order of preference.
 _SPELLINGS = {

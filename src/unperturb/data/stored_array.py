@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from unperturb.errors import UnperturbError, foreign_code
+from unperturb._util.errors import UnperturbError, foreign_code
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 

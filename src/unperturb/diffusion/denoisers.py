@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from unperturb._util.errors import UnperturbError
+from unperturb._util.tensors import at_least_float32
 from unperturb.diffusion.processes import VP
-from unperturb.errors import UnperturbError
-from unperturb.tensors import at_least_float32
 
 Prediction = Literal["epsilon", "v_prediction", "sample"]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unperturb.errors import UnperturbError
+from unperturb._util.errors import UnperturbError
 
 # Purify++'s coarsest list. Heun's correction grows with sigma / sigma_next, and is unstable on coarser ones.
 _FEWEST_LEVELS = 8

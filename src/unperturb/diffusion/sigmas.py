@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from unperturb._util.errors import UnperturbError
 from unperturb.diffusion.processes import VP
-from unperturb.errors import UnperturbError
 
 _STEPS = np.arange(1001)
 # log(1 + σ²) = −log ᾱ at each step. It starts at 0 and is nearly quadratic, so it interpolates well.

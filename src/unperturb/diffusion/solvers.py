@@ -13,10 +13,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from unperturb.checked import checked
+from unperturb._util.checked import checked
+from unperturb._util.errors import UnperturbError
 from unperturb.diffusion.processes import VP
 from unperturb.diffusion.step import Step
-from unperturb.errors import UnperturbError
 
 Solver = Callable[[Step], Tensor]
 Lam = Annotated[float, Field(ge=0, allow_inf_nan=False)] | Callable[[float], float]

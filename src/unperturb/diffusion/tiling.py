@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from unperturb._util.errors import UnperturbError
+from unperturb._util.tensors import at_least_float32, device_of
+from unperturb._util.user_code import is_ours
 from unperturb.diffusion.denoisers import sigma_per_image
-from unperturb.errors import UnperturbError
-from unperturb.tensors import at_least_float32, device_of
 
 # Pixels in one network call. A CPU slows down once activations leave its cache; a GPU needs filling.
 _CPU_CALL_PIXELS = 16 * 32 * 32
@@ -138,7 +139,8 @@ class Tiled(nn.Module):
         count = self._tiles_a_call(tiles, tiles.shape[2:])
         calls = zip(tiles.split(count), sigma.to(tiles).split(count), strict=True)
         if recompute and tiles.requires_grad:
-            return torch.cat([checkpoint(self.denoiser, *call, use_reentrant=False) for call in calls])
+            options: Any = {"use_reentrant": False, "preserve_rng_state": not is_ours(self.denoiser)}
+            return torch.cat([checkpoint(self.denoiser, *call, **options) for call in calls])
         return torch.cat([self.denoiser(*call) for call in calls])
 
     def _tiles_a_call(self, x: Tensor, tile: tuple[int, ...]) -> int:

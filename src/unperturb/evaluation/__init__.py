@@ -1,1 +1,1 @@
-"""Judging a defence: its views, its scores, their statistics, and the checks on them."""
+"""What a defence is worth: evaluate, attack, tune, certify and reproduce."""

@@ -7,18 +7,14 @@ import torch
 from scipy import stats
 from torch import Tensor
 
+from unperturb._util.checked import checked
+from unperturb._util.errors import UnperturbError
 from unperturb.attacks.target import Count, batched_draws
-from unperturb.checked import checked
-from unperturb.diffusion.solvers import AdaptiveAscent, EulerMaruyama, Exponential, Heun, VPEulerMaruyama
-from unperturb.errors import UnperturbError
-from unperturb.evaluation.defence import Defence
+from unperturb.defences.base import Defence
 from unperturb.keys import Key
-from unperturb.purification.noises import WhiteNoise
-from unperturb.purification.purifier import Purifier
+from unperturb.tasks.base import Task
 
 ABSTAIN = -1
-# Any other could read `step.image`.
-_BLIND_SOLVERS = (AdaptiveAscent, EulerMaruyama, Exponential, Heun, VPEulerMaruyama)
 
 
 class Certificates(NamedTuple):
@@ -26,29 +22,6 @@ class Certificates(NamedTuple):
 
     classes: Tensor
     radii: Tensor
-
-
-def pixel_sigma(defence: Defence, channels: int) -> float:
-    """The smoothing noise for pixels in [0, 1]. Refuses a method that sees the input in any other way."""
-    purifier = defence.purifier
-    if type(purifier) is not Purifier:
-        cause = "it is not a purifier of unperturb's, whose noise is known"
-    elif type(purifier.rounds[0].noise) is not WhiteNoise:
-        cause = "its noise may depend on the image"
-    elif any(round_.copies > 1 for round_ in purifier.rounds):
-        cause = "its noisy copies together give the image away"
-    elif any(round_.guides for round_ in purifier.rounds):
-        cause = "its guides see the image without noise"
-    elif any(type(round_.solver) not in _BLIND_SOLVERS for round_ in purifier.rounds):
-        cause = "a solver of your own may see the image without noise"
-    else:
-        # A grey image gets independent noise in each of the denoiser's channels, which averages out.
-        copies = getattr(purifier.denoiser, "channels", 1) if channels == 1 else 1
-        return purifier.rounds[0].sigmas[0] / 2 / math.sqrt(copies)
-    raise UnperturbError(
-        f"this method cannot be certified: {cause}, and the proof holds only if the image is seen through "
-        "white noise alone. Use one-shot, ddpm, diffpure or purify++"
-    )
 
 
 @checked
@@ -78,12 +51,12 @@ class Smoothing:
         return self.radius(self.draws, sigma)
 
     @torch.no_grad()
-    def __call__(self, defence: Defence, images: Tensor, key: Key, batch: int) -> Certificates:
-        sigma = pixel_sigma(defence, images.shape[1])
+    def __call__(self, defence: Defence, task: Task, images: Tensor, key: Key, batch: int) -> Certificates:
+        sigma = defence.smoothing_sigma(images.shape[1])
 
         def predictions(label: str, draws: int) -> Tensor:
             parts = batched_draws(key.fold(label), len(images), draws, batch)
-            return torch.cat([defence(images[rows], k).argmax(1).cpu() for rows, k in parts]).reshape(-1, draws)
+            return torch.cat([task.answers(defence(images[rows], k)).cpu() for rows, k in parts]).reshape(-1, draws)
 
         guesses = predictions("guess", self.guess_draws).mode(1).values
         votes = (predictions("count", self.draws) == guesses[:, None]).sum(1)

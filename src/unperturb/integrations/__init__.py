@@ -1,4 +1,4 @@
-"""A purifier as a part of other libraries. See docs/integrations.md.
+"""A purifier as a part of other libraries. See docs/deploying.md.
 
 The names below are public; the modules that hold them are internal.
 """
@@ -6,7 +6,7 @@ The names below are public; the modules that hold them are internal.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from unperturb.extras import require_extra
+from unperturb._util.extras import require_extra
 
 if TYPE_CHECKING:
     from unperturb.integrations.art_preprocessor import ARTPreprocessor

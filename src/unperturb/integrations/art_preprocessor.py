@@ -7,16 +7,19 @@ import torch
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from torch import Tensor, nn
 
-from unperturb.errors import UnperturbError
+from unperturb._util.errors import UnperturbError
+from unperturb._util.tensors import at_least_float32
+from unperturb.defences.preprocessor import as_preprocessor
 from unperturb.keys import Key
-from unperturb.tensors import at_least_float32
 
 
 class ARTPreprocessor(PreprocessorPyTorch):  # type: ignore[misc]
-    """For an estimator's `preprocessing_defences`. Each call draws fresh noise, and gradients are exact.
+    """For an estimator's `preprocessing_defences`. Each call draws fresh noise.
+
+    Gradients are exact, except that jpeg and bit-depth pass on the identity's (BPDA).
 
     Args:
-        purifier: From `load_purifier`.
+        purifier: From `load_purifier`, or any module from images to images.
         clip_values: The values of black and white.
         channels_first: Whether images are NCHW, or else NHWC.
         batch_size: Images to purify at once. ART's `predict` hands over all that it was given.
@@ -71,7 +74,8 @@ class ARTPreprocessor(PreprocessorPyTorch):  # type: ignore[misc]
         black, white = map(float, self.clip_values)
         images = (at_least_float32(x if self.channels_first else x.movedim(3, 1)) - black) / (white - black)
         batches = enumerate(images.split(self.batch_size))
-        purified = torch.cat([self.purifier(batch, key=key.fold(number)) for number, batch in batches])
+        preprocessor = as_preprocessor(self.purifier)
+        purified = torch.cat([preprocessor(batch, key=key.fold(number)).to(batch) for number, batch in batches])
         purified = purified * (white - black) + black
         purified = (purified if self.channels_first else purified.movedim(1, 3)).contiguous()
         return purified.to(x.dtype) if x.is_floating_point() else purified

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from unperturb.errors import UnperturbError
-from unperturb.pictures.codec import to_srgb
+from unperturb._util.errors import UnperturbError
+from unperturb.data.pictures.codec import to_srgb
+from unperturb.defences.preprocessor import as_preprocessor
+from unperturb.keys import Key
 
 _WHITES = {torch.uint8: 255, torch.uint16: 65535}
 
@@ -22,7 +24,8 @@ class PurifyTransform(v2.Transform):  # type: ignore[misc]
     workers never share it, however they were started or seeded.
 
     Args:
-        purifier: From `load_purifier`. For forked workers, load it with `device="cpu"`.
+        purifier: From `load_purifier`, or any module from images to images. For forked workers, load it
+            with `device="cpu"`.
     """
 
     def __init__(self, purifier: nn.Module) -> None:
@@ -87,9 +90,10 @@ class PurifyTransform(v2.Transform):  # type: ignore[misc]
         # A graph through a denoiser's own trainable weights could not be sent back from a worker.
         with torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
             if x.is_floating_point():
-                return self.purifier(batch).reshape(x.shape)
+                return as_preprocessor(self.purifier)(batch, key=Key()).to(batch).reshape(x.shape)
             white = _WHITES[x.dtype]
-            return (white * self.purifier(batch.float() / white)).round().to(x.dtype).reshape(x.shape)
+            purified = as_preprocessor(self.purifier)(batch.float() / white, key=Key()).float()
+            return (white * purified.clamp(0, 1)).round().to(x.dtype).reshape(x.shape)
 
 
 def _is_plain(item: object) -> bool:

@@ -1,8 +1,9 @@
 """What a denoiser learns: to undo noise and, if asked, to keep what classifiers see, also under attack."""
 
-import dataclasses
 import statistics
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -10,24 +11,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unperturb.attacks.losses import log_odds
+from unperturb._util.errors import UnperturbError
 from unperturb.attacks.threat import Threat
 from unperturb.data.source import Source
 from unperturb.diffusion.denoisers import per_image
-from unperturb.errors import UnperturbError, explained
 from unperturb.keys import Key
-from unperturb.loading.classifiers import load_classifier
-from unperturb.loading.denoisers import load_denoiser
-from unperturb.loading.trained import DenoiserConfig
-from unperturb.networks.classifier import Classifier
-from unperturb.networks.unet import UNet
-from unperturb.training.features import Observer, View, feature_distance, label_distance
+from unperturb.models.architectures.unet import UNet
+from unperturb.models.formats.trained import DenoiserConfig
+from unperturb.tasks.losses import log_odds
+from unperturb.training.crops import CropSampler, with_channels
+from unperturb.training.guidance import GuidingClassifier, check_teacher, load_teacher
+from unperturb.training.identity import ModelIdentity
+from unperturb.training.inputs import TrainingInputs
 from unperturb.training.levels import level_near, training_level
-from unperturb.training.networks import MixedPrecision, ascend, initial_network
-from unperturb.training.pool import Pool, with_channels
+from unperturb.training.losses import StepOutputs, loss_terms, total_loss
+from unperturb.training.networks import MixedPrecision, image_channels, initial_network, training_attack
+from unperturb.training.processes import ProcessGroup
 from unperturb.training.recognition import Recogniser, recognised
-from unperturb.training.settings import Data, DenoiserSettings
-from unperturb.training.team import Team
+from unperturb.training.settings import DataSettings, DenoiserSettings
 
 SCORED_SIGMAS = (0.1, 0.2, 0.34, 0.5)
 _LARGEST_CROP = 64
@@ -35,11 +36,16 @@ _MOST_SCORED = 256
 _ATTACK_RISE = 0.25
 
 
-class _Part(NamedTuple):
-    data: Data
-    pool: Pool
-    observers: list[Observer]
+class TrainingSet(NamedTuple):
+    """One data set, ready to draw from. `shapes` are those of a few of its images."""
+
+    settings: DataSettings
+    source: Source
+    shapes: Sequence[torch.Size]
+    sampler: CropSampler
+    classifiers: list[GuidingClassifier]
     held_out: Tensor
+    held_out_indices: list[int]
 
 
 class _Batch(NamedTuple):
@@ -55,139 +61,143 @@ class _Batch(NamedTuple):
         return torch.addcmul(2 * images - 1, per_image(self.sigma, images), self.noise)
 
 
-class Denoising:
+class DenoiserObjective:
     """In each data set's part of a batch, the first rows are noised near `sigma` and seen by a classifier,
     and the first of those are attacked. The other rows keep the denoiser good at every level.
     """
 
+    unlabelled = 0  # it needs no labels, so it leaves no image out
+
     def __init__(
         self,
-        settings: DenoiserSettings,
+        inputs: TrainingInputs,
         sources: Sequence[Source],
         shapes: Sequence[Sequence[torch.Size]],
-        team: Team,
+        group: ProcessGroup,
         dtype: torch.dtype,
     ) -> None:
-        self._settings, self._team, self._dtype = settings, team, dtype
-        self._precision = str(dtype).removeprefix("torch.")
+        settings = inputs.settings
+        assert isinstance(settings, DenoiserSettings)
+        self._inputs, self._settings, self._group, self._dtype = inputs, settings, group, dtype
         self.config = DenoiserConfig(
-            channels=3 if any(shape[0] == 3 for each in shapes for shape in each) else 1,
-            **settings.model_dump(include={"widths", "blocks", "preconditioning", "sigma", "copies"}),
+            channels=image_channels(inputs, (shape for each in shapes for shape in each)),
+            **settings.model_dump(
+                include={"architecture", "widths", "blocks", "preconditioning", "sigma", "copies"}
+            ),
         )
-        self.network = cast(UNet, initial_network(self.config, settings.init, settings.seed, team.device))
+        self.network = initial_network(self.config, inputs.start, settings.seed, group.device)
+        if settings.class_weight and not isinstance(self.network, UNet):
+            raise UnperturbError(f"--class-weight is for the architecture unet, not {settings.architecture}")
         self._denoiser = self.denoiser(self.network)
-        self._teacher = settings.teacher and load_denoiser(
-            settings.teacher, precision=self._precision, device=team.device
-        )
-        self._parts = [self._part(*each) for each in zip(settings.data, sources, shapes, strict=True)]
-        self.pools = [part.pool for part in self._parts]
-        self.scored = len(self._parts[0].held_out)
+        self._terms = loss_terms(settings)
+        self._teacher: nn.Module | None = None
+        self.frozen_models: dict[str, ModelIdentity] = {}
+        self.sets = [self._training_set(*each) for each in zip(settings.data, sources, shapes, strict=True)]
+        self.samplers = [each.sampler for each in self.sets]
+        self.scored = len(self.sets[0].held_out)
 
     def denoiser(self, network: nn.Module) -> nn.Module:
         return self.config.preconditioned(MixedPrecision(network, self._dtype))
 
-    def _part(self, data: Data, source: Source, shapes: Sequence[torch.Size]) -> _Part:
-        size = data.size or min(_LARGEST_CROP, statistics.median_low(min(shape[1:]) for shape in shapes))
-        pool = Pool(
+    def _training_set(self, data: DataSettings, source: Source, shapes: Sequence[torch.Size]) -> TrainingSet:
+        sampler = CropSampler(
             source,
-            size=size,
+            size=data.size or min(_LARGEST_CROP, statistics.median_low(min(shape[1:]) for shape in shapes)),
             values=self.config.channels * statistics.mean(shape[1:].numel() for shape in shapes),
-            prepare=partial(with_channels, channels=self.config.channels),
+            transform=partial(with_channels, channels=self.config.channels),
             batch=data.batch,
             seed=self._settings.seed,
             flip=data.flip,
         )
-        held_out = pool.read_held_out(_MOST_SCORED)[0]
-        # Tried now, since a model that does not fit the crops might otherwise fail hours later.
-        probe = held_out[:2].to(self._team.device)
-        if self._teacher:
-            with torch.no_grad(), explained(f"run the teacher on {size}-pixel crops"):
-                if (shape := self._teacher(probe, torch.full((len(probe),), 0.2).double()).shape) != probe.shape:
-                    raise UnperturbError(f"it turns the shape {tuple(probe.shape)} into {tuple(shape)}")
-        observers = []
-        for spec in data.classifiers:
-            classifier = load_classifier(spec, precision=self._precision, device=self._team.device)
-            if not data.resize and isinstance(classifier, Classifier):
-                classifier.preprocessing = dataclasses.replace(classifier.preprocessing, size=(size, size))
-            with torch.no_grad(), explained(f"run {spec} on {size}-pixel crops"):
-                if (logits := classifier(probe)).ndim != 2:
-                    raise UnperturbError("it must return one row of logits for each image")
-            if self._settings.class_weight and (classes := logits.shape[1]) > self.config.widths[-1]:
+        held_out, indices = sampler.read_held_out(_MOST_SCORED)
+        trial, precision = held_out[:2].to(self._group.device), str(self._dtype).removeprefix("torch.")
+        if self._teacher is not None:
+            check_teacher(self._teacher, trial)
+        elif teacher := self._settings.teacher:
+            self._teacher, self.frozen_models[teacher] = load_teacher(self._inputs, teacher, precision, trial)
+        classifiers = []
+        for name in data.classifiers:
+            classifier = GuidingClassifier(self._inputs, name, precision, trial, resize=data.resize)
+            if self._settings.class_weight and classifier.classes > self.config.widths[-1]:
                 raise UnperturbError(
-                    f"--class-weight needs the last of --widths to hold {spec}'s {classes} classes"
+                    f"--class-weight needs the last of --widths to hold {name}'s {classifier.classes} classes"
                 )
-            observers.append(Observer(classifier))
-        return _Part(data, pool, observers, held_out)
+            self.frozen_models.setdefault(name, classifier.identity)
+            classifiers.append(classifier)
+        return TrainingSet(data, source, shapes, sampler, classifiers, held_out, indices)
 
     def loss(self, step: int, spent: float) -> Tensor:
         """Each data set counts by its share of the batch's pixels."""
-        losses = torch.stack([self._part_loss(number, step, spent) for number in range(len(self._parts))])
-        pixels = losses.new_tensor([part.data.batch * part.held_out[0].numel() for part in self._parts])
-        return losses @ pixels / pixels.sum()
+        losses = [
+            total_loss(self._terms, self._forward(number, step, spent)) / each.settings.batch
+            for number, each in enumerate(self.sets)
+        ]
+        pixels = losses[0].new_tensor([each.settings.batch * each.held_out[0].numel() for each in self.sets])
+        return torch.stack(losses) @ pixels / pixels.sum()
 
-    def _part_loss(self, number: int, step: int, spent: float) -> Tensor:
-        settings, (data, pool, observers, _) = self._settings, self._parts[number]
-        rows = self._team.rows(data.batch)
-        images = pool.draw(step, rows)[0].to(self._team.device)
+    def _forward(self, number: int, step: int, spent: float) -> StepOutputs:
+        settings, data, classifiers = self._settings, self.sets[number].settings, self.sets[number].classifiers
+        rows = self._group.rows(data.batch)
+        images = self.sets[number].sampler.draw(step, rows)[0].to(self._group.device)
         key = Key(settings.seed, rows, (number, step))
         batch = _Batch(images, images, self._levels(number, step, rows), key.normal(images))
         warm = spent >= settings.warm_up
         focused = sum(row < settings.focus * data.batch for row in rows)
-        if not (focused and observers and (warm or settings.class_weight)):
-            return self._squared_error(batch)[0] / data.batch
+        if not (focused and classifiers and (warm or settings.class_weight)):
+            return self._denoise(batch)
 
-        observer = observers[step % len(observers)]
+        classifier = classifiers[step % len(classifiers)]
+        its_key = Key(settings.seed, rows[:focused], (number, step, "classifier"))
         with torch.no_grad():
-            clean = observer(images[:focused])
-        classes = clean.logits.shape[1]
+            clean = classifier.activations(images[:focused], its_key)
         count = sum(row < settings.attacked * settings.focus * data.batch for row in rows)
         if settings.attack and count:
             # The recognition needs attacks of its own, or it would lose what it learnt in the warm-up.
-            victim = None if settings.class_weight and (not warm or step % 3 == 0) else observer.classifier
+            victim = None if settings.class_weight and (not warm or step % 3 == 0) else classifier
             start = Key(settings.seed, rows[:count], (number, step, "attack"))
             attacked = self._attack(batch.rows(slice(count)), victim, clean.logits[:count], data.threat, start)
             attacked = torch.lerp(images[:count], attacked, self._attack_strength(spent))
             batch = batch._replace(inputs=torch.cat([attacked, images[count:]]))
 
-        if warm:
-            with recognised(self.network, classes) as found:
-                total, estimate = self._squared_error(batch)
-            view, recognition = observer(_to_image(estimate[:focused])), found[0][:focused]
-            total = total + settings.feature_weight * feature_distance(view, clean).sum()
-            total = total + settings.label_weight * label_distance(view, clean).sum()
-        else:
-            recognition = self._recognise(batch.rows(slice(focused)), classes)
-            total = self._squared_error(batch.rows(slice(focused, None)))[0]
-        if settings.class_weight:
-            total = total + settings.class_weight * label_distance(View(recognition, []), clean).sum()
-        return total / data.batch
+        if not warm:
+            recognition = self._recognise(batch.rows(slice(focused)), classifier.classes)
+            return replace(self._denoise(batch.rows(slice(focused, None))), clean=clean, recognised=recognition)
+        unet = cast(UNet, self.network)
+        with ExitStack() as stack:
+            found = stack.enter_context(recognised(unet, classifier.classes)) if settings.class_weight else []
+            outputs = self._denoise(batch)
+        denoised = classifier.activations(_to_image(outputs.estimate[:focused]), its_key)
+        return replace(outputs, clean=clean, denoised=denoised, recognised=found[0][:focused] if found else None)
 
-    def _squared_error(self, batch: _Batch) -> tuple[Tensor, Tensor]:
-        """Its sum over the images, and the estimates."""
+    def _denoise(self, batch: _Batch) -> StepOutputs:
         estimate, target = self._denoiser(batch.noisy(batch.inputs), batch.sigma), 2 * batch.images - 1
-        if self._teacher and len(target):
+        if self._teacher is not None and len(target):
             with torch.no_grad():
                 target = self._teacher(batch.noisy(batch.images), batch.sigma)
-        # Each convention's weight is 1 / c_out², which gives the network a target of one size at every level.
-        c_out = self.config.preconditioned(self.network).scalings(batch.sigma).c_out
-        return ((estimate - target) / per_image(c_out, target)).square().mean((1, 2, 3)).sum(), estimate
+        return StepOutputs(estimate, target, self.config.preconditioned(self.network).scalings(batch.sigma).c_out)
 
     def _recognise(self, batch: _Batch, classes: int) -> Tensor:
         _, _, c_in, time = self.config.preconditioned(self.network).scalings(batch.sigma)
         x = batch.noisy(batch.inputs)
-        return MixedPrecision(Recogniser(self.network, classes), self._dtype)(per_image(c_in, x) * x, time.to(x))
+        recogniser = Recogniser(cast(UNet, self.network), classes)
+        return MixedPrecision(recogniser, self._dtype)(per_image(c_in, x) * x, time.to(x))
 
-    def _attack(self, batch: _Batch, victim: nn.Module | None, clean: Tensor, threat: Threat, key: Key) -> Tensor:
+    def _attack(
+        self, batch: _Batch, victim: GuidingClassifier | None, clean: Tensor, threat: Threat, key: Key
+    ) -> Tensor:
         """Away from the `clean` logits' classes. Without a `victim`, the denoiser's own recognition is attacked."""
 
         def logits(x: Tensor) -> Tensor:
             if victim is None:
                 return self._recognise(batch._replace(inputs=x), clean.shape[1])
             exact = self._settings.attack == "exact"
-            return victim(_to_image(self._denoiser(batch.noisy(x), batch.sigma)) if exact else x)
+            seen = _to_image(self._denoiser(batch.noisy(x), batch.sigma)) if exact else x
+            return victim.logits(seen, key.fold("classifier"))
 
         labels = clean.argmax(1)
-        return ascend(lambda x: log_odds(logits(x), labels), batch.images, threat, self._settings.attack_steps, key)
+        return training_attack(
+            lambda x: log_odds(logits(x), labels), batch.images, threat, self._settings.attack_steps, key
+        )
 
     def _attack_strength(self, spent: float) -> float:
         """With an exact attack at full strength from the start, the easiest way out is to blank the image."""
@@ -195,7 +205,7 @@ class Denoising:
         return min(1, (spent - start) / (1 - start) / _ATTACK_RISE) if self._settings.attack == "exact" else 1
 
     def _levels(self, number: int, step: int, rows: Sequence[int]) -> Tensor:
-        settings, batch = self._settings, self._parts[number].data.batch
+        settings, batch = self._settings, self.sets[number].settings.batch
         chances = np.random.default_rng([settings.seed, 4, number, step]).random(batch)
         levels = [
             level_near(settings.sigma, chances[row])
@@ -208,9 +218,9 @@ class Denoising:
     @torch.no_grad()
     def examples(self, network: nn.Module, sigma: float, most: int) -> tuple[Tensor, Tensor, Tensor]:
         """Held-out images of the first data set in [0, 1]: clean, noisy and denoised."""
-        clean = self._parts[0].held_out[:most].to(self._team.device)
+        clean = self.sets[0].held_out[:most].to(self._group.device)
         noisy = 2 * clean - 1 + sigma * Key(0).fold("held out").normal(clean)
-        denoised = torch.cat([self.denoiser(network)(x, sigma) for x in noisy.split(self._parts[0].data.batch)])
+        denoised = torch.cat([self.denoiser(network)(x, sigma) for x in noisy.split(self.sets[0].settings.batch)])
         return clean, _to_image(noisy), _to_image(denoised)
 
     def score(self, network: nn.Module) -> dict[str, float]:

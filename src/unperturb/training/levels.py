@@ -4,7 +4,7 @@ import math
 from statistics import NormalDist
 
 from unperturb.diffusion.processes import VP
-from unperturb.loading.trained import Preconditioning
+from unperturb.models.architectures.by_name import Preconditioning
 
 _EDM_LOG_SIGMA = NormalDist(-1.2, 1.2)
 _FOCUS_SPREAD = 0.4

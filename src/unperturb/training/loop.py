@@ -3,24 +3,29 @@
 import copy
 import io
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+import pydantic
 import torch
+from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
-from unperturb.errors import UnperturbError
-from unperturb.loading.trained import ClassifierConfig, DenoiserConfig
+from unperturb._util.errors import UnperturbError, foreign_code
+from unperturb._util.words import plural
+from unperturb.models.formats.trained import ClassifierConfig, DenoiserConfig
+from unperturb.training.crops import CropSampler
+from unperturb.training.identity import ModelIdentity
 from unperturb.training.muon import Muon
-from unperturb.training.pool import Pool
-from unperturb.training.settings import Settings
-from unperturb.training.team import Team
+from unperturb.training.processes import ProcessGroup
+from unperturb.training.record import NonNegative, TrainingRecord
+from unperturb.training.settings import TrainingSettings
 
 _WARM_UP = 0.02
 _HALF_LIFE = 0.02  # of the averaged weights, as a share of the steps so far
 _ADAM_SHARE = 0.25  # of Muon's learning rate
 _NARROWEST = 16  # a matrix with a shorter side, such as a first or last layer, is left to Adam
+_PROGRESS_KEY = "tally"  # as the first release's checkpoints have it
 
 
 class Objective(Protocol):
@@ -33,7 +38,15 @@ class Objective(Protocol):
     def network(self) -> nn.Module: ...
 
     @property
-    def pools(self) -> list[Pool]: ...
+    def samplers(self) -> list[CropSampler]: ...
+
+    @property
+    def frozen_models(self) -> Mapping[str, ModelIdentity]:
+        """Those that it learns from, by their names in the settings."""
+
+    @property
+    def unlabelled(self) -> int:
+        """How many images are left out for want of a label."""
 
     def loss(self, step: int, spent: float) -> Tensor:
         """This process's part of the batch's mean loss. `spent` is the share of the budget that is gone."""
@@ -46,11 +59,15 @@ class Objective(Protocol):
         """How many images those are."""
 
 
-@dataclass
-class Tally:
-    steps: int = 0
-    seconds: float = 0.0
+class TrainingProgress(pydantic.BaseModel):
+    """How far a run has got, and on what. The loss is a running mean."""
+
+    steps: NonNegativeInt = 0
+    seconds: NonNegative = 0.0
     loss: float = 0.0
+    continued_at: tuple[int, ...] = ()
+    hardware: str
+    precision: str
 
 
 def rate_factor(spent: float) -> float:
@@ -59,11 +76,14 @@ def rate_factor(spent: float) -> float:
 
 
 class Trainer:
-    def __init__(self, objective: Objective, settings: Settings, team: Team, dtype: torch.dtype) -> None:
-        self._objective, self._settings, self._team = objective, settings, team
+    def __init__(
+        self, objective: Objective, settings: TrainingSettings, group: ProcessGroup, dtype: torch.dtype
+    ) -> None:
+        self._objective, self._settings, self._group = objective, settings, group
         self._network = objective.network
         self.average = copy.deepcopy(self._network).eval().requires_grad_(False)
-        self.tally = Tally()
+        self._platform = {"hardware": _hardware(group), "precision": str(dtype).removeprefix("torch.")}
+        self.progress = TrainingProgress.model_validate(self._platform)
         self._weights = list(self._network.parameters())
         hidden = [w for w in self._weights if w.ndim == 4 and min(w.shape[:2]) >= _NARROWEST]
         rest = [w for w in self._weights if not any(w is other for other in hidden)]
@@ -75,45 +95,50 @@ class Trainer:
 
     @property
     def images(self) -> int:
-        return self.tally.steps * self._settings.batch
+        return self.progress.steps * self._settings.batch
 
     @property
     def spent(self) -> float:
         if self._settings.minutes is not None:
-            return self.tally.seconds / (60 * self._settings.minutes)
+            return self.progress.seconds / (60 * self._settings.minutes)
         return self.images / (self._settings.images or 1)
 
     def run(self, after_step: Callable[[], None]) -> None:
+        self.progress = self.progress.model_copy(update=self._platform)
         while self.spent < 1:
             self._step()
             after_step()
-        if not all(weight.half().isfinite().all() for weight in self.average.parameters()):  # as they are stored
+        self.check_storable()
+
+    def check_storable(self) -> None:
+        """The model's file keeps its weights in float16."""
+        if not all(weight.half().isfinite().all() for weight in self.average.parameters()):
             raise self._diverged()
 
     def _diverged(self) -> UnperturbError:
         return UnperturbError(
-            f"training diverged at step {self.tally.steps}: give a lower --learning-rate, and another --out"
+            f"training diverged at step {self.progress.steps}: give a lower --learning-rate, and another --out"
         )
 
     def _step(self) -> None:
-        start, tally = time.perf_counter(), self.tally
+        start, progress = time.perf_counter(), self.progress
         self._network.train().zero_grad()
-        loss = self._objective.loss(tally.steps, self.spent)
-        loss.backward()
+        loss = self._objective.loss(progress.steps, self.spent)
+        loss.backward(inputs=self._weights)  # a user's classifier may have weights that ask for gradients
         total = loss.detach().reshape(1)
-        self._team.add_up([total, *(weight.grad for weight in self._weights if weight.grad is not None)])
+        self._group.all_reduce([total, *(weight.grad for weight in self._weights if weight.grad is not None)])
         if not nn.utils.clip_grad_norm_(self._weights, 1.0).isfinite():
             raise self._diverged()
         for optimiser in self._optimisers:
             optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * rate_factor(self.spent)
             optimiser.step()
-        tally.steps += 1
-        self._update_average(0.5 ** (1 / (_HALF_LIFE * tally.steps)))
-        tally.loss += (float(total) - tally.loss) / min(tally.steps, 50)
+        progress.steps += 1
+        self._update_average(0.5 ** (1 / (_HALF_LIFE * progress.steps)))
+        progress.loss += (float(total) - progress.loss) / min(progress.steps, 50)
         # Every process must stop at the same step, so all count the same time.
-        seconds = total.new_tensor([(time.perf_counter() - start) / self._team.size])
-        self._team.add_up([seconds])
-        tally.seconds += float(seconds)
+        seconds = total.new_tensor([(time.perf_counter() - start) / self._group.size])
+        self._group.all_reduce([seconds])
+        progress.seconds += float(seconds)
 
     @torch.no_grad()
     def _update_average(self, kept: float) -> None:
@@ -127,11 +152,28 @@ class Trainer:
 
     def checkpoint(self) -> bytes:
         content = io.BytesIO()
-        torch.save({"tally": asdict(self.tally), "parts": [p.state_dict() for p in self._stateful()]}, content)
+        parts = [part.state_dict() for part in self._stateful()]
+        torch.save({_PROGRESS_KEY: self.progress.model_dump(), "parts": parts}, content)
         return content.getvalue()
 
     def resume(self, checkpoint: bytes) -> None:
-        stored = torch.load(io.BytesIO(checkpoint), map_location="cpu", weights_only=True)
-        self.tally = Tally(**stored["tally"])
-        for part, state in zip(self._stateful(), stored["parts"], strict=True):
-            part.load_state_dict(state)
+        try:
+            with foreign_code():  # torch's reader and its `load_state_dict`
+                stored = torch.load(io.BytesIO(checkpoint), map_location="cpu", weights_only=True)
+                self.progress = TrainingProgress.model_validate(self._platform | stored[_PROGRESS_KEY])
+                for part, state in zip(self._stateful(), stored["parts"], strict=True):
+                    part.load_state_dict(state)
+        except UnperturbError as error:  # torch's own text advises loading it unsafely
+            raise UnperturbError("it is damaged, or is not a checkpoint of this run") from error
+
+    def continue_from(self, snapshot: TrainingRecord) -> None:
+        """Takes up the schedule where the snapshot left it. The network already has the snapshot's weights."""
+        reached = snapshot.model_dump(include=set(TrainingProgress.model_fields))
+        reached["continued_at"] = (*snapshot.continued_at, snapshot.steps)
+        self.progress = TrainingProgress(**reached)
+
+
+def _hardware(group: ProcessGroup) -> str:
+    threads = plural(torch.get_num_threads(), "CPU thread")
+    each = threads if group.device.type == "cpu" else torch.cuda.get_device_name(group.device)
+    return each if group.size == 1 else f"{group.size} processes, each with {each}"

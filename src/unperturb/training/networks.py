@@ -1,18 +1,23 @@
 """A network made ready to train, and the quick attack that training uses."""
 
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from unperturb._util.errors import UnperturbError, explained
 from unperturb.attacks.threat import Threat
-from unperturb.errors import UnperturbError, explained
 from unperturb.keys import Key, global_noise
-from unperturb.loading.specs import locate
-from unperturb.loading.trained import WEIGHTS, Config, is_trained, read_config, read_network
+from unperturb.models.formats.trained import WEIGHTS, Config, read_config, read_network
+from unperturb.training.inputs import TrainingInputs, locate_trained, stored_config
 from unperturb.training.winograd import Winograd
+
+
+def image_channels(inputs: TrainingInputs, shapes: Iterable[torch.Size]) -> Literal[1, 3]:
+    """Three if any image is in colour, or the model to start from is: grey images are then widened."""
+    colour_model = inputs.start and stored_config(inputs.start, inputs.config.kind).get("channels") == 3
+    return 3 if colour_model or any(shape[0] == 3 for shape in shapes) else 1
 
 
 def initial_network(config: Config, init: str | None, seed: int, device: torch.device) -> nn.Module:
@@ -21,9 +26,7 @@ def initial_network(config: Config, init: str | None, seed: int, device: torch.d
         network = config.network()
     if init is not None:
         with explained(f"start from {init}"):
-            found = locate(init)
-            if isinstance(found, Path) or not is_trained(found):
-                raise UnperturbError("it was not made by unperturb train; to learn from it, give it as --teacher")
+            found = locate_trained(init)
             theirs = read_config(found.folder, type(config))
             for name, value in config:
                 if name not in ("sigma", "copies") and value != getattr(theirs, name):
@@ -44,7 +47,9 @@ class MixedPrecision(nn.Module):
             return self.network(x.to(self._dtype, memory_format=torch.channels_last), *conditions).float()
 
 
-def ascend(loss: Callable[[Tensor], Tensor], images: Tensor, threat: Threat, steps: int, key: Key) -> Tensor:
+def training_attack(
+    loss: Callable[[Tensor], Tensor], images: Tensor, threat: Threat, steps: int, key: Key
+) -> Tensor:
     """A few long steps from a random start. One step is the attack of Wong et al. 2020."""
     x = threat.random_point(images, key)
     size = threat.per_pixel(images[0].numel()) * min(1.25, 2.5 / steps)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from unperturb.networks.unet import UNet
+from unperturb.models.architectures.unet import UNet
 
 _GAIN = 4  # lets the logits grow without drowning what else the level holds
 

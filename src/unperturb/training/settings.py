@@ -1,20 +1,32 @@
-"""What a training run is told, by a recipe file or by flags. docs/training.md explains each setting."""
+"""What a training run is told, by a recipe file or by flags. Checking it imports no torch."""
 
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 import pydantic
 from pydantic import Field
 
-from unperturb.attacks.target import Positive
-from unperturb.attacks.threat import Threat
-from unperturb.errors import UnperturbError
-from unperturb.loading.trained import Blocks, Copies, Preconditioning, Side, Widths
+from unperturb._util.errors import UnperturbError
+from unperturb.attacks.budget import parse_budget
+from unperturb.models.architectures.by_name import (
+    USUAL_DENOISER,
+    Blocks,
+    Copies,
+    DenoiserArchitecture,
+    Preconditioning,
+    Side,
+    Widths,
+    parse_classifier,
+)
 
+if TYPE_CHECKING:
+    from unperturb.attacks.threat import Threat
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-class Data(pydantic.BaseModel, frozen=True, extra="forbid", title="a [[data]] table"):
+class DataSettings(pydantic.BaseModel, frozen=True, extra="forbid", title="a [[data]] table"):
     """One data set, and its part of every batch."""
 
     path: str
@@ -27,12 +39,14 @@ class Data(pydantic.BaseModel, frozen=True, extra="forbid", title="a [[data]] ta
     eps: str | float | None = None
 
     @property
-    def threat(self) -> Threat:
+    def threat(self) -> "Threat":
+        from unperturb.attacks.threat import Threat
+
         return Threat.parse(self.norm, self.eps)
 
 
-class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
-    data: Annotated[tuple[Data, ...], Field(min_length=1)]
+class TrainingSettings(pydantic.BaseModel, frozen=True, extra="forbid"):
+    data: Annotated[tuple[DataSettings, ...], Field(min_length=1)]
     minutes: Positive | None = None
     images: Annotated[int, Field(ge=1)] | None = None
     learning_rate: Positive
@@ -47,16 +61,21 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
         if (self.minutes is None) == (self.images is None):
             raise UnperturbError("give one budget: --minutes or --images")
         for data in self.data:
-            Threat.parse(data.norm, data.eps)
+            parse_budget(data.norm, data.eps)
         return self
 
     @property
     def batch(self) -> int:
         return sum(data.batch for data in self.data)
 
+    @property
+    def budget(self) -> str:
+        return f"{self.minutes:g} minutes" if self.minutes else f"{self.images:,} images"
 
-class DenoiserSettings(Settings, frozen=True, title="a denoiser's training"):
+
+class DenoiserSettings(TrainingSettings, frozen=True, title="a denoiser's training"):
     learning_rate: Positive = 0.015
+    architecture: DenoiserArchitecture = USUAL_DENOISER
     preconditioning: Preconditioning = "edm"
     widths: Widths = (48, 96, 128)
     blocks: Blocks = (1, 1, 1)
@@ -85,7 +104,7 @@ class DenoiserSettings(Settings, frozen=True, title="a denoiser's training"):
         if guided and not self.focus:
             raise UnperturbError("a classifier sees only the focused share of a batch, so --focus cannot be 0")
         if self.attack and not self.attacked:
-            raise UnperturbError("with --attacked 0 no image would be attacked: leave out --attack instead")
+            raise UnperturbError("with --attacked 0 no image would be attacked: pass --attack none instead")
         if self.copies > 1 and self.sigma is None:
             raise UnperturbError("copies are averaged at one noise level: give --sigma too")
         if guided and self.sigma is None:
@@ -93,8 +112,8 @@ class DenoiserSettings(Settings, frozen=True, title="a denoiser's training"):
         return self
 
 
-class ClassifierSettings(Settings, frozen=True, title="a classifier's training"):
-    data: Annotated[tuple[Data, ...], Field(min_length=1, max_length=1)]
+class ClassifierSettings(TrainingSettings, frozen=True, title="a classifier's training"):
+    data: Annotated[tuple[DataSettings, ...], Field(min_length=1, max_length=1)]
     learning_rate: Positive = 0.03
     architecture: str = "resnet-20"
     shift: Annotated[int, Field(ge=0, le=1024)] = 2
@@ -104,6 +123,7 @@ class ClassifierSettings(Settings, frozen=True, title="a classifier's training")
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
+        parse_classifier(self.architecture)
         if self.data[0].classifiers:
             raise UnperturbError("classifiers guide a denoiser's training, not a classifier's")
         return self

@@ -1,0 +1,67 @@
+"""Rebuilds the bundled models from their recipes: `python recipes/rebuild.py [NAME ...] [FLAG ...]`.
+
+Run it in a folder that has the data sets under data/. Each model goes to out/NAME, after any that it starts from.
+A finished model is skipped, and a stopped one resumes. It uses a GPU where there is one. Flags after the names go
+to `unperturb train`, as in `--device cuda:1`.
+"""
+
+import itertools
+import sys
+import tomllib
+from collections.abc import Mapping, Sequence
+from graphlib import TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from unperturb.cli.app import run
+from unperturb.models.architectures.by_name import DENOISER_ARCHITECTURES, USUAL_DENOISER
+
+Recipe = Mapping[str, Any]
+INTERRUPTED = 130
+
+
+def needs(recipe: Recipe) -> list[str]:
+    """The names of the models in out/ that it starts from or learns from."""
+    classifiers = (spec for data in recipe["data"] for spec in data.get("classifiers", ()))
+    specs = [recipe.get("init", ""), recipe.get("teacher", ""), *classifiers]
+    return [spec.removeprefix("out/") for spec in specs if spec.startswith("out/")]
+
+
+def in_order(recipes: Mapping[str, Recipe], names: Sequence[str]) -> list[str]:
+    """These models and all that they need, each after what it needs."""
+    graph, waiting = {}, list(names)
+    while waiting:
+        if (name := waiting.pop(0)) not in recipes:
+            sys.exit(f"There is no recipe {name}. The recipes are {', '.join(recipes)}.")
+        if name not in graph:
+            graph[name] = needs(recipes[name])
+            waiting += graph[name]
+    return list(TopologicalSorter(graph).static_order())
+
+
+def main(arguments: Sequence[str], folder: Path = Path(__file__).parent) -> int:
+    if {"-h", "--help"} & set(arguments):
+        print(__doc__)
+        return 0
+    recipes = {path.stem: tomllib.loads(path.read_text("utf-8")) for path in sorted(folder.glob("*.toml"))}
+    names = list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
+    failed = []
+    for name in in_order(recipes, names or list(recipes)):
+        out = Path("out", name)
+        if (out / "config.json").exists() and not (out / "checkpoint.pt").exists():
+            print(f"{name} is finished.")
+            continue
+        is_denoiser = recipes[name].get("architecture", USUAL_DENOISER) in DENOISER_ARCHITECTURES
+        command = ["train", "denoiser" if is_denoiser else "classifier", "--recipe", str(folder / f"{name}.toml")]
+        print(f"Building {name}.", flush=True)
+        if (status := run([*command, "--out", str(out), *arguments[len(names) :]])) == INTERRUPTED:
+            return status
+        if status:  # one missing data set must not hold up the models that do without it
+            failed.append(name)
+    if failed:
+        print(f"These models were not built: {', '.join(failed)}.", file=sys.stderr)
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,58 @@
+"""What purifiers and classifiers both do to the tensors they are given."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from unperturb._util.errors import UnperturbError
+
+# Attack libraries step a little outside [0, 1]; another scale goes much further.
+_RANGE_SLACK = 0.25
+
+
+def check_images(images: Tensor) -> None:
+    """Refuse anything but a float NCHW batch in about [0, 1], saying what to pass."""
+    if not isinstance(images, Tensor):
+        raise UnperturbError(f"images must be a float NCHW torch.Tensor, not {type(images).__name__}")
+    if not images.is_floating_point():
+        raise UnperturbError(f"images must be floats in [0, 1], not {images.dtype}: pass images / 255")
+    if torch.compiler.is_exporting():  # a trace has no values, and comparing its sizes would fix them
+        return
+    shape = tuple(images.shape)
+    if images.ndim != 4 or 0 in shape[1:]:
+        hint = "; for one image pass image[None]" if images.ndim == 3 else ""
+        raise UnperturbError(f"images must have shape (batch, channels, height, width), not {shape}{hint}")
+    if shape[1] > 4 and shape[3] in (1, 3):
+        raise UnperturbError(f"images of shape {shape} look like NHWC: pass images.permute(0, 3, 1, 2)")
+    if len(images) == 0:
+        return
+    low, high = (bound.item() for bound in images.detach().aminmax())
+    if not (math.isfinite(low) and math.isfinite(high)):
+        raise UnperturbError("images hold NaN or infinity")
+    if low < -_RANGE_SLACK or high > 1 + _RANGE_SLACK:
+        if low >= 0 and high > 4:
+            advice = "pass images / 255"
+        elif low >= -1 and high <= 1:
+            advice = "pass (images + 1) / 2"
+        else:
+            advice = "pass them before normalisation, and normalise inside the classifier"
+        raise UnperturbError(f"images must be in [0, 1], but these span [{low:.3g}, {high:.3g}]: {advice}")
+
+
+def refuse_batch_statistics(model: object) -> None:
+    layers = model.modules() if isinstance(model, nn.Module) else ()
+    if any(isinstance(layer, _BatchNorm) and layer.training for layer in layers):
+        raise UnperturbError("the model's batch normalisation is in training mode: call .eval() on it first")
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def device_of(module: nn.Module) -> torch.device | None:
+    """Where the module's weights are, if it has any."""
+    weights = itertools.chain(module.parameters(), module.buffers())
+    return next((weight.device for weight in weights), None)

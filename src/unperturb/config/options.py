@@ -1,0 +1,174 @@
+"""What the commands' configs are made of, and the options that choose a defence."""
+
+import dataclasses
+import os
+import shlex
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+from cyclopts import Group, Parameter
+
+from unperturb._util.choices import parse_assignments
+from unperturb._util.errors import UnperturbError
+from unperturb.defences.methods import Method, MethodChoice, parse_method
+from unperturb.defences.registry import AUTO, METHODS
+from unperturb.models.formats.bundled import LATEST, Versions
+from unperturb.models.formats.registry import CLASSIFIER_FORMATS, DENOISER_FORMATS, Role, check_spec
+from unperturb.models.hardware import PRECISIONS, check_device, check_precision
+
+Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
+Repeated = Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)]
+CLASSIFIER_HELP = f"It may be {CLASSIFIER_FORMATS.summaries()}."
+METHOD_HELP = (
+    f"{METHODS.names()}. Settings may follow a name, as in ddpm,steps=3. "
+    "The method auto takes the settings that suit the denoiser."
+)
+
+
+def group(title: str, place: int) -> Parameter:
+    """A section of the help."""
+    return Parameter(group=Group(title, sort_key=place))
+
+
+DEFENCE = group("Defence", 2)
+
+
+def _within(least: float, most: float) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, str) or least <= value <= most
+
+
+# What no diffusion method takes is refused before torch loads. Each method then checks its own settings in full.
+_POSSIBLE = {
+    "sigma": (_within(1e-9, 1e3), "above 0, such as 0.25"),
+    "t": (_within(1, 1000), "from 1 to 1000"),
+    "steps": (_within(1, 10_000), "from 1 to 10,000"),
+    "lam": (_within(0, 1e9), "0 or more"),
+    "noise": (lambda value: value in ("white", "mani"), "white or mani"),
+}
+
+
+def completing(names: Iterable[str]) -> Parameter:
+    """Offers the names on a press of Tab, and still takes other values."""
+    return Parameter(completer=lambda _context: list(names))
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Each class of options checks its own fields, and passes the call on, so a config can inherit several."""
+
+    command: ClassVar[str]
+    # A field's flag, where that is not its name, or None if the field changes no result.
+    flags: ClassVar[Mapping[str, str | None]] = {
+        "tries": "try",
+        **dict.fromkeys(("out", "workers", "scheduler", "dry_run", "store")),
+    }
+
+    def check(self) -> None:
+        """Raises for any mistake that shows without loading a model."""
+
+    def command_line(self, *arguments: str) -> str:
+        """A command that repeats the run, from the options that are not at their defaults."""
+        words = ["unperturb", self.command, *arguments]
+        for field in sorted(dataclasses.fields(self), key=lambda field: field.default is not dataclasses.MISSING):
+            name, value = self.flags.get(field.name, field.name), getattr(self, field.name)
+            if name is None or value == field.default:
+                continue
+            flag = f"--{name.replace('_', '-')}"
+            for item in value if isinstance(value, tuple | list) else [value]:
+                words += (
+                    [flag] if item is True else [f"{flag}={item}"] if str(item)[:1] == "-" else [flag, str(item)]
+                )
+        return shlex.join([*words, "--out", "DIR"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Config):
+    precision: Annotated[str, DEFENCE, completing(PRECISIONS)] = "auto"
+    "The denoiser's precision: auto, float32, bfloat16, float16 or float64."
+
+    device: Annotated[str | None, DEFENCE] = None
+    "auto, cpu, cuda or cuda:N. By default, a GPU is used if there is one."
+
+    trust_code: Annotated[Flag, DEFENCE] = False
+    "Allow files to run code: a TorchScript or .pt2 model, or a TOML file that names a package.module:function."
+
+    def check(self) -> None:
+        super().check()
+        check_precision(self.precision)
+        check_device(self.device)
+
+    def check_model(self, spec: str | os.PathLike[str] | Callable[..., Any] | None, role: Role) -> None:
+        if isinstance(spec, str | os.PathLike):
+            check_spec(spec, role, self.trust_code)
+        elif spec is not None and not callable(spec):
+            raise UnperturbError(f"the {role} must be a spec, a module or a function, not {type(spec).__name__}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodOptions(ModelOptions):
+    denoiser: Annotated[
+        str | None,
+        DEFENCE,
+        Parameter(
+            help=f"It may be {DENOISER_FORMATS.summaries()}. By default, the bundled one that suits the method."
+        ),
+    ] = None
+
+    sigma: Annotated[float | None, DEFENCE] = None
+    "The noise to add, for pixels that span -1 to 1. Usual values are 0.1 to 0.5."
+
+    t: Annotated[int | None, DEFENCE] = None
+    "The noise to add, as a DDPM step from 1 to 1000. Step 100 is sigma 0.339."
+
+    lam: Annotated[float | None, DEFENCE] = None
+    "The randomness of each step, from 0 for the ODE to 1 for the SDE. It is for a --method of several steps."
+
+    noise: Annotated[str | None, DEFENCE, completing(("white", "mani"))] = None
+    "white, or mani for MANI-Pure's adaptive noise in any method."
+
+    set: Annotated[Repeated, DEFENCE] = ()
+    "Any other setting of the method, as NAME=VALUE, such as solver=euler. May be repeated."
+
+    # The fields that are settings of the method.
+    setting_flags: ClassVar[tuple[str, ...]] = ("sigma", "t", "lam", "noise")
+
+    def settings(self) -> dict[str, Any]:
+        flags = {name: value for name in self.setting_flags if (value := getattr(self, name)) is not None}
+        settings = parse_assignments(self.set)
+        for name in settings:
+            if name in ("method", "denoiser", "precision", "device", "trust_code"):
+                raise UnperturbError(f"give {name} as --{name.replace('_', '-')}, not through --set")
+            if name in flags:
+                raise UnperturbError(f"{name} is given twice")
+        return flags | settings
+
+    def resolve(self, choice: MethodChoice | None, versions: Versions = LATEST) -> Method:
+        return parse_method(choice, self.settings(), self.denoiser, trust_code=self.trust_code, versions=versions)
+
+    def check_method(self, choice: MethodChoice | None) -> None:
+        method = self.resolve(choice)
+        self.check_model(method.denoiser, "denoiser")
+        if method.source == AUTO or (method.entry and method.entry.denoises):
+            for name, (is_possible, possible) in _POSSIBLE.items():
+                if isinstance(value := method.settings.get(name), int | float | str) and not is_possible(value):
+                    raise UnperturbError(f"setting {name} = {value!r}: it must be {possible}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PurifierOptions(MethodOptions):
+    """For the commands that run one method and no attack, so that --steps is the method's."""
+
+    method: Annotated[
+        str | None, DEFENCE, completing([AUTO, *METHODS]), Parameter(alias="--settings", help=METHOD_HELP)
+    ] = None
+
+    steps: Annotated[int | None, DEFENCE] = None
+    "The steps back to zero noise. It is for a --method of several steps, such as purify++."
+
+    setting_flags = ("sigma", "t", "steps", "lam", "noise")
+
+    def check(self) -> None:
+        super().check()
+        self.check_method(self.method)

@@ -1,0 +1,169 @@
+"""Which pictures a command's paths hold, and where the result of each goes."""
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, get_args
+
+from unperturb._util.errors import UnperturbError, summary
+from unperturb.data.pictures.codec import is_our_output, read_format_and_shape
+from unperturb.data.pictures.picture import Shape, check_shrunk_size
+from unperturb.data.pictures.suffixes import SUFFIXES, UNSUPPORTED_SUFFIXES
+from unperturb.data.pictures.writing import OUTPUT_SUFFIXES
+
+OutputFormat = Literal["png", "jpeg", "webp", "keep"]
+
+# Skipped files that leave cat.png to cat.jpg. Names decide the seeded noise, so the others must go on claiming it.
+_NAMELESS_SUFFIXES = UNSUPPORTED_SUFFIXES - {".arw", ".cr2", ".cr3", ".dng", ".jxl", ".nef", ".psd", ".raf"}
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedPicture:
+    """`name` is the result's path inside the output folder, and `shape` is that after any shrinking."""
+
+    source: Path
+    name: str
+    shape: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    source: Path
+    reason: str
+
+
+@dataclass
+class FolderPlan:
+    pictures: list[PlannedPicture] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    strays: list[Path] = field(default_factory=list)
+    replaced: int = 0
+
+
+def make_plan(
+    paths: Sequence[Path],
+    out: Path,
+    *,
+    overwrite: bool = False,
+    format: OutputFormat = "png",
+    size: int | None = None,
+) -> FolderPlan:
+    """Decodes nothing, and writes nothing. Results keep their place below the paths' common folder."""
+    if format not in get_args(OutputFormat):
+        raise UnperturbError(f"--format must be png, jpeg, webp or keep, not {format!r}")
+    check_shrunk_size(size)
+    check_paths(paths, out)
+    plan = FolderPlan()
+    found = [file for path in paths for file in (_walk(path, out, plan) if path.is_dir() else [path])]
+    sources = {_absolute(file): file for file in found}
+    if not sources and not plan.failures:
+        raise UnperturbError(f"there are no pictures in {', '.join(map(str, paths))}")
+    root = os.path.commonpath([_absolute(path if path.is_dir() else path.parent) for path in paths])
+    shapes, suffixes = {}, {}
+    for absolute, source in sources.items():
+        stored = None
+        try:
+            stored, shapes[source] = read_format_and_shape(source)
+        except UnperturbError as error:
+            plan.failures.append(Failure(source, str(error)))
+        if source in shapes or source.suffix.lower() not in _NAMELESS_SUFFIXES:
+            suffixes[absolute.relative_to(root)] = _output_suffix(source, stored, format)
+    inputs = {_identity(source) for source in sources.values() if os.path.exists(source)}
+    for relative, name in _output_names(suffixes).items():
+        if (source := sources[root / relative]) not in shapes:
+            continue
+        plan.pictures.append(PlannedPicture(source, name, shapes[source].shrunk(size)))
+        if os.path.exists(out / name) and _identity(out / name) in inputs:
+            raise UnperturbError(f"{out / name} is an input and would be overwritten: choose another --out")
+        check_replaceable(out / name, overwrite=overwrite)
+        plan.replaced += os.path.exists(out / name)
+    return plan
+
+
+def check_replaceable(path: Path, *, overwrite: bool) -> None:
+    """An earlier result may be replaced; anything else of the user's only when they say so."""
+    if os.path.exists(path) and not overwrite and not is_our_output(path):
+        raise UnperturbError(
+            f"{path} exists, and unperturb did not write it: choose another --out, or pass --overwrite"
+        )
+
+
+def check_paths(paths: Sequence[Path], out: Path) -> None:
+    if not paths:
+        raise UnperturbError("name at least one picture or folder")
+    if out.exists() and not out.is_dir():
+        raise UnperturbError(f"--out must be a folder, and {out} is a file")
+    for path in paths:
+        if not path.exists():
+            raise UnperturbError(f"there is no file or folder {path}")
+        if out.exists() and path.samefile(out):
+            raise UnperturbError(f"{out} is the input folder: choose another --out")
+
+
+def _walk(top: Path, out: Path, plan: FolderPlan) -> Iterator[Path]:
+    """The pictures below `top`, in order. Hidden files and the output folder are left out."""
+
+    def unreadable(error: OSError) -> None:
+        plan.failures.append(Failure(Path(error.filename), summary(error)))
+
+    real_out = os.path.realpath(out)
+    for name, folders, files in os.walk(top, onerror=unreadable, followlinks=True):
+        folder = Path(name)
+        # A link to a folder that leads here would never end.
+        route = [folder, *folder.parents[: len(folder.parts) - len(top.parts)]]
+        closed = {real_out, *(str(parent) for step in route for parent in _lineage(step))}
+        folders[:] = sorted(
+            child for child in folders if child[0] != "." and os.path.realpath(folder / child) not in closed
+        )
+        for file in sorted(folder / child for child in files if child[0] != "."):
+            if file.suffix.lower() in SUFFIXES or file.suffix.lower() in UNSUPPORTED_SUFFIXES:
+                yield file
+            else:
+                plan.strays.append(file)
+
+
+def _lineage(folder: Path) -> list[Path]:
+    real = folder.resolve()
+    return [real, *real.parents]
+
+
+def _output_suffix(source: Path, stored: str | None, format: OutputFormat) -> str:
+    """`stored` is the format that the source is in."""
+    if format != "keep":
+        return OUTPUT_SUFFIXES[format.upper()][0]
+    suffixes = OUTPUT_SUFFIXES.get(stored or "PNG", OUTPUT_SUFFIXES["PNG"])
+    return source.suffix if source.suffix.lower() in suffixes else suffixes[0]
+
+
+def _output_names(suffixes: Mapping[Path, str]) -> dict[Path, str]:
+    """cat.jpg gives cat.png. Beside cat.webp it gives cat.jpg.png; whatever still clashes is numbered."""
+    claims = Counter(_folded(source.with_suffix(suffix)) for source, suffix in suffixes.items())
+    taken = {_folded(folder) for source in suffixes for folder in source.parents}
+    names = {}
+    for source, suffix in suffixes.items():
+        keeps_stem = source.suffix.lower() == suffix.lower() or claims[_folded(source.with_suffix(suffix))] == 1
+        stem = source.stem if keeps_stem else source.name
+        name, number = source.with_name(stem + suffix), 1
+        while _folded(name) in taken:
+            number += 1
+            name = source.with_name(f"{stem}-{number}{suffix}")
+        taken.add(_folded(name))
+        names[source] = name.as_posix()
+    return names
+
+
+def _folded(path: Path) -> str:
+    """Names that macOS or Windows would take for one are equal here."""
+    return unicodedata.normalize("NFC", path.as_posix()).casefold()
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path))
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino

@@ -1,0 +1,1 @@
+"""The defences, the contract that they share, and how a name becomes one."""

@@ -1,0 +1,141 @@
+"""The contract between a defence and everything that attacks, scores, prices or stores it."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from unperturb._util.errors import UnperturbError
+from unperturb.defences.adapter import Adapter, is_random
+from unperturb.defences.preprocessor import not_certifiable
+from unperturb.keys import Key
+from unperturb.models.architectures.classifier import Classifier
+from unperturb.models.architectures.precision import input_dtype
+from unperturb.tasks.base import Task
+from unperturb.tasks.classify import Classify
+
+Timer = Callable[["Defence", bool], float]
+
+
+class Defence(nn.Module):
+    """A model with whatever protects it: `(images, key) -> outputs`.
+
+    This base class protects nothing, so it is also the bare model. A defence overrides what differs.
+    """
+
+    def __init__(self, classifier: Callable[..., Any]) -> None:
+        super().__init__()
+        self.classifier = classifier
+        self.training = getattr(classifier, "training", False)
+
+    def forward(self, images: Tensor, key: Key | None = None) -> Any:
+        return self.model_output(self.model_input(images, key), key)
+
+    def model_input(self, images: Tensor, key: Key | None) -> Tensor:
+        """What the model is shown."""
+        return images
+
+    def model_output(self, seen: Tensor, key: Key | None) -> Any:
+        if isinstance(self.classifier, Adapter):
+            return self.classifier(seen, (key or Key()).fold("classifier"))
+        return self.classifier(seen.to(dtype=input_dtype(self.classifier), copy=True))  # some change their input
+
+    @torch.no_grad()
+    def vote(self, images: Tensor, draws: int = 10, key: Key | None = None) -> Tensor:
+        """Each image's most frequent class over `draws` calls. A tie goes to the higher mean probability."""
+        if type(draws) is not int or draws < 1:
+            raise UnperturbError(f"draws must be a whole number from 1 up, not {draws!r}")
+        if len(images) == 0:
+            return images.new_empty(0, dtype=torch.long)
+        outputs = (self(images, key and key.fold("vote").fold(draw)) for draw in range(draws))
+        return count_votes(torch.stack([Classify().read(each, len(images)) for each in outputs])).winners
+
+    def adapted(self, image: Tensor, task: Task) -> "Defence":
+        """The defence as attacks and the judge call it: its noise follows the key, and its outputs are checked."""
+        whole = self.classifier if type(self) is Defence else self
+        return Defence(adapted_model(whole, image, task))
+
+    # The views that an attacker can take. Each is the defence itself where there is nothing to leave out.
+
+    def bare(self) -> "Defence":
+        return self
+
+    def bpda(self) -> "Defence":
+        """The same outputs, with the identity as the gradient of the protecting part."""
+        return self
+
+    def surrogate(self, steps: int, *, own: bool) -> "Defence":
+        """A version with at most `steps` steps a round or, with `own`, those that its method prescribes."""
+        return self
+
+    @property
+    def gradient(self) -> str:
+        """Which view its own gradient gives: "exact" or "bpda"."""
+        return "exact"
+
+    # Its noise and its cost.
+
+    @property
+    def random(self) -> bool:
+        return is_random(self.classifier)
+
+    def draws(self, wanted: int) -> int:
+        """How many draws to score. Only our own classifiers are known to have no noise: a probe can miss some."""
+        return 1 if isinstance(inspect.unwrap(self.classifier), Classifier) and not self.random else wanted
+
+    def smoothing_sigma(self, channels: int) -> float:
+        """The white noise through which alone it sees the image, for pixels in [0, 1]."""
+        raise not_certifiable("it is not a purifier of unperturb's, whose noise is known")
+
+    def calls(self, shape: Sequence[int]) -> tuple[int, int]:
+        """The network calls in a pass of one image, and how many of them a gradient goes through."""
+        return 1, 1
+
+    @property
+    def networks(self) -> tuple[Any, ...]:
+        """What takes its time. Two defences with the same networks are timed once."""
+        return (inspect.unwrap(self.classifier),)
+
+    def seconds(self, timed: Timer, gradient: bool) -> float:
+        """The time for one image, from `timed`, which measures a pass of any defence."""
+        return timed(self, gradient)
+
+    def _with(self, **changes: Any) -> Self:
+        twin = copy.copy(self)
+        twin._modules = dict(self._modules)
+        for name, value in changes.items():
+            setattr(twin, name, value)
+        return twin
+
+
+def adapted_model(model: Callable[..., Any], image: Tensor, task: Task) -> Adapter:
+    adapter = Adapter(model, image, partial(_finite_outputs, task))
+    with torch.no_grad():
+        adapter(image, Key(0))  # to refuse now what gives no outputs for the task
+    return adapter
+
+
+def _finite_outputs(task: Task, returned: Any, count: int) -> Tensor:
+    if not (outputs := task.read(returned, count)).isfinite().all():
+        raise UnperturbError("the logits hold NaN or infinity")
+    return outputs
+
+
+class Votes(NamedTuple):
+    """Each image's winning class, and for every class its votes and mean probability."""
+
+    winners: Tensor
+    votes: Tensor
+    probabilities: Tensor
+
+
+def count_votes(logits: Tensor) -> Votes:
+    """`logits` is (draws, images, classes)."""
+    votes = functional.one_hot(logits.argmax(2), logits.shape[2]).sum(0)
+    probabilities = logits.double().softmax(2).mean(0)
+    return Votes((votes + probabilities).argmax(1), votes, probabilities)

@@ -1,0 +1,100 @@
+"""From a method to a module."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from unperturb._util.checked import call_checked
+from unperturb._util.errors import UnperturbError, explained
+from unperturb._util.user_code import imported
+from unperturb.defences.adapter import as_module
+from unperturb.defences.diffusion.purifier import Purifier
+from unperturb.defences.diffusion.rounds import Round
+from unperturb.defences.diffusion.settings import with_settings
+from unperturb.defences.methods import Method
+from unperturb.defences.registry import BARE
+from unperturb.models.architectures.precision import choose_device
+from unperturb.models.formats.classifiers import load_classifier
+from unperturb.models.formats.denoisers import load_denoiser
+from unperturb.models.formats.user_modules import placed
+
+
+@dataclass
+class Builder:
+    """Builds methods in one precision on one device. Those with the same denoiser share it."""
+
+    precision: str = "auto"
+    device: str | torch.device | None = None
+    _denoisers: dict[str, nn.Module] = field(default_factory=dict)
+
+    def build(self, method: Method, model: Callable[..., Any] | None = None) -> nn.Module | None:
+        """A purifier, another module from images to images, or a defence around `model`. None for no defence."""
+        if callable(method.source) and _takes_images(method.source, method.settings):
+            method = replace(method, source=as_module(method.source))
+        if isinstance(method.source, nn.Module):
+            return method.source if self.device is None else method.source.to(choose_device(self.device))
+        # Settings first: a mistake in them should not wait for the weights to download.
+        made = None if method.source == BARE else self.parts(method, model)
+        if not isinstance(made, list):
+            return made
+        denoiser = method.denoiser_for(made)
+        if callable(denoiser):
+            device = None if self.device is None else choose_device(self.device)
+            return Purifier(placed(denoiser, self.precision, device), made)
+        if denoiser not in self._denoisers:
+            self._denoisers[denoiser] = load_denoiser(denoiser, precision=self.precision, device=self.device)
+        return Purifier(self._denoisers[denoiser], made).eval()
+
+    def parts(self, method: Method, model: Callable[..., Any] | None = None) -> list[Round] | nn.Module:
+        """What the method's function makes of its settings. No denoiser is loaded."""
+        if callable(method.source):
+            return _made(method.source, method.settings)
+        if (entry := method.entry) is None:
+            with explained(f"build {method.source}"), imported(method.source) as function:
+                made = _made(function, method.settings)
+            if isinstance(made, list):
+                return made
+            return placed(made.eval().requires_grad_(False), self.precision, choose_device(self.device))
+        if entry.wraps_model and model is None:
+            raise UnperturbError(
+                f"{method.source} gives labels, not images: it is a method of evaluate, attack and load_defence"
+            )
+        helpers = {name: self._helper(method.settings.get(name) or usual) for name, usual in entry.models.items()}
+        return _made(entry.load(), {**method.settings, **helpers}, *([model] if entry.wraps_model else []))
+
+    def _helper(self, spec: Any) -> Any:
+        """A guide takes second derivatives of its classifier, which are too fine for half precision."""
+        exact = "float64" if self.precision == "float64" else "float32"
+        return spec if callable(spec) else load_classifier(spec, precision=exact, device=self.device)
+
+
+def _takes_images(function: Callable[..., Any], settings: Mapping[str, Any]) -> bool:
+    """A recipe's first parameter is a setting, so it is optional or among the `settings`. Torch's own show none."""
+    if isinstance(function, nn.Module):
+        return True
+    try:
+        first = next(iter(inspect.signature(function).parameters.values()), None)
+    except ValueError:
+        return True
+    is_required = first and first.default is first.empty and first.kind <= first.POSITIONAL_OR_KEYWORD
+    return bool(first and is_required and first.name not in settings)
+
+
+def _made(function: Callable[..., Any], settings: Mapping[str, Any], *given: Any) -> list[Round] | nn.Module:
+    """The function takes the settings that it names. The others go to the parts of its rounds."""
+    parameters = list(inspect.signature(function).parameters.values())[len(given) :]
+    named = {parameter.name for parameter in parameters}
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    own = {name: value for name, value in settings.items() if takes_all or name in named}
+    rest = {name: value for name, value in settings.items() if name not in named and value is not None}
+    made = call_checked(function, *given, **own)
+    if not isinstance(made, nn.Module):
+        return with_settings(made, rest, known=named | own.keys())
+    if unknown := sorted(rest.keys() - own.keys()):
+        has = f"; it has {', '.join(sorted(named))}" if named else ""
+        raise UnperturbError(f"this method has no setting {unknown[0]!r}{has}")
+    return made

@@ -1,0 +1,204 @@
+"""The one purification loop."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unperturb._util.errors import UnperturbError
+from unperturb._util.tensors import at_least_float32, check_images, device_of
+from unperturb._util.user_code import is_ours
+from unperturb.defences.diffusion.contrast import Contrast
+from unperturb.defences.diffusion.noises import WhiteNoise
+from unperturb.defences.diffusion.recompute import Tensors, recomputed
+from unperturb.defences.diffusion.rounds import Round
+from unperturb.defences.diffusion.surrogates import ConstantNoise, shortened
+from unperturb.defences.preprocessor import Preprocessor, not_certifiable
+from unperturb.diffusion.solvers import AdaptiveAscent, EulerMaruyama, Exponential, Heun, VPEulerMaruyama
+from unperturb.diffusion.step import Denoiser, Step
+from unperturb.diffusion.tiling import Tiled
+from unperturb.keys import Key
+from unperturb.models.architectures.precision import Frozen, input_dtype
+
+# Any other could read `step.image`.
+_BLIND_SOLVERS = (AdaptiveAscent, EulerMaruyama, Exponential, Heun, VPEulerMaruyama)
+
+
+class Purifier(Preprocessor):
+    """Runs `rounds` one after another. Gradients are exact, and hold one image for each step.
+
+    Args:
+        denoiser: Any `(x, sigma) -> estimate`. If it has `channels`, grey images are widened to that
+            many before noise is added, and averaged back at the end.
+        rounds: What a recipe returns.
+    """
+
+    random = True
+    rounds: tuple[Round, ...]
+
+    def __init__(self, denoiser: Denoiser, rounds: Sequence[Round]) -> None:
+        super().__init__()
+        if not (isinstance(rounds, Sequence) and rounds and all(isinstance(r, Round) for r in rounds)):
+            raise UnperturbError(f"a purifier needs a list of one or more Rounds, not {rounds!r}")
+        self.denoiser = denoiser
+        self.rounds = tuple(rounds)
+        # So that `.to()` reaches a guide's own network.
+        held = (
+            value for each in rounds for guide in each.guides for value in getattr(guide, "__dict__", {}).values()
+        )
+        self.guide_models = nn.ModuleList(dict.fromkeys(value for value in held if isinstance(value, nn.Module)))
+
+    @property
+    def sigma(self) -> float:
+        """The highest noise level added, for pixels in [-1, 1]."""
+        return max(round_.sigmas[0] for round_ in self.rounds)
+
+    @property
+    def calls(self) -> int:
+        """Denoiser calls for one image. A solver states its calls a step as `calls`; the last step has one."""
+        return sum(
+            round_.copies * ((len(round_.sigmas) - 2) * getattr(round_.solver, "calls", 1) + 1)
+            for round_ in self.rounds
+        )
+
+    @property
+    def network(self) -> Any:
+        return self.denoiser.denoiser if isinstance(self.denoiser, Tiled) else self.denoiser
+
+    @property
+    def runs_users_code(self) -> bool:
+        parts = [part for each in self.rounds for part in (each.noise, each.solver, *each.guides)]
+        held = [value for part in parts for value in getattr(part, "__dict__", {}).values() if callable(value)]
+        return not all(map(is_ours, [self, self.denoiser, self.network, *parts, *held]))
+
+    def tile_calls(self, shape: Sequence[int]) -> int:
+        return self.calls * (self.denoiser.tile_count(*shape) if isinstance(self.denoiser, Tiled) else 1)
+
+    def one_call(self) -> "Purifier":
+        return Purifier(self.denoiser, [replace(self.rounds[0], sigmas=(0.3, 0), copies=1)])
+
+    def surrogate(self, steps: int, *, own: bool) -> "Purifier":
+        if type(self) is not Purifier:  # a subclass may do more than its rounds say
+            return self
+        short = Purifier(self.denoiser, shortened(self.rounds, steps, own=own))
+        differs = short.calls < self.calls or any(isinstance(each.noise, ConstantNoise) for each in short.rounds)
+        return short if differs else self
+
+    def smoothing_sigma(self, channels: int) -> float:
+        if type(self) is not Purifier:
+            return super().smoothing_sigma(channels)
+        if type(self.rounds[0].noise) is not WhiteNoise:
+            raise not_certifiable("its noise may depend on the image")
+        if any(round_.copies > 1 for round_ in self.rounds):
+            raise not_certifiable("its noisy copies together give the image away")
+        if any(round_.guides for round_ in self.rounds):
+            raise not_certifiable("its guides see the image without noise")
+        if any(type(round_.solver) not in _BLIND_SOLVERS for round_ in self.rounds):
+            raise not_certifiable("a solver of your own may see the image without noise")
+        # A grey image gets independent noise in each of the denoiser's channels, which averages out.
+        copies = getattr(self.denoiser, "channels", 1) if channels == 1 else 1
+        return self.rounds[0].sigmas[0] / 2 / math.sqrt(copies)
+
+    def describe(self) -> dict[str, Any]:
+        frozen = next((part for part in self.modules() if isinstance(part, Frozen)), None)
+        precision = {"precision": str(frozen.dtype).removeprefix("torch.")} if frozen else {}
+        return {"sigma": round(self.sigma, 9), "calls": self.calls, **precision}
+
+    def weighted_parts(self) -> dict[str, Any]:
+        guides = {"guide_weights": self.guide_models} if self.guide_models else {}
+        return guides | {"weights": self.denoiser if isinstance(self.denoiser, nn.Module) else self}
+
+    def caption(self, name: str) -> str:
+        copies = self.rounds[-1].copies
+        return f"{name} at sigma {self.sigma:.3g}" + (f", as the mean of {copies} copies" if copies > 1 else "")
+
+    def check_exportable(self) -> None:
+        if any(isinstance(guide, Contrast) for each in self.rounds for guide in each.guides):
+            raise UnperturbError(
+                "cgdm cannot be exported: each step differentiates a classifier, and ONNX Runtime takes no "
+                "gradients. diffpure is the same method without that guide"
+            )
+
+    def extra_repr(self) -> str:
+        return f"sigma={self.sigma:.4g}, calls={self.calls}"
+
+    def forward(self, images: Tensor, key: Key | None = None) -> Tensor:
+        """Purify a float NCHW batch in [0, 1]. Without a key, each call draws fresh noise."""
+        check_images(images)
+        if key is None:
+            key = Key()
+        elif not isinstance(key, Key):
+            raise UnperturbError(f"key must be an unperturb.Key, such as Key(0), not {key!r}")
+        if images.shape[0] == 0:
+            return images.clone()
+        grey = images.shape[1] == 1
+        image = at_least_float32(images).to(device_of(self)).contiguous()
+        if grey:
+            image = image.expand(-1, getattr(self.denoiser, "channels", 1), -1, -1)
+
+        x = None
+        for number, round_ in enumerate(self.rounds):
+            x = self._round(round_, key.fold(number), x, image, is_last=number == len(self.rounds) - 1)
+        assert x is not None
+
+        if not torch.compiler.is_exporting() and not all(bound.isfinite() for bound in x.detach().aminmax()):
+            raise UnperturbError("purification gave NaN or infinity: check the denoiser and its precision")
+        if grey:
+            x = x.mean(1, keepdim=True)
+        return (x + 1).div_(2).clamp(0, 1).to(images)
+
+    def _round(self, round_: Round, key: Key, start: Tensor | None, image: Tensor, *, is_last: bool) -> Tensor:
+        """The first round has no `start`: it is made from `image` as needed, which saves a photo's memory."""
+        total, rerun = None, partial(recomputed, global_noise=self.runs_users_code)
+        for copy in range(round_.copies):
+            pair_key = key if copy < 2 else key.fold("pair").fold(copy // 2)
+            add_noise = partial(self._add_noise, round_, pair_key.fold("noise"), (-1) ** copy)
+            (x,) = rerun(add_noise, (2 * image).sub_(1) if start is None else start)
+            steps_key = key.fold("copy").fold(copy) if copy else key
+            memories = [x.new_empty(0) for _ in round_.guides]
+            for index in range(len(round_.sigmas) - 1):
+                step = partial(self._step, round_, index, steps_key.fold(index))
+                # The last step's activations are the first to be needed, so recomputing them saves nothing.
+                keep = is_last and copy == round_.copies - 1 and round_.sigmas[index + 1] == 0
+                x, *memories = step(x, image, *memories) if keep else rerun(step, x, image, *memories)
+            total = x if total is None else torch.lerp(total, x, 1 / (copy + 1))
+            del x
+        assert total is not None
+        return total
+
+    def _add_noise(self, round_: Round, key: Key, sign: int, x: Tensor) -> Tensors:
+        return (x.add(round_.noise(x, key), alpha=sign * round_.sigmas[0]),)
+
+    def _step(self, round_: Round, index: int, key: Key, x: Tensor, image: Tensor, *memories: Tensor) -> Tensors:
+        """The next state, and each guide's next memory. An empty one stands for none."""
+        sigma, sigma_next = round_.sigmas[index : index + 2]
+        step = Step(
+            x=x,
+            estimate=self._denoise(x, sigma),
+            sigma=sigma,
+            sigma_next=sigma_next,
+            image=image,
+            denoiser=self._denoise,
+            key=key.fold("solver"),
+            index=index,
+        )
+        # In this order a step holds at most five copies of a photo.
+        guided = [
+            guide(replace(step, key=key.fold(number), memory=memory if memory.numel() else None))
+            for number, (guide, memory) in enumerate(zip(round_.guides, memories, strict=True))
+        ]
+        x = round_.solver(step)
+        del step
+        pairs = [each if isinstance(each, tuple) else (each, x.new_empty(0)) for each in guided]
+        return sum((displacement for displacement, _ in pairs), start=x), *(memory for _, memory in pairs)
+
+    def _denoise(self, x: Tensor, sigma: float) -> Tensor:
+        estimate = self.denoiser(x.to(input_dtype(self.denoiser) or x.dtype), sigma)
+        if not isinstance(estimate, Tensor) or estimate.shape != x.shape:
+            found = tuple(estimate.shape) if isinstance(estimate, Tensor) else type(estimate).__name__
+            raise UnperturbError(f"the denoiser must return a tensor of shape {tuple(x.shape)}, not {found}")
+        return estimate.to(x.dtype)

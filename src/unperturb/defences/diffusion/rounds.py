@@ -1,0 +1,50 @@
+"""A round: what a diffusion method is made of."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from unperturb._util.errors import UnperturbError
+from unperturb.defences.diffusion.guides import Guide
+from unperturb.defences.diffusion.noises import Noise, WhiteNoise
+from unperturb.diffusion.solvers import Exponential, Solver
+
+MOST_COPIES = 1000
+
+
+@dataclass(frozen=True)
+class Round:
+    """Add noise of size `sigmas[0]`, then step down through `sigmas` to 0.
+
+    Args:
+        sigmas: Falling noise levels that end at 0, for pixels in [-1, 1].
+        noise: `(image, key) -> noise` of unit power.
+        solver: `(step) -> next state`.
+        guides: Each `(step) -> displacement`, added to the next state. One that needs to remember something
+            returns `(displacement, memory)`.
+        copies: The result is the mean over this many noisy copies. They come in pairs with opposite noise,
+            which cancels most of its effect. That also takes away randomness that an attacker would face.
+        surrogate_steps: The steps that a surrogate attack takes through this round, if the method prescribes
+            them. 0 leaves the round out.
+    """
+
+    sigmas: Sequence[float]
+    noise: Noise = field(default_factory=WhiteNoise)
+    solver: Solver = field(default_factory=Exponential)
+    guides: Sequence[Guide] = ()
+    copies: int = 1
+    surrogate_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        sigmas = tuple(float(sigma) for sigma in self.sigmas)
+        falling = all(math.inf > high > low for high, low in itertools.pairwise(sigmas))
+        if len(sigmas) < 2 or sigmas[-1] != 0 or not falling:
+            raise UnperturbError(f"a round's sigmas must fall strictly and end at 0, not {list(sigmas)}")
+        if type(self.copies) is not int or not 1 <= self.copies <= MOST_COPIES:
+            raise UnperturbError(f"copies must be a whole number from 1 to {MOST_COPIES}, not {self.copies!r}")
+        for part in (self.noise, self.solver, *self.guides):
+            if isinstance(part, type):
+                raise UnperturbError(f"a round takes an instance, {part.__name__}(), not the class")
+        object.__setattr__(self, "sigmas", sigmas)
+        object.__setattr__(self, "guides", tuple(self.guides))

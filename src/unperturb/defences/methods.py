@@ -1,0 +1,97 @@
+"""The one resolver: from a word such as "ddpm,steps=3", a TOML file or keywords to a method with its settings."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from unperturb._util.choices import parse_choice
+from unperturb._util.errors import UnperturbError
+from unperturb._util.user_code import is_function, names_code
+from unperturb.defences.registry import AUTO, BARE, METHODS, MethodEntry
+from unperturb.defences.settings_files import is_settings_file, overridden, read_settings
+from unperturb.models.formats.bundled import LATEST, ONE_STEP, SEVERAL_STEPS, Versions, pinned
+
+MethodChoice = str | os.PathLike[str] | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Method:
+    """A method as the user chose it, before anything is loaded.
+
+    Attributes:
+        source: A name in the registry, "none", a `package.module:function`, a function of settings, or a module.
+        settings: The method's own.
+        denoiser: A spec or a module. Without one, a bundled denoiser is taken.
+        tuned_on: The fingerprints of the images that chose the settings.
+        versions: Which bundled models those are.
+    """
+
+    source: str | Callable[..., Any]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    denoiser: Any = None
+    tuned_on: frozenset[str] = frozenset()
+    versions: Versions = field(default_factory=lambda: LATEST)
+
+    @property
+    def entry(self) -> MethodEntry | None:
+        return METHODS.get(self.source.lower()) if isinstance(self.source, str) else None
+
+    @property
+    def is_users_code(self) -> bool:
+        parts = (self.source, self.denoiser, *self.settings.values())
+        return any(callable(part) or names_code(part) for part in parts)
+
+    def denoiser_for(self, rounds: Sequence[Any] = ()) -> Any:
+        """Its denoiser. Without one of its own, that depends on whether the rounds take one step or several."""
+        several = sum(len(round_.sigmas) - 1 for round_ in rounds) > 1
+        return self.versions[SEVERAL_STEPS if several else ONE_STEP] if self.denoiser is None else self.denoiser
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "Method":
+        return replace(self, settings=overridden(self.settings, settings))
+
+
+def parse_method(
+    choice: MethodChoice | None,
+    shared: Mapping[str, Any] = {},
+    denoiser: Any = None,
+    *,
+    trust_code: bool = False,
+    versions: Versions = LATEST,
+) -> Method:
+    """A settings file's values give way to the `shared` ones, and those to any in `choice` itself."""
+    denoiser = pinned(os.fspath(denoiser) if isinstance(denoiser, os.PathLike) else denoiser, versions)
+    if callable(choice):
+        return Method(choice, dict(shared), denoiser, versions=versions)
+    if not isinstance(choice, str | os.PathLike | None):
+        raise UnperturbError(f"there is no method {choice!r}: use {METHODS.names()}")
+    name, own = parse_choice(choice) if isinstance(choice, str) else (choice or AUTO, {})
+    if str(name).lower() == BARE and not own:
+        return Method(BARE)
+    method = Method(str(name), {}, denoiser, versions=versions)
+    if is_settings_file(name):
+        file = read_settings(name, denoiser_given=denoiser is not None, trust_code=trust_code)
+        denoiser = file.denoiser if denoiser is None else denoiser
+        method = Method(file.method, file.settings, denoiser, file.tuned_on, file.versions)
+    if not is_function(method.source) and str(method.source).lower() not in (AUTO, BARE):
+        METHODS.find(str(method.source))
+    return method.with_settings(shared).with_settings(own)
+
+
+def with_auto_resolved(method: Method) -> Method:
+    """A denoiser trained for one level gives `auto` its settings, and `one-shot` its sigma."""
+    from unperturb.models.formats.denoisers import suited_settings
+
+    name = method.source.lower() if isinstance(method.source, str) else None
+    if name not in (AUTO, "one-shot"):
+        return method
+    trained_for = suited_settings(method.denoiser_for())
+    if name == AUTO and not trained_for:
+        return replace(method, source="ddpm")
+    if name == AUTO and (stepped := sorted(method.settings.keys() & {"steps", "total_steps", "lam", "solver"})):
+        raise UnperturbError(
+            f"{stepped[0]} is for a method of several steps, and this denoiser's own takes one: "
+            "name a method too, such as purify++"
+        )
+    usual = {setting: value for setting, value in trained_for.items() if name == AUTO or setting == "sigma"}
+    return replace(method, source="one-shot", settings=overridden(usual, method.settings))

@@ -1,0 +1,134 @@
+"""The contract of anything that stands in front of a model, from images to images."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from unperturb._util.errors import UnperturbError
+from unperturb._util.tensors import at_least_float32, check_images, device_of
+from unperturb.defences.adapter import call, read_images
+from unperturb.keys import Key, global_noise
+
+
+class Preprocessor(nn.Module):
+    """`(images, key) -> images`. The defaults here suit one that has no noise and no network.
+
+    Attributes:
+        random: Whether it uses noise, or None if that must be found by trying.
+        gradient: What its gradient is: "exact", or "bpda" where the identity stands in for it.
+        rounds: The diffusion rounds that it runs, if any.
+    """
+
+    random: ClassVar[bool | None] = False
+    gradient: ClassVar[str] = "exact"
+    rounds: Sequence[Any] = ()
+
+    @property
+    def calls(self) -> int:
+        """How many times it runs its network on one image."""
+        return 1
+
+    @property
+    def network(self) -> Any:
+        """The part that those calls go to, one image or tile to a row."""
+        return self
+
+    @property
+    def runs_users_code(self) -> bool:
+        return False
+
+    def tile_calls(self, shape: Sequence[int]) -> int:
+        """The calls for one image of this shape, counting each tile as one."""
+        return self.calls
+
+    def one_call(self) -> "Preprocessor":
+        """A version that makes a single call, so that a long method can be timed without being run."""
+        return self
+
+    def surrogate(self, steps: int, *, own: bool) -> "Preprocessor":
+        """A cheaper version for an attacker to differentiate, or itself if there is none."""
+        return self
+
+    def smoothing_sigma(self, channels: int) -> float:
+        """The white noise through which alone it sees the image, for pixels in [0, 1]."""
+        raise not_certifiable("it is not a purifier of unperturb's, whose noise is known")
+
+    def describe(self) -> dict[str, Any]:
+        """What a report says of it, beside its settings."""
+        return {}
+
+    def weighted_parts(self) -> dict[str, Any]:
+        """The modules whose fingerprints a report gives, by their keys there."""
+        return {"weights": self}
+
+    def caption(self, name: str) -> str:
+        return name
+
+    def check_exportable(self) -> None:
+        """Raises if it is known not to fit an ONNX graph."""
+
+
+def not_certifiable(cause: str) -> UnperturbError:
+    return UnperturbError(
+        f"this method cannot be certified: {cause}, and the proof holds only if the image is seen through "
+        "white noise alone. Use one-shot, ddpm, diffpure or purify++"
+    )
+
+
+class StraightThrough(Preprocessor):
+    """A preprocessor with no useful gradient, which therefore passes on the identity's (BPDA)."""
+
+    gradient = "bpda"
+
+    def transform(self, images: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, images: Tensor, key: Key | None = None) -> Tensor:
+        check_images(images)
+        if not torch.compiler.is_exporting() and len(images) == 0:
+            return images.clone()
+        changed = self.transform(at_least_float32(images.detach()).clamp(0, 1))
+        return with_identity_gradient(changed.to(images), images)
+
+
+def with_identity_gradient(result: Tensor, source: Tensor) -> Tensor:
+    return result.detach() + (source - source.detach())
+
+
+class UsersPreprocessor(Preprocessor):
+    """A module or function of the user's, of which nothing is known."""
+
+    random = None
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    @property
+    def network(self) -> Any:
+        return self if not isinstance(self.function, nn.Module) else self.function
+
+    @property
+    def runs_users_code(self) -> bool:
+        return True
+
+    def weighted_parts(self) -> dict[str, Any]:
+        return {"weights": self.network}
+
+    @property
+    def __wrapped__(self) -> Callable[..., Tensor]:
+        return self.function
+
+    def forward(self, images: Tensor, key: Key | None = None) -> Tensor:
+        """Its noise follows the key, even if it draws from torch's generator, and `images` stay as they are."""
+        with nullcontext() if key is None else global_noise(key, device_of(self) or images.device):
+            return read_images(call(self.function, images, key or Key())).to(images.device)
+
+
+def as_preprocessor(module: Callable[..., Tensor]) -> Preprocessor:
+    inner = inspect.unwrap(module)
+    return inner if isinstance(inner, Preprocessor) else UsersPreprocessor(module)

@@ -1,0 +1,61 @@
+"""The methods by name.
+
+Each entry's target is a function of typed settings. It returns the rounds of a diffusion purifier, a module from
+images to images, or a whole `Defence`. A user's `package.module:function` is treated in the same way.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from unperturb._util.registry import Entry, Registry
+
+AUTO, BARE = "auto", "none"
+_RECIPE = "unperturb.defences.diffusion.recipes:"
+
+
+@dataclass(frozen=True)
+class MethodEntry(Entry):
+    """A method.
+
+    Attributes:
+        grid: The values that `tune` tries. Without any, they follow from the method's rounds.
+        models: The settings that name another classifier, each with its default.
+        wraps_model: Whether it works inside the user's model, which its target then takes first.
+    """
+
+    grid: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    models: Mapping[str, str] = field(default_factory=dict)
+    wraps_model: bool = False
+
+    @property
+    def denoises(self) -> bool:
+        return self.target.startswith(_RECIPE)
+
+
+METHODS = Registry(
+    "method",
+    {
+        "one-shot": MethodEntry("noise, and one call of the denoiser", _RECIPE + "one_shot"),
+        "purify++": MethodEntry("Purify++, with Heun's solver", _RECIPE + "purify_plus_plus"),
+        "mani-pure": MethodEntry("MANI-Pure, with noise adapted to the spectrum", _RECIPE + "mani_pure"),
+        "freqpure": MethodEntry("FreqPure, which keeps the low frequencies", _RECIPE + "freqpure"),
+        "diffpure": MethodEntry("DiffPure, in about 100 steps", _RECIPE + "diffpure"),
+        "ddpm": MethodEntry("a few DDPM steps", _RECIPE + "ddpm"),
+        "reap": MethodEntry("eight rounds of rising noise", _RECIPE + "reap"),
+        "gdmp": MethodEntry("DDPM guided towards the input", _RECIPE + "gdmp"),
+        "cgdm": MethodEntry("DiffPure guided by contrast", _RECIPE + "cgdm", models={"features": "cifar10-wrn@1"}),
+        "adp": MethodEntry("ascent on the score, with adaptive steps", _RECIPE + "adp"),
+        "jpeg": MethodEntry("JPEG compression", "unperturb.defences.jpeg:jpeg", {"quality": [10, 20, 35, 50, 75]}),
+        "bit-depth": MethodEntry(
+            "fewer grey levels", "unperturb.defences.bit_depth:bit_depth", {"bits": [2, 3, 4, 5]}
+        ),
+        "clipure": MethodEntry(
+            "CLIPure, inside a CLIP classifier",
+            "unperturb.defences.clipure:clipure",
+            {"step_size": [0.01, 0.03, 0.1]},
+            wraps_model=True,
+        ),
+    },
+    others=f"{AUTO}, package.module:function or a .toml file",
+)

@@ -1,0 +1,81 @@
+"""A method and its settings as a TOML file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tomli_w
+
+from unperturb._util.errors import UnperturbError, explained
+from unperturb._util.files import atomic_write, expand_home
+from unperturb._util.toml_files import read_table
+from unperturb._util.user_code import refuse_code
+from unperturb.defences.registry import METHODS
+from unperturb.models.formats.bundled import FORMAT_1, LATEST, Versions, pinned
+from unperturb.models.formats.specs import beside
+
+FORMAT_VERSION = 2
+_MODEL_SETTINGS = {name for entry in METHODS.values() for name in entry.models}
+
+
+class SettingsFile(NamedTuple):
+    """`tuned_on` has the fingerprints of the images that chose these settings."""
+
+    method: str
+    denoiser: str | None
+    settings: dict[str, Any]
+    tuned_on: frozenset[str] = frozenset()
+    versions: Versions = LATEST
+
+
+def is_settings_file(method: object) -> bool:
+    return isinstance(method, os.PathLike) or (isinstance(method, str) and method.lower().endswith(".toml"))
+
+
+def read_settings(path: str | os.PathLike[str], *, denoiser_given: bool, trust_code: bool) -> SettingsFile:
+    path = expand_home(path)
+    with explained(f"read the settings file {path}"):
+        settings, version = read_table(path, FORMAT_VERSION)
+        method, denoiser = settings.pop("method", None), settings.pop("denoiser", None)
+        if not isinstance(method, str) or not isinstance(denoiser, str | None):
+            raise UnperturbError('it needs a line such as method = "purify++", and any denoiser in quotes too')
+        denoiser = None if denoiser_given else denoiser
+        refuse_code([method, denoiser, *settings.values()], trusted=trust_code)
+        for name in settings.keys() & _MODEL_SETTINGS:
+            settings[name] = beside(path, settings[name]) if isinstance(settings[name], str) else settings[name]
+        versions = FORMAT_1 if version == 1 else LATEST
+        denoiser = denoiser and pinned(beside(path, denoiser), versions)
+        return SettingsFile(method, denoiser, settings, _tuned_on(settings.pop("tuning", {})), versions)
+
+
+def _tuned_on(tuning: object) -> frozenset[str]:
+    if isinstance(tuning, dict) and (stray := sorted(tuning.keys() - {"images"})):
+        raise UnperturbError(f"{stray[0]} stands under [tuning]; move it above that line")
+    images = tuning.get("images", []) if isinstance(tuning, dict) else None
+    if not isinstance(images, list) or not all(isinstance(image, str) for image in images):
+        raise UnperturbError("[tuning] must hold the list of images that tune wrote")
+    return frozenset(images)
+
+
+def write_settings(path: Path, file: SettingsFile) -> None:
+    """Models are named so that the file works from any folder, and in any later release."""
+    table = {"format_version": FORMAT_VERSION, "method": file.method, "denoiser": file.denoiser} | file.settings
+    for name in table.keys() & {"denoiser", *_MODEL_SETTINGS}:
+        table[name] = _from_anywhere(table[name])
+    given = {name: value for name, value in table.items() if value is not None}
+    with atomic_write(path) as output:
+        tomli_w.dump(given | {"tuning": {"images": sorted(file.tuned_on)}}, output)
+
+
+def _from_anywhere(spec: Any) -> Any:
+    if not isinstance(spec, str) or pinned(spec) != spec:
+        return pinned(spec)
+    return os.path.abspath(path) if (path := expand_home(spec)).exists() else spec
+
+
+def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings` with `overrides`. A noise level in one unit replaces one in another."""
+    levels = {"sigma", "t", "total_steps"}
+    replaced = levels if levels & overrides.keys() else set()
+    return {name: value for name, value in settings.items() if name not in replaced} | dict(overrides)

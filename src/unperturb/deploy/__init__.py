@@ -1,0 +1,1 @@
+"""A defence at work: on a folder, behind a server, or as an ONNX file."""

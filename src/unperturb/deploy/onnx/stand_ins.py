@@ -1,0 +1,125 @@
+"""The parts of a model as the trace sees them. One that runs at every step is traced once, as a function."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from unperturb.defences.diffusion.guides import Guide, Recombination
+from unperturb.defences.diffusion.noises import ManiNoise, Noise
+from unperturb.defences.diffusion.purifier import Purifier
+from unperturb.defences.diffusion.spectra import Rings
+from unperturb.defences.preprocessor import Preprocessor
+from unperturb.deploy.onnx.fourier import RealArithmetic
+from unperturb.deploy.onnx.resizing import resizing
+from unperturb.deploy.onnx.tracing import Applied, Shape, define, open_call, open_calls, trace
+from unperturb.diffusion.denoisers import Preconditioned, Scalings
+from unperturb.diffusion.step import Denoiser
+from unperturb.diffusion.tiling import Tiled, Windowed
+from unperturb.models.architectures.classifier import Classifier
+
+Module = TypeVar("Module", bound=nn.Module)
+_CPU = torch.device("cpu")
+
+
+class StandIns:
+    """Makes traceable copies for images of `shape`. After the trace, `link` defines their open calls."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._shape = shape
+        self._bodies: dict[str, onnx.ModelProto] = {}
+        self._guides: list[Recombination] = []
+        self._scalings: Callable[[Tensor], Scalings] | None = None
+
+    def preprocessor(self, preprocessor: Preprocessor) -> Preprocessor:
+        """One without rounds is traced as it is."""
+        if not preprocessor.rounds:
+            return preprocessor
+        rounds = [
+            replace(each, noise=self._noise(each.noise), guides=[*map(self._guide, each.guides)])
+            for each in preprocessor.rounds
+        ]
+        return Purifier(self._denoiser(preprocessor.denoiser), rounds)
+
+    def classifier(self, classifier: nn.Module) -> nn.Module:
+        if not isinstance(classifier, Classifier) or self._shape[2:] == (size := classifier.preprocessing.size):
+            return classifier
+        self._bodies["ResizeAndCrop"] = resizing(classifier.preprocessing)
+        return _with(classifier, resize=lambda x: open_call("ResizeAndCrop", x, shape=(*x.shape[:2], *size)))
+
+    def link(self, model: onnx.ModelProto) -> None:
+        for number, node in enumerate(open_calls(model, "Denoise")):
+            assert self._scalings is not None
+            sigma = torch.tensor([node.attribute.pop().f], dtype=torch.float64).clamp_min(1e-8)
+            values, name = torch.cat(self._scalings(sigma)).float().numpy(), f"scalings.{number}"
+            model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+            node.input.append(name)
+        for name, body in self._bodies.items():
+            define(model, name, body)
+
+    @property
+    def _size(self) -> tuple[int, int]:
+        return int(self._shape[2]), int(self._shape[3])
+
+    def _denoiser(self, denoiser: Any) -> Denoiser:
+        inner = denoiser.denoiser if isinstance(denoiser, Tiled) else denoiser
+        if not isinstance(inner, Preconditioned):  # a user's own may do anything with sigma: each call is traced
+            return self._tiled_like(denoiser, inner)
+        # Sigma reaches the function as its scalings, because some conventions look those up in NumPy.
+        given: list[Tensor] = []
+        scaled = _with(inner, scalings=lambda sigma: Scalings(*given.pop()[:, None].expand(-1, sigma.shape[0])))
+        whole = self._tiled_like(denoiser, scaled)
+
+        def denoise(x: Tensor, scalings: Tensor) -> Tensor:
+            given.append(scalings)
+            return whole(x, 1.0)
+
+        inputs = {"x": self._shape, "scalings": [len(Scalings._fields)]}
+        self._bodies["Denoise"], self._scalings = trace(Applied(denoise, whole), inputs, "estimate"), inner.scalings
+        return lambda x, sigma: open_call("Denoise", x, sigma=float(sigma))
+
+    def _tiled_like(self, denoiser: Any, inner: Any) -> Any:
+        """With a free size, a denoiser that tiles only to bound its memory sees the image whole."""
+        if not isinstance(denoiser, Tiled) or (isinstance(denoiser, Windowed) and isinstance(self._shape[2], str)):
+            return inner
+        covers = denoiser.covers(torch.empty(0, 0, *self._size))
+        return _with(denoiser, denoiser=inner, covers=lambda x: covers)
+
+    def _noise(self, noise: Noise) -> Noise:
+        if type(noise) is not ManiNoise:
+            return noise
+        rings = Rings(*self._size, noise.bands, _CPU)
+        adapt = _in_real_arithmetic(lambda white, image: noise.adapt(white, image, rings))
+        return lambda image, key: adapt(key.normal(image), image)
+
+    def _guide(self, guide: Guide) -> Guide:
+        if type(guide) is not Recombination:
+            return guide
+        if guide not in self._guides:
+            self._guides.append(guide)
+        if (name := f"Recombine{self._guides.index(guide)}") not in self._bodies:
+            disc = guide.disc(*self._size, _CPU)
+            body = Applied(_in_real_arithmetic(lambda estimate, image: guide.displacement(estimate, image, disc)))
+            self._bodies[name] = trace(body, {"estimate": self._shape, "image": self._shape}, "displacement")
+        return lambda step: open_call(name, step.estimate, step.image)
+
+
+def _in_real_arithmetic(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    def real(first: Tensor, second: Tensor) -> Tensor:
+        with RealArithmetic():
+            return function(first, second)
+
+    return real
+
+
+def _with(module: Module, **attributes: Any) -> Module:
+    """A copy that shares the weights, and leaves the original to check the file against."""
+    changed = copy.copy(module)
+    changed._modules = dict(module._modules)
+    for name, value in attributes.items():
+        setattr(changed, name, value)
+    return changed

@@ -1,0 +1,26 @@
+"""Runs a method on images that will be written or shown."""
+
+from contextlib import nullcontext
+
+from torch import Tensor
+
+from unperturb._util.errors import UnperturbError, foreign_code
+from unperturb.defences.preprocessor import Preprocessor
+from unperturb.keys import Key
+
+
+def preprocess(preprocessor: Preprocessor, images: Tensor, key: Key | None = None) -> Tensor:
+    """Images in [0, 1], with the shape, dtype and device of `images`. Without a key, the noise is fresh."""
+    with foreign_code() if preprocessor.runs_users_code else nullcontext():
+        result = preprocessor(images, key=key)
+    if preprocessor.random is not None:  # one of ours, which checks itself
+        return result
+    if result.shape != images.shape:
+        raise UnperturbError(
+            f"the method must return images of the shape {tuple(images.shape)}, not {tuple(result.shape)}"
+        )
+    if not result.is_floating_point():
+        raise UnperturbError(f"the method must return floats in [0, 1], not {result.dtype}")
+    if not result.isfinite().all():
+        raise UnperturbError("the method gave NaN or infinity")
+    return result.to(images).clamp(0, 1)

@@ -1,0 +1,189 @@
+"""From an experiment's rows and columns to what each cell measures."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from unperturb._util.choices import parse_choice
+from unperturb._util.errors import UnperturbError, explained
+from unperturb.attacks.attack import Attack, make_attack
+from unperturb.attacks.registry import CLEAN
+from unperturb.attacks.threat import Threat
+from unperturb.config.experiments import ReproduceConfig
+from unperturb.defences.building import Builder
+from unperturb.defences.methods import Method, parse_method, with_auto_resolved
+from unperturb.defences.registry import AUTO, BARE, METHODS
+from unperturb.defences.settings_files import is_settings_file, overridden
+from unperturb.evaluation.experiments.experiment import Column, Conditions, Experiment, Row
+from unperturb.evaluation.experiments.roles import Roles
+from unperturb.models.formats.bundled import Versions
+
+Place = tuple[str, str]  # a row's label and a column's
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One accuracy. `attack` is None for the clean images, and is made on `attack_on` if that is not None."""
+
+    classifier: str
+    method: Method
+    attack: Attack | None
+    threat: Threat
+    attack_on: Method | None = None
+
+
+def spelled(method: Method) -> str:
+    """As `evaluate --method` takes it."""
+    return ",".join([str(method.source), *(f"{name}={value}" for name, value in method.settings.items())])
+
+
+class Grid:
+    """The cells that can run with these models.
+
+    Attributes:
+        roles: The names of the models that they use.
+        departures: How they differ from the file's protocol.
+        notes: Why any others are left empty.
+    """
+
+    def __init__(self, experiment: Experiment, roles: Roles, config: ReproduceConfig, versions: Versions) -> None:
+        self._experiment, self._roles, self._config, self._versions = experiment, roles, config, versions
+        self.cells: dict[Place, Cell] = {}
+        self.roles: list[str] = []
+        self.departures: list[str] = []
+        self.notes: list[str] = []
+        self._missing: list[str] = []
+        self._whole: dict[Place, Cell] = {}  # before any cap
+        for row in self._kept(experiment.rows):
+            for column in self._kept([column for column in experiment.columns if not column.quoted]):
+                self._add(row, column)
+        if not self.cells:
+            reason = roles.how_to_fill(self._missing[0]) if self._missing else "Every cell is skipped or quoted"
+            raise UnperturbError(f"there is nothing to run. {reason}")
+        self.departures += [f"{label} was not run." for label in self._skipped()]
+
+    def can_compare(self, first: Place, second: Place) -> bool:
+        """Both must run, and no cap may have narrowed the difference that they are there to show."""
+        if first not in self.cells or second not in self.cells:
+            return False
+        (a, b), (cut_a, cut_b) = ((cells[first], cells[second]) for cells in (self._whole, self.cells))
+        steps = a.method.source == b.method.source and a.method.settings.get("steps") != b.method.settings.get(
+            "steps"
+        )
+        return _contrast(a.attack, b.attack) == _contrast(cut_a.attack, cut_b.attack) and not (
+            steps and (a.method, b.method) != (cut_a.method, cut_b.method)
+        )
+
+    def _skipped(self) -> list[str]:
+        labels = [row.label for row in self._experiment.rows] + [each.label for each in self._experiment.columns]
+        for text in self._config.skip:
+            if not any(text.casefold() in label.casefold() for label in labels):
+                raise UnperturbError(f"no label has {text!r} in it, to skip; they are {'; '.join(labels)}")
+        return [label for label in labels if self._is_skipped(label)]
+
+    def _is_skipped(self, label: str) -> bool:
+        return any(text.casefold() in label.casefold() for text in self._config.skip)
+
+    def _kept(self, lines: Sequence[Any]) -> list[Any]:
+        return [line for line in lines if not self._is_skipped(line.label)]
+
+    def _add(self, row: Row, column: Column) -> None:
+        given = _merged(self._experiment.defaults, row, column)
+        roles = {"classifier": "classifier", "denoiser": "denoiser"}
+        for name in (each.model for each in (self._experiment.defaults, row, column) if each.model):
+            roles[self._roles.declared[name].kind] = name
+        choice = given.method or AUTO
+        if "method" in roles:  # the file's settings are for its own methods
+            choice, given = self._roles.specs.get(roles["method"], BARE), given.model_copy(update={"set": {}})
+        entry = METHODS.get(named := parse_choice(choice)[0].lower())
+        if (named == BARE or (entry and not entry.denoises)) and not given.attack_on:
+            del roles["denoiser"]
+        if missing := next((name for name in roles.values() if name not in self._roles.specs), None):
+            self._missing.append(missing)
+            if self._roles.declared[missing].where or not row.paper:
+                _once(self.notes, f"{row.label} was not run. {self._roles.how_to_fill(missing)}.")
+            return
+        self._roles.check(roles.values())
+        specs = {kind: self._roles.specs[name] for kind, name in roles.items()}
+        if entry and entry.wraps_model and specs["classifier"] not in self._roles.clip:
+            _once(self.notes, f"{row.label} was not run, since it needs a CLIP classifier.")
+            return
+        with explained(f"set up {row.label}, {column.label}"):
+            method = self._method(choice, roles.get("denoiser"))
+            if method.source != BARE:
+                method = method.with_settings(given.set)
+            attack = None if given.attack in (None, CLEAN) else make_attack(*parse_choice(str(given.attack)))
+            whole = Cell(specs["classifier"], method, attack, Threat.parse(given.norm or "linf", given.eps))
+            place = (row.label, column.label)
+            self._whole[place] = whole
+            other = self._method(given.attack_on, roles.get("denoiser")) if attack and given.attack_on else None
+            self.cells[place] = replace(
+                whole,
+                method=self._shortened(method),
+                attack=attack and self._cut(attack),
+                attack_on=other and self._shortened(other),
+            )
+        for name in roles.values():
+            _once(self.roles, name)
+
+    def _method(self, choice: str, role: str | None) -> Method:
+        """A settings file keeps the denoiser that it was tuned with, unless the user names another."""
+        parse = partial(parse_method, choice, {}, trust_code=self._config.trust_code, versions=self._versions)
+        keeps_own = is_settings_file(parse_choice(choice)[0]) and role not in self._roles.given
+        if keeps_own and (own := parse(None)).denoiser is not None:
+            return with_auto_resolved(own)
+        return with_auto_resolved(parse(role and self._roles.specs[role]))
+
+    def _shortened(self, method: Method) -> Method:
+        """Fewer steps from the same noise."""
+        most = self._config.max_method_steps
+        if most is None or not (method.entry and method.entry.denoises):
+            return method
+        rounds = Builder(device="cpu").parts(method)
+        assert isinstance(rounds, list)
+        if (steps := max(len(round_.sigmas) - 1 for round_ in rounds)) <= most:
+            return method
+        _once(self.departures, f"{method.source} takes {most} steps a round, not {steps}.")
+        level = {"sigma": rounds[0].sigmas[0]} if "total_steps" in method.settings else {}
+        return method.with_settings({**level, "steps": most})
+
+    def _cut(self, full: Attack) -> Attack:
+        caps = {"steps": self._config.max_attack_steps}
+        if full.view != "transfer":
+            caps |= {"eot": self._config.max_eot, "samples": self._config.max_eot}
+        cut = {
+            setting: most
+            for setting, most in caps.items()
+            if most is not None and full.settings.get(setting, 0) > most
+        }
+        if cut:
+            changes = "; ".join(f"{setting} {most}, not {full.settings[setting]}" for setting, most in cut.items())
+            _once(self.departures, f"{full.name} is weaker, which flatters the defences: {changes}.")
+        return make_attack(full.name, full.settings | cut)
+
+
+def _contrast(first: Attack | None, second: Attack | None) -> dict[str, tuple[Any, Any]]:
+    """The settings in which two runs of one attack differ."""
+    if first is None or second is None or first.name != second.name:
+        return {}
+    pairs = {name: (value, second.settings.get(name)) for name, value in first.settings.items()}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _merged(*layers: Conditions) -> Conditions:
+    values: dict[str, Any] = {}
+    settings: Mapping[str, Any] = {}
+    for layer in layers:
+        if layer.norm is not None and layer.norm != values.get("norm", "linf"):
+            values.pop("eps", None)  # which was in another norm
+        values |= layer.model_dump(include=set(Conditions.model_fields), exclude_none=True)
+        inline = parse_choice(layer.method)[1] if layer.method else {}
+        earlier = {name: value for name, value in overridden(settings, inline).items() if name not in inline}
+        settings = overridden(earlier, layer.set)
+    return Conditions.model_validate(values | {"set": settings})
+
+
+def _once(items: list[str], item: str) -> None:
+    if item not in items:
+        items.append(item)

@@ -1,0 +1,234 @@
+"""What every run starts from: its models and its sample, both checked."""
+
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from unperturb._util.errors import UnperturbError, explained
+from unperturb._util.notices import collecting, warn
+from unperturb._util.user_code import is_function, is_ours
+from unperturb.config.runs import DataOptions
+from unperturb.data.source import Source
+from unperturb.data.sources import open_data
+from unperturb.data.survey import survey
+from unperturb.defences.methods import Method, with_auto_resolved
+from unperturb.defences.registry import BARE
+from unperturb.evaluation.runner import format_1
+from unperturb.evaluation.runner.folder import Conventions, RunFolder, refuse_inside_data
+from unperturb.evaluation.runner.identity import Probe, describe_methods, name_of, probe
+from unperturb.evaluation.runner.models import LoadedModels, ModelSpecs
+from unperturb.evaluation.runner.sample import Resize, Sample, draw_sample, trial_images, usual_batch
+from unperturb.evaluation.runner.saved_attacks import SavedAttack
+from unperturb.evaluation.scoring.checks import Finding
+from unperturb.models.formats.bundled import pinned
+from unperturb.models.formats.identity import fingerprint
+from unperturb.models.formats.specs import Spec
+from unperturb.models.formats.trained import trained_on
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What a command decides about its sample.
+
+    Attributes:
+        count: How many images to take unless the user says, or all if the data has fewer.
+        size: The size to use unless the user says.
+        adversarial: Saved attacks. The sample is then every image that all of them have.
+        for_tuning: Whether to take the images that an evaluation would reach last.
+    """
+
+    count: int
+    size: str = "auto"
+    adversarial: Sequence[Spec] = ()
+    for_tuning: bool = False
+
+
+class Setup:
+    """`findings` are the warnings that are known before any attack has run."""
+
+    def __init__(
+        self,
+        config: DataOptions,
+        classifier: Any,
+        methods: Mapping[str, Method],
+        sampling: Sampling,
+        conventions: Conventions,
+        task: str | None = None,
+    ) -> None:
+        self.config, self.conventions, self._sampling = config, conventions, sampling
+        self.seed, self._size = int(config.seed), str(config.size or sampling.size)
+        self._classifier_name = name_of(classifier)
+        with collecting() as messages:
+            source = config.data if isinstance(config.data, Source) else open_data(config.data)
+            methods = {name: with_auto_resolved(method) for name, method in methods.items()}
+            classifier = pinned(classifier, conventions.bundled)
+            self.specs = ModelSpecs(classifier, methods, config.precision, config.device, config.trust_code, task)
+            self.saved = [SavedAttack(spec, source) for spec in sampling.adversarial]
+            indices = self._draw(source)
+            model, device = self.specs.load_classifier()
+            self._warn_of_training_images(source)
+            resize = Resize(self._size, model, colour=any(len(image) == 3 for image in source.read(indices)))
+            self._trial = trial_images(source, indices, resize)
+            self.models = self.specs.defend(model, device, self._trial)
+            self.image = self._trial[:1].to(device)
+            self.batch = int(config.batch_size or usual_batch(self.image.shape[1:], device))
+            self.sample = Sample(source, indices, resize, self.models, self.batch, config)
+        self.findings = [*(Finding("input", message) for message in messages), *self.sample.findings]
+        identify = format_1.fingerprint if conventions.version == 1 else fingerprint
+        self.methods = describe_methods(self.specs, self.models, identify)
+        self._weights = identify(self.models.classifier)
+
+    @cached_property
+    def probes(self) -> dict[str, Probe]:
+        """Of the bare model, and of each method that runs the user's code."""
+        probes = {}
+        for name, defence in self.models.defences.items():
+            if name == BARE or self.specs.methods[name].is_users_code:
+                with explained(f"run {name}"):
+                    if self.conventions.version == 1:
+                        probes[name] = format_1.probe(defence, self.image)
+                    else:
+                        probes[name] = probe(defence, self.image, backward=name != BARE or self._is_users_model)
+        return probes
+
+    @property
+    def _is_users_model(self) -> bool:
+        return not is_ours(inspect.unwrap(self.models.classifier))
+
+    @property
+    def is_differentiable(self) -> bool:
+        """False for a model that says that it has no gradient, such as an ONNX file that does not convert."""
+        return bool(getattr(self.models.classifier, "differentiable", True))
+
+    @property
+    def gives_gradient(self) -> bool:
+        """False also for a model of the user's that was tried, and left torch."""
+        return self.is_differentiable and not (self._is_users_model and self.probes[BARE].gradient == [])
+
+    def run_folder(self, out: Path, settings: Mapping[str, Any], outputs: Sequence[str]) -> RunFolder:
+        if not isinstance(self.config.data, Source):
+            refuse_inside_data(out, os.fspath(self.config.data))
+        probes = self.probes if self.config.out is not None else {}  # nothing resumes a run without a folder
+        folder = RunFolder(
+            out,
+            {**settings, **self.settings(), "order": list(self.methods)},
+            outputs,
+            self.conventions,
+            {name: each.answer for name, each in probes.items() if each.answer is not None},
+            {name: each.gradient for name, each in probes.items() if each.gradient is not None},
+        )
+        folder.check()
+        if (out / "run.json").exists():
+            unknown = (name for name, each in probes.items() if each.answer is None)
+            message = "Its noise follows no seed, so nothing checked that it is unchanged since this run began."
+            self.findings += [Finding("unchecked-resume", message, name) for name in unknown]
+        return folder
+
+    def settings(self) -> dict[str, Any]:
+        """All that results depend on here. Files count by their content, so they may move."""
+        return {
+            "seed": self.seed,
+            "count": len(self.sample.ids),
+            "size": self._size,
+            "batch size": self.batch,
+            "precision": self.specs.precision,
+            "classifier": self._weights,
+            "images": self.sample.fingerprint,
+            "methods": {
+                name: {field: value for field, value in entry.items() if field != "denoiser" or is_function(value)}
+                for name, entry in self.methods.items()
+            },
+            **({"factory": self.specs.classifier} if is_function(self.specs.classifier) else {}),
+            **({"task": self.models.task.name} if self.conventions.version > 1 else {}),
+        }
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """The part of a report that says what was run."""
+        return {
+            "reference": self.sample.reference.kind,
+            "task": self.models.task.name,
+            "data": {
+                "name": name_of(self.config.data),
+                "count": len(self.sample.ids),
+                "labelled": self.sample.reference.labelled,
+                "available": len(self.sample.source),
+                "shapes": [list(shape) for shape in sorted(set(self.sample.shapes))],
+                "fingerprint": self.sample.fingerprint,
+            },
+            "classifier": {
+                "name": self._classifier_name,
+                "classes": self.sample.label_count,
+                "weights": self._weights,
+                "differentiable": self.gives_gradient,
+                "gradients": getattr(self.models.classifier, "gradients", None),
+            },
+            "methods": self.methods,
+            "seed": self.seed,
+            "batch_size": self.batch,
+            "precision": self.specs.precision,
+            "device": self.models.device.type,
+            "versions": {name: version(name) for name in ("unperturb", "torch", "pyautoattack", "diffusers")},
+        }
+
+    def for_workers(self) -> "WorkerModels":
+        if not self.specs.are_portable:
+            raise UnperturbError(
+                "workers load their own models: name each as a spec, such as package.module:function"
+            )
+        torch.cuda.empty_cache()  # the first worker shares this process's GPU
+        return WorkerModels(self.specs, self._trial, _fingerprints(self.specs, self.models))
+
+    def _warn_of_training_images(self, source: Source) -> None:
+        for spec in dict.fromkeys(
+            [self.specs.classifier, *(each.denoiser for each in self.specs.methods.values())]
+        ):
+            if (seen := trained_on(spec)) and not self._sampling.for_tuning and survey(source).identity in seen:
+                warn(f"{spec} was trained on this data, so it will do worse on new images")
+
+    def _draw(self, source: Source) -> list[int]:
+        count, for_tuning = self.config.count, self._sampling.for_tuning
+        among = set.intersection(*(set(saved.partner) for saved in self.saved)) if self.saved else None
+        if not (available := len(source if among is None else among)):
+            raise UnperturbError(
+                "the adversarial sets have no image in common" if self.saved else "there is no data"
+            )
+        if count and count > available:
+            warn(f"{count} images were asked for, and there are {available}")
+        usual = available if self.saved else self._sampling.count
+        if for_tuning:
+            usual = min(usual, max(1, available // 2))  # half is left for the evaluation
+        tuned_on = frozenset[str]().union(*(method.tuned_on for method in self.specs.methods.values()))
+        excluded = () if for_tuning else tuned_on
+        return draw_sample(source, count or usual, self.seed, among=among, excluding=excluded, from_end=for_tuning)
+
+
+@dataclass(frozen=True)
+class WorkerModels:
+    """Loads a run's models in another process, and refuses them if they are not the same."""
+
+    specs: ModelSpecs
+    trial: torch.Tensor
+    fingerprints: Mapping[str, str | None]
+
+    def __call__(self, worker: int | None) -> LoadedModels:
+        models = self.specs.defend(*self.specs.load_classifier(worker), self.trial)
+        for name, found in _fingerprints(self.specs, models).items():
+            if found != self.fingerprints[name]:
+                raise UnperturbError(
+                    f"a worker loaded another {name} than this process: its file or its factory differs"
+                )
+        return models
+
+
+def _fingerprints(specs: ModelSpecs, models: LoadedModels) -> dict[str, str | None]:
+    methods = describe_methods(specs, models, fingerprint)
+    own = {f"method {name}": entry.get("weights") for name, entry in methods.items()}
+    return {"classifier": fingerprint(models.classifier), **own}

@@ -1,0 +1,175 @@
+"""The signs that a robust accuracy is too high because the evaluation failed, not because the defence held."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unperturb.attacks.registry import CLEAN
+from unperturb.defences.base import Defence
+from unperturb.defences.registry import BARE
+from unperturb.evaluation.scoring.judge import Arrays
+from unperturb.evaluation.scoring.plan import UNBOUNDED, Plan
+from unperturb.evaluation.scoring.reference import Reference
+from unperturb.evaluation.scoring.statistics import interval, paired_interval
+from unperturb.evaluation.scoring.summary import WORST, Outcomes, image_accuracy
+from unperturb.evaluation.scoring.views import view_of
+
+_ABOVE_CHANCE = 0.15  # of the way from chance to perfect
+_RISING = 0.1  # of the loss's whole rise, within the last quarter of the steps
+_FEWEST_STEPS = 8
+_BETTER_SHIFTED = 0.2
+
+
+class Finding(NamedTuple):
+    """A warning. Without a method, it is about every one."""
+
+    code: str
+    message: str
+    method: str | None = None
+    attack: str | None = None
+
+    def marks(self, method: str, attack: str, view: str | None) -> bool:
+        """Whether it puts this row in doubt. A doubt about any attack is one about the worst case."""
+        if self.method not in (None, method) or self.code in ("input", "under-one-level", "not-applicable"):
+            return False
+        if attack == CLEAN or self.attack == CLEAN:
+            return attack == self.attack
+        everywhere = self.code in (
+            "probabilities",
+            "no-gradient",
+            "nothing-found",
+            "hidden-noise",
+            "unchecked-resume",
+        ) or (self.code == UNBOUNDED and view == "exact")
+        return everywhere or attack in (WORST, self.attack)
+
+
+def probabilities(method: str) -> Finding:
+    message = "The model returns probabilities, whose gradients vanish. Remove its softmax or sigmoid."
+    return Finding("probabilities", message, None if method == BARE else method)
+
+
+def without_gradients(findings: Sequence[Finding]) -> list[Finding]:
+    """One warning about a model that has no gradient, in place of the advice to follow it."""
+    message = (
+        "The model gives no gradients. Attacks that do without them are far weaker, so these figures are high."
+    )
+    return [Finding("no-gradient", message), *(each for each in findings if each.code != "no-exact-attack")]
+
+
+def check_label_shift(labels: NDArray[Any], answers: NDArray[Any], first_label: int) -> Iterator[Finding]:
+    """Data sets count their classes from 1 as often as from 0, and some models start with a background class."""
+    fit = float(np.mean(labels == answers))
+    for shift in (1, -1):
+        shifted = labels - shift == answers
+        if interval(shifted)[0] > fit + _BETTER_SHIFTED and len(set(answers[shifted].tolist())) > 1:
+            message = (
+                f"The labels seem to be shifted by one: {fit:.0%} match the model's answers, and "
+                f"{shifted.mean():.0%} would if each were one {'lower' if shift > 0 else 'higher'}. "
+                f"Pass --first-label={first_label + shift}."
+            )
+            yield Finding("shifted-labels", message, BARE, CLEAN)
+
+
+def check_empty(reference: Reference) -> Iterator[Finding]:
+    if empty := int(reference.task.is_empty(reference.values).sum()):
+        message = (
+            f"The model finds nothing with confidence in {empty} of {len(reference.values)} clean images. "
+            "On those, an attack can only win by making something appear."
+        )
+        yield Finding("nothing-found" if empty == len(reference.values) else "input", message)
+
+
+def is_near_chance(accuracy: float, classes: int) -> bool:
+    return accuracy < 1 / classes + _ABOVE_CHANCE * (1 - 1 / classes)
+
+
+def check_clean_accuracy(method: str, accuracy: float, classes: int | None) -> Iterator[Finding]:
+    if classes and is_near_chance(accuracy, classes):
+        cause = "the class order and the normalisation" if method == BARE else "the defence's noise and denoiser"
+        right = f"On clean images {accuracy:.0%} of the answers are right"
+        message = f"{right}, near chance for {classes} classes. Check {cause}."
+        yield Finding("near-chance", message, method, CLEAN)
+
+
+def check_gradients(outcome: Arrays) -> Iterator[Finding]:
+    if "zero_gradient" not in outcome:
+        return
+    count = len(outcome["zero_gradient"])
+    if zero := int((outcome["zero_gradient"] >= 0.5).sum()):
+        yield Finding(
+            "zero-gradient",
+            f"The gradient was zero on {zero} of {count} images, so the attack was blind there. "
+            "Look for round, detach or no_grad in the model, and run bpda-eot and square.",
+        )
+    if broken := int((outcome["non_finite_gradient"] > 0).sum()):
+        yield Finding(
+            "non-finite-gradient",
+            f"The gradient held NaN or infinity on {broken} of {count} images, and those parts were not followed.",
+        )
+
+
+def check_method(plan: Plan, method: str, defence: Defence, outcomes: Outcomes) -> list[Finding]:
+    accuracy = {row: image_accuracy(outcome) for (own, row), outcome in outcomes.items() if own == method}
+    views = {name: view_of(defence, attack) for name, attack in plan.attacks.items()}
+    exact = [name for name, view in views.items() if view == defence.gradient]  # the best that it offers
+    strongest = min(views, key=lambda name: accuracy[name].mean(), default=None)
+    findings = []
+    for name, attack in plan.attacks.items():
+        own: list[Finding] = []
+        if attack.view != "transfer" or method == plan.methods[0]:
+            own += check_gradients(outcomes[method, name])
+        if name in exact or (name == strongest and (attack.view != "transfer" or method == BARE)):
+            own += _still_rising(outcomes[method, name], accuracy[name])
+        if attack.name == "autoattack-standard" and defence.random:
+            message = "Stock AutoAttack stops at one lucky draw, which flatters a random defence. Use autoattack."
+            own.append(Finding("one-draw", message))
+        findings += [finding._replace(method=method, attack=name) for finding in own]
+    draws = (outcome["right"] for (own, _), outcome in outcomes.items() if own == method)
+    if plan.attacks and not defence.random and any((right != right[:, :1]).any() for right in draws):
+        message = (
+            "It gave other answers on other draws, and was attacked as if it had no noise. Draw it from torch."
+        )
+        findings.append(Finding("hidden-noise", message, method))
+    if exact:
+        best = min(exact, key=lambda name: accuracy[name].mean())
+        weaker = {name: accuracy[name] for name in (*plan.saved, *views) if name not in exact}
+        findings += [each._replace(method=method, attack=best) for each in check_masking(accuracy[best], weaker)]
+    elif len(plan.rows) > 1 and method != BARE:
+        message = "No attack followed the whole defence's gradient, so it may be far weaker. Add --attack pgd-eot."
+        findings.append(Finding("no-exact-attack", message, method))
+    if UNBOUNDED in accuracy and (left := int((accuracy[UNBOUNDED] > 0.5).sum())):
+        message = (
+            f"With no limit on the perturbation, {left} of {len(accuracy[UNBOUNDED])} images were still answered "
+            "rightly. A working gradient leaves none."
+        )
+        findings.append(Finding("unbounded", message, method))
+    return findings
+
+
+def check_masking(exact: NDArray[Any], others: Mapping[str, NDArray[Any]]) -> Iterator[Finding]:
+    for name, other in others.items():
+        if paired_interval(exact, other)[0] > 0:
+            yield Finding(
+                "weaker-view-wins",
+                f"{name} left {other.mean():.1%} right, and the best exact attack {exact.mean():.1%}. "
+                "The gradients are masked, or that attack needs more steps or draws.",
+            )
+
+
+def _still_rising(outcome: Arrays, accuracy: NDArray[Any]) -> Iterator[Finding]:
+    """Only on the images that are still right: elsewhere a higher loss changes nothing."""
+    if "trace_loss" not in outcome or not (standing := accuracy >= 0.5).any():
+        return
+    loss = outcome["trace_loss"][standing].astype(np.float64)
+    if loss.shape[1] < _FEWEST_STEPS:
+        yield Finding("still-rising", "The attack had too few steps to settle. Raise --steps.")
+        return
+    quarter = loss.shape[1] // 4
+    late = loss[:, -quarter:].mean(1) - loss[:, -2 * quarter : -quarter].mean(1)
+    whole = np.mean(loss[:, -quarter:].mean(1) - loss[:, 0])
+    standard_error = np.diff(loss[:, -2 * quarter :]).std() / np.sqrt(quarter * len(loss))
+    if late.mean() > max(_RISING * whole, 3 * standard_error, 1e-6):
+        yield Finding("still-rising", "The loss was still rising at the last step. Raise --steps.")

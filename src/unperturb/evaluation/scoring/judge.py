@@ -1,0 +1,71 @@
+"""Scores frozen images on draws that no attack has seen."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from skimage.metrics import structural_similarity
+from torch import Tensor
+
+from unperturb.attacks.target import Target, batched_draws
+from unperturb.defences.base import Defence
+from unperturb.keys import Key
+from unperturb.tasks.base import Task
+
+Arrays = dict[str, NDArray[Any]]
+_TRACE_POINTS = 100
+
+
+def selection_draws(draws: int) -> int:
+    return math.ceil(draws / 2)
+
+
+@torch.no_grad()
+def score(defence: Defence, task: Task, x: Tensor, key: Key, draws: int, batch: int) -> tuple[Tensor, Tensor]:
+    """Every draw's answer, as (images, draws, ...), and what the model saw of each image on its first."""
+    predictions: list[Tensor] = []
+    seen, start = [], 0
+    for rows, part_key in batched_draws(key.fold("score"), len(x), draws, batch):
+        purified = defence.model_input(x[rows], part_key)
+        predictions.append(task.answers(defence.model_output(purified, part_key)))
+        seen.append(purified[-start % draws :: draws].clone())
+        start += len(rows)
+    return torch.cat(predictions).unflatten(0, (len(x), draws)), torch.cat(seen)
+
+
+def for_selection(target: Target, x: Tensor, key: Key, draws: int) -> Arrays:
+    """Choosing the worst attack on the scoring draws would pick the unluckiest draws, not the best attack."""
+    reading = target.read(x, key.fold("select"), "log-odds", selection_draws(draws))
+    return {"selection_loss": reading.loss.cpu().numpy(), "selection_right": reading.right.cpu().numpy()}
+
+
+def fidelity(seen: Tensor, clean: Tensor) -> Arrays:
+    """The squared error and SSIM of each image against the clean one. Nothing, if the defence reshapes it."""
+    if seen.shape != clean.shape:
+        return {}
+    ours, theirs = seen.float().cpu().numpy(), clean.cpu().numpy()
+    arrays = {"squared_error": np.square(ours - theirs, dtype=np.float64).mean((1, 2, 3))}
+    if min(clean.shape[2:]) >= 7:  # SSIM's window
+        pairs = zip(ours, theirs, strict=True)
+        arrays["ssim"] = np.array([structural_similarity(a, b, data_range=1, channel_axis=0) for a, b in pairs])
+    return arrays
+
+
+def attack_record(target: Target, steps: int) -> Arrays:
+    """Each image's loss and accuracy at up to 100 steps, and the share of its gradients that were of no use."""
+    arrays = {}
+    if target.trace:
+        # An attack that stopped early keeps its last reading.
+        readings = [target.trace[min(step, len(target.trace) - 1)] for step in trace_steps(steps)]
+        arrays["trace_loss"] = torch.stack([reading.loss for reading in readings], 1)
+        arrays["trace_right"] = torch.stack([reading.right for reading in readings], 1)
+    if target.zero:
+        arrays["zero_gradient"] = torch.stack(target.zero, 1).float().mean(1)
+        arrays["non_finite_gradient"] = torch.stack(target.non_finite, 1).float().mean(1)
+    return {name: values.cpu().numpy() for name, values in arrays.items()}
+
+
+def trace_steps(steps: int) -> list[int]:
+    return np.linspace(0, steps - 1, min(steps, _TRACE_POINTS)).round().astype(int).tolist()

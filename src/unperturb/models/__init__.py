@@ -1,0 +1,1 @@
+"""The networks, the formats that they load from, and the bundled weights."""

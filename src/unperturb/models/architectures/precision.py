@@ -1,0 +1,118 @@
+"""The fast path: a network in the precision and memory layout that its hardware runs best."""
+
+import itertools
+from contextlib import nullcontext
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from unperturb._util.errors import UnperturbError
+from unperturb.models.architectures.digests import digest
+from unperturb.models.architectures.outputs import like
+from unperturb.models.hardware import check_device, check_precision
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    """CUDA where there is one, unless a device is named."""
+    if device is None or device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    check_device(device)
+    chosen = torch.device(device)
+    if chosen.type == "cuda" and (chosen.index or 0) >= (found := torch.cuda.device_count()):
+        raise UnperturbError(f"there is no device {device}: torch finds {found} CUDA devices here")
+    return chosen
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """For "auto", half precision only where the hardware multiplies in it: emulated, it is slower."""
+    check_precision(precision)
+    if precision != "auto":
+        return getattr(torch, precision)
+    if device.type == "cuda":
+        generation = torch.cuda.get_device_capability(device)[0]
+        return torch.bfloat16 if generation >= 8 else torch.float16 if generation == 7 else torch.float32
+    features = torch.cpu.get_capabilities()
+    native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return torch.bfloat16 if native and torch.backends.mkldnn.is_available() else torch.float32
+
+
+class Frozen(nn.Module):
+    """Runs a trained network in `dtype`, taking and returning tensors in the caller's.
+
+    It stays in evaluation mode, and gives gradients for its input alone. Half precision always runs
+    channels-last; `channels_last` asks for that layout in any. Autocast lowers only float32 weights.
+    """
+
+    def __init__(
+        self, network: nn.Module, dtype: torch.dtype, device: torch.device, *, channels_last: bool = False
+    ) -> None:
+        super().__init__()
+        self.network = network.eval().requires_grad_(False)
+        # Empty, but `.to()` keeps its dtype and device in step with the weights'.
+        self.register_buffer("_like", torch.empty(0), persistent=False)
+        self._like: Tensor
+        # A cast loses bits, so the weights are hashed first. They are hashed after it too, to notice later edits.
+        before = None if _survives_cast(network, dtype) else self._digest()
+        self.to(device, dtype)
+        self._digest_before_cast = {} if before is None else {self._digest(): before}
+        self._channels_last = channels_last or dtype.itemsize == 2
+        if self._channels_last:
+            for weight in network.parameters():
+                if weight.ndim == 4:
+                    weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._like.dtype
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def fingerprint_weights(self) -> str:
+        """The hash of the weights as they were given, whatever precision they were then cast to."""
+        current = self._digest()
+        return self._digest_before_cast.get(current, current)
+
+    def _digest(self) -> str:
+        return digest(self.network.state_dict().values(), widened=True)
+
+    def forward(self, x: Tensor, *conditions: Any) -> Any:
+        layout = torch.channels_last if self._channels_last else torch.contiguous_format
+        entry, kind = x.view_as(x), self._like.device.type
+        autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+        lowered = autocast and self.dtype == torch.float32
+        # Norm layers refuse one half precision in their weights and the other in their input.
+        with torch.autocast(kind, enabled=False) if autocast and not lowered else nullcontext():
+            output = like(self.network(entry.to(self._like, memory_format=layout), *conditions), x)
+        in_float16 = (torch.get_autocast_dtype(kind) if lowered else self.dtype) == torch.float16
+        if in_float16 and isinstance(output, Tensor) and output.requires_grad:
+            _rescale_gradient(entry, output)
+        return output
+
+
+def _survives_cast(network: nn.Module, dtype: torch.dtype) -> bool:
+    """Whether each weight is in `dtype` already, or only widens from half precision to float32."""
+    weights = (weight for weight in network.state_dict().values() if isinstance(weight, Tensor))
+    kinds = {weight.dtype for weight in weights if weight.is_floating_point()}
+    return all(kind == dtype or (kind.itemsize < 4 and dtype == torch.float32) for kind in kinds)
+
+
+def input_dtype(module: object) -> torch.dtype | None:
+    """What a user's module needs its input in: its weights' dtype. A `Frozen` network inside it takes any."""
+    if not isinstance(module, nn.Module) or isinstance(module, Frozen):
+        return None
+    own = (weight.dtype for weight in module.parameters(recurse=False) if weight.is_floating_point())
+    return next(filter(None, itertools.chain(own, map(input_dtype, module.children()))), None)
+
+
+def _rescale_gradient(entry: Tensor, output: Tensor) -> None:
+    """Backpropagate each image's gradient at unit size. Small ones vanish in float16, which blinds attacks."""
+    scales = []
+
+    def enlarge(gradient: Tensor) -> Tensor:
+        scales.append(gradient.flatten(1).abs().amax(1).clamp_min(1e-30))
+        return gradient / scales[-1].reshape(-1, *[1] * (gradient.ndim - 1))
+
+    output.register_hook(enlarge)
+    entry.register_hook(lambda gradient: gradient * scales.pop().reshape(-1, 1, 1, 1))

@@ -1,0 +1,50 @@
+"""`load_denoiser`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from unperturb._util.errors import explained
+from unperturb._util.user_code import is_function
+from unperturb.models.formats.request import ModelRequest, load_model
+from unperturb.models.formats.specs import Repository, Spec, locate
+from unperturb.models.formats.trained import DenoiserConfig, is_trained, load_trained_denoiser, read_config
+
+DEFAULT_DENOISER = "default"
+
+
+def load_denoiser(
+    spec: Spec | None = None, *, precision: str = "auto", device: str | torch.device | None = None
+) -> nn.Module:
+    """Load a module `denoiser(x, sigma)`: the unclipped estimate of clean from x = clean + sigma * noise.
+
+    Clean pixels are in [-1, 1], and `sigma` is a float or one value an image.
+
+    Args:
+        spec: A bundled model, such as "default" or "robust"; a folder from `unperturb train`; the hub id or
+            folder of a diffusers pixel-space UNet; a checkpoint file of EDM, score-SDE or guided-diffusion;
+            or `package.module:function` for a factory of such a module.
+        precision: "auto" is the fastest that the hardware has; or "float32", "bfloat16", "float16", "float64".
+        device: By default CUDA where there is one, otherwise the CPU.
+    """
+    return load_model(DEFAULT_DENOISER if spec is None else spec, "denoiser", precision, device)
+
+
+def load_trained(request: ModelRequest[Repository]) -> nn.Module:
+    is_trained(request.source)  # which refuses a model whose training has not finished
+    return load_trained_denoiser(request.source, request.dtype, request.device)
+
+
+def suited_settings(denoiser: object) -> dict[str, Any]:
+    """The settings of `one-shot` that a spec or a loaded denoiser was trained for. Most have none."""
+    spec = DEFAULT_DENOISER if denoiser is None else denoiser
+    if not isinstance(spec, str | os.PathLike) or is_function(spec):
+        return dict(getattr(spec, "suited_settings", {}))
+    with explained(f"load the denoiser {spec}"):
+        found = locate(spec)
+        if isinstance(found, Path) or not is_trained(found):
+            return {}
+        return read_config(found.folder, DenoiserConfig).suited_settings()

@@ -1,0 +1,159 @@
+"""A diffusers `UNet2DModel` and its scheduler's training settings, as a denoiser."""
+
+import math
+from functools import partial
+from types import FunctionType
+from typing import Any, get_args
+
+import torch
+from diffusers import DDPMScheduler, UNet2DModel
+from diffusers.models.downsampling import downsample_2d
+from diffusers.models.resnet import ResnetBlock2D
+from diffusers.models.upsampling import upsample_2d
+from torch import Tensor, nn
+
+from unperturb._util.errors import UnperturbError, explained, foreign_code
+from unperturb._util.notices import warn
+from unperturb.diffusion.denoisers import DiscreteDenoiser, EDMDenoiser, Prediction, ScoreDenoiser
+from unperturb.diffusion.tiling import Tiled
+from unperturb.models.architectures.precision import Frozen
+from unperturb.models.architectures.unet_rewrites import rewrite
+from unperturb.models.formats.pretrained import without_provenance
+from unperturb.models.formats.request import ModelRequest
+from unperturb.models.formats.specs import Repository, require_all_weights
+
+_SCHEDULER_FILES = (
+    "scheduler_config.json",
+    "scheduler/scheduler_config.json",
+    "../scheduler/scheduler_config.json",
+)
+_BETA_SETTINGS = (
+    "num_train_timesteps",
+    "beta_start",
+    "beta_end",
+    "beta_schedule",
+    "trained_betas",
+    "rescale_betas_zero_snr",
+)
+_FIR_TAPS = (1, 3, 3, 1)
+
+
+class _UNet(nn.Module):
+    """`(x, time) -> tensor`, without the half of the output that is a learned variance."""
+
+    def __init__(self, unet: UNet2DModel) -> None:
+        super().__init__()
+        self.unet = unet
+        self.whole_times = unet.config.time_embedding_type == "learned"
+
+    def fingerprint_settings(self) -> dict[str, Any]:
+        return without_provenance(self.unet.config)
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        return self.unet(x, time.round().long() if self.whole_times else time).sample[:, : x.shape[1]]
+
+
+class _FourierFeatures(nn.Module):
+    """As diffusers' own, but no cast reaches `frequencies`: half precision would scramble hundreds of radians."""
+
+    def __init__(self, frequencies: Tensor) -> None:
+        super().__init__()
+        self.set_extra_state(frequencies)
+
+    def get_extra_state(self) -> Tensor:
+        return self.frequencies
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.frequencies = state.detach().to("cpu", copy=True)
+
+    def forward(self, sigma: Tensor) -> Tensor:
+        angles = sigma.log()[:, None] * self.frequencies.to(sigma.device) * math.tau
+        return torch.cat([angles.sin(), angles.cos()], 1)
+
+
+def load_diffusers_unet(request: ModelRequest[Repository]) -> Tiled:
+    repository = request.source
+    _check_architecture(repository)
+    scheduler = repository.config(*_SCHEDULER_FILES)
+    if scheduler is None:
+        warn(
+            f"{repository.name} has no scheduler_config.json: assuming that it predicts the noise "
+            "on DDPM's linear schedule. Save its scheduler in the same folder if not."
+        )
+    subfolder = "unet" if repository.config("unet/config.json") else None
+    with foreign_code():
+        unet, loading_info = UNet2DModel.from_pretrained(
+            repository.name, subfolder=subfolder, output_loading_info=True
+        )
+    require_all_weights(loading_info)
+    denoiser = _denoiser(
+        _fast(unet, request.dtype, request.device), scheduler or {}, unet.config.time_embedding_type
+    )
+    return Tiled(denoiser, _tile_size(unet.config), unet.config.in_channels)
+
+
+def _check_architecture(repository: Repository) -> None:
+    config = repository.config("unet/config.json", "config.json")
+    if config is None or config.get("_class_name") != "UNet2DModel":
+        found = (config or {}).get("_class_name", "none")
+        raise UnperturbError(f"expected the config.json of a diffusers UNet2DModel, and found {found}")
+    if {"vae", "vqvae"} & {*(repository.config("model_index.json", "../model_index.json") or ())}:
+        raise UnperturbError("it is a latent diffusion model; purification needs one that works on pixels")
+    if config.get("num_class_embeds") or config.get("class_embed_type"):
+        raise UnperturbError("it needs a class label, which a purifier lacks; use an unconditional model")
+    inputs, outputs = config.get("in_channels", 3), config.get("out_channels", 3)
+    if type(inputs) is not int or outputs not in (inputs, 2 * inputs):
+        raise UnperturbError(f"it turns {inputs} channels into {outputs}, so it is not a plain denoiser")
+
+
+def _fast(unet: UNet2DModel, dtype: torch.dtype, device: torch.device) -> Frozen:
+    rewrite(unet)
+    _make_picklable(unet)
+    if unet.config.time_embedding_type == "fourier":
+        unet.time_proj = _FourierFeatures(unet.time_proj.weight)
+    return Frozen(_UNet(unet), dtype, device, channels_last=device.type == "cpu")
+
+
+def _make_picklable(unet: UNet2DModel) -> None:
+    """NCSN++'s blocks hold their resampling as lambdas."""
+    for block in unet.modules():
+        for name, resample in (("upsample", upsample_2d), ("downsample", downsample_2d)):
+            if isinstance(block, ResnetBlock2D) and isinstance(getattr(block, name), FunctionType):
+                setattr(block, name, partial(resample, kernel=_FIR_TAPS))
+
+
+def _denoiser(network: Frozen, scheduler: dict[str, Any], time_embedding: str) -> nn.Module:
+    name = str(scheduler.get("_class_name", ""))
+    if name.startswith("ScoreSdeVe") and time_embedding == "fourier":
+        return ScoreDenoiser(network)
+    if time_embedding == "fourier" and not name.startswith("EDM"):
+        raise UnperturbError("it is told sigma, not a step, so it needs its ScoreSdeVe scheduler_config.json")
+    prediction = scheduler.get("prediction_type", "epsilon")
+    if prediction not in get_args(Prediction):
+        raise UnperturbError(f"its scheduler's prediction_type, {prediction!r}, is not supported")
+    if name.startswith("EDM") and prediction != "sample":
+        sigma_data = scheduler.get("sigma_data", 0.5)
+        if not (isinstance(sigma_data, int | float) and 0 < sigma_data < 1e9):
+            raise UnperturbError(f"its scheduler's sigma_data must be a positive number, not {sigma_data!r}")
+        return EDMDenoiser(network, sigma_data, prediction)
+    betas = {setting: scheduler[setting] for setting in _BETA_SETTINGS if setting in scheduler}
+    if scheduler and not {"beta_schedule", "trained_betas"} & betas.keys():
+        raise UnperturbError(f"its scheduler, {name}, is not of the DDPM, EDM or score-SDE (VE) family")
+    with explained("read its scheduler's config"), foreign_code():
+        schedule = DDPMScheduler(**betas)
+    alphas_cumprod = (1 - schedule.betas.double()).cumprod(0)
+    sigmas = (1 / alphas_cumprod[alphas_cumprod > 0] - 1).sqrt()
+    if not len(sigmas) or sigmas.isnan().any():
+        raise UnperturbError("its scheduler's betas must lie between 0 and 1")
+    return DiscreteDenoiser(
+        network, sigmas.tolist(), prediction, {key: schedule.config[key] for key in _BETA_SETTINGS}
+    )
+
+
+def _tile_size(config: Any) -> tuple[int, int]:
+    """The size that it was trained at; if none is recorded, one that leaves 8 pixels at the coarsest level."""
+    size = config.sample_size or max(32, 4 * 2 ** len(config.block_out_channels))
+    sides = size if isinstance(size, list | tuple) else (size, size)
+    if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
+        raise UnperturbError(f"its sample_size must be a side, or a height and width, not {size!r}")
+    return sides[0], sides[1]

@@ -1,0 +1,121 @@
+"""The ADM network in a state dict from openai/guided-diffusion."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from unperturb._util.errors import UnperturbError
+from unperturb._util.notices import warn
+from unperturb.diffusion.denoisers import DiscreteDenoiser
+from unperturb.diffusion.sigmas import ddpm_sigma
+from unperturb.models.architectures.research_layers import ADM, Attention
+from unperturb.models.architectures.research_unet import ResearchUNet, ResearchUNetConfig, falling_frequencies
+from unperturb.models.formats.stored_tensors import StoredTensors, assign
+
+# Of 256x256_diffusion_uncond.pt.
+IMAGENET_256 = ResearchUNetConfig(
+    family=ADM,
+    size=256,
+    frequencies=falling_frequencies(128, endpoint=False),
+    embedding=1024,
+    stem=256,
+    widths=(256, 256, 512, 512, 1024, 1024),
+    blocks=2,
+    attended=(3, 4, 5),
+    head_width=64,
+    learned_variance=True,
+)
+_EMBEDDING = {"first": "0", "second": "2"}
+_BLOCK = {
+    "norm_in": "in_layers.0",
+    "conv_in": "in_layers.2",
+    "time": "emb_layers.1",
+    "norm_out": "out_layers.0",
+    "conv_out": "out_layers.3",
+    "shortcut": "skip_connection",
+}
+
+
+def is_guided_diffusion(stored: Mapping[str, Tensor]) -> bool:
+    return "time_embed.0.weight" in stored and "input_blocks.0.0.weight" in stored
+
+
+def guided_diffusion_denoiser(network: nn.Module) -> DiscreteDenoiser:
+    return DiscreteDenoiser(network, [ddpm_sigma(t) for t in range(1, 1001)], "epsilon")
+
+
+def guided_diffusion_network(stored: Mapping[str, Tensor]) -> ResearchUNet:
+    if "label_emb.weight" in stored:
+        raise UnperturbError("it needs a class label, which a purifier lacks; use an unconditional model")
+    tensors = StoredTensors(stored, "guided-diffusion's ADM network")
+    if any(name.endswith((".op.weight", ".conv.weight")) for name in stored):
+        raise tensors.error("it resamples with convolutions, not with residual blocks")
+    config = _config(tensors)
+    with torch.device("meta"):
+        network = ResearchUNet(config)
+
+    tensors.fill_parts(network.embedding, "time_embed.", _EMBEDDING)
+    tensors.fill(network.stem, "input_blocks.0.0.")
+    stages = {
+        **{f"input_blocks.{number}": stage for number, stage in enumerate(network.encoder, start=1)},
+        "middle_block": network.middle,
+        **{f"output_blocks.{number}": stage for number, stage in enumerate(network.decoder)},
+    }
+    for name, stage in stages.items():
+        for index, layer in enumerate(stage.children()):
+            if isinstance(layer, Attention):
+                _fill_attention(tensors, layer, f"{name}.{index}.")
+            else:
+                tensors.fill_parts(layer, f"{name}.{index}.", _BLOCK)
+    tensors.fill(network.head_norm, "out.0.")
+    tensors.fill(network.head, "out.2.")
+    tensors.require_all_taken()
+    if config != IMAGENET_256:
+        warn(
+            "this guided-diffusion checkpoint is not the public ImageNet one, and does not say how it was trained: "
+            f"assuming {config.size}-pixel images, attention heads of {config.head_width} channels, "
+            "and that it predicts the noise on DDPM's linear schedule"
+        )
+    return network
+
+
+def _config(tensors: StoredTensors) -> ResearchUNetConfig:
+    embedding, features = tensors.lengths("time_embed.0.weight", 2)
+    stem, channels = tensors.lengths("input_blocks.0.0.weight", 4)[:2]
+    # A block that halves has the shapes of one that does not, so count those that double.
+    stages = tensors.count("output_blocks.{}.0.in_layers.2.weight")
+    levels = 1 + sum(
+        f"output_blocks.{number}.{index}.in_layers.2.weight" in tensors
+        for number in range(stages)
+        for index in (1, 2)
+    )
+    if stages % levels or stages < 2 * levels:
+        raise tensors.error(f"its {stages} output blocks do not make {levels} levels")
+    firsts = [f"input_blocks.{1 + level * stages // levels}" for level in range(levels)]
+    widths = tuple(tensors.lengths(f"{first}.0.in_layers.2.weight", 4)[0] for first in firsts)
+    attended = tuple(level for level, first in enumerate(firsts) if f"{first}.1.qkv.weight" in tensors)
+    # The file holds neither the size nor the heads. The public model is 8 pixels wide at its coarsest level.
+    return ResearchUNetConfig(
+        family=ADM,
+        size=max(32, 4 << levels),
+        frequencies=falling_frequencies(features // 2, endpoint=False),
+        embedding=embedding,
+        stem=stem,
+        widths=widths,
+        blocks=stages // levels - 1,
+        attended=attended,
+        head_width=8 if any(widths[level] % 64 for level in (*attended, -1)) else 64,
+        channels=channels,
+        learned_variance=tensors.lengths("out.2.weight", 4)[0] == 2 * channels,
+    )
+
+
+def _fill_attention(tensors: StoredTensors, layer: Attention, prefix: str) -> None:
+    width, order = layer.width, (layer.heads, 3, -1)  # each head's queries, keys and values are stored together
+    tensors.fill(layer.norm, f"{prefix}norm.")
+    weight = tensors.take(f"{prefix}qkv.weight", 3 * width, width, 1).flatten(1)
+    bias = tensors.take(f"{prefix}qkv.bias", 3 * width)
+    assign(layer.qkv, *(rows.unflatten(0, order).transpose(0, 1).flatten(0, 2) for rows in (weight, bias)))
+    weight = tensors.take(f"{prefix}proj_out.weight", width, width, 1).flatten(1)
+    assign(layer.out, weight, tensors.take(f"{prefix}proj_out.bias", width))

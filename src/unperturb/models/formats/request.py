@@ -1,0 +1,51 @@
+"""What a format's loader is asked for, and the one path from a spec to that loader."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import nn
+
+from unperturb.models.architectures.precision import choose_device, choose_dtype
+from unperturb.models.formats.modes import ordinary_modes
+from unperturb.models.formats.registry import Role, loading_errors, resolve
+from unperturb.models.formats.specs import Spec
+
+Where = TypeVar("Where", covariant=True)
+
+
+@dataclass(frozen=True)
+class ModelRequest(Generic[Where]):
+    """One model to load.
+
+    Attributes:
+        source: A name, a file or a repository, which the format has recognised.
+        options: The settings that followed the spec. Their names have been checked, and their values have not.
+        precision: As the user gave it.
+        dtype: What that precision means on `device`.
+        device: Where the model runs.
+    """
+
+    source: Where
+    options: Mapping[str, Any]
+    precision: str
+    dtype: torch.dtype
+    device: torch.device
+
+
+@ordinary_modes()
+def load_model(
+    spec: Spec,
+    role: Role,
+    precision: str,
+    device: str | torch.device | None,
+    trust_code: bool = False,
+    keywords: Mapping[str, Any] | None = None,
+) -> nn.Module:
+    """Finds the format that `spec` is in, and calls its loader."""
+    target = choose_device(device)
+    dtype = choose_dtype(precision, target)
+    with loading_errors(spec, role):
+        found, source, options = resolve(spec, role, trust_code, keywords)
+        return found.load()(ModelRequest(source, options, precision, dtype, target)).eval()

@@ -1,0 +1,77 @@
+"""What a spec names: a bundled model, a local file or folder, a `package.module:function`, or a hub model."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from unperturb._util.errors import UnperturbError, explained, foreign_code
+from unperturb._util.files import expand_home
+from unperturb._util.notices import warn
+from unperturb.models.formats.bundled import FOLDER, LATEST, is_bundled, is_reserved, pinned
+
+Spec = str | os.PathLike[str]
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pkl")
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A model's files. `name` is the hub id or path to give other libraries; `folder` holds its configs."""
+
+    name: str
+    folder: Path
+    is_local: bool
+
+    def config(self, *candidates: str) -> dict[str, Any] | None:
+        """The first of these JSON files that exists."""
+        path = next((self.folder / name for name in candidates if (self.folder / name).is_file()), None)
+        if path is None:
+            return None
+        with explained(f"read its {path.name}"), foreign_code():
+            return dict(json.loads(path.read_bytes()))
+
+    def folder_with(self, file: str) -> Path:
+        """For a hub model, fetches `file` from the same commit as the configs, which names their folder."""
+        if not self.is_local:
+            from unperturb.models.formats.hub import fetch_file
+
+            fetch_file(self.name, self.folder.name, file)
+        return self.folder
+
+
+def locate(spec: Spec) -> Path | Repository:
+    """A lone file, or a folder of configs and weights. Of a hub model, only the configs are fetched."""
+    if is_bundled(spec):
+        if Path(spec, "config.json").exists():
+            warn(f"{spec} is the bundled model: for the folder here, write ./{spec}")
+        spec = FOLDER / pinned(spec)
+    path = expand_home(spec)
+    if path.is_file():
+        return path
+    if path.is_dir():
+        return Repository(str(path), path, is_local=True)
+    if not isinstance(spec, str) or not _HUB_ID.fullmatch(spec) or spec.endswith(_WEIGHT_SUFFIXES):
+        raise UnperturbError(
+            "there is no such file or folder, and it is not a hub id (owner/name), "
+            f"a factory (package.module:function) or a bundled model ({', '.join(LATEST)})"
+        )
+    from unperturb.models.formats.hub import fetch_configs  # whose library takes a third of a second to load
+
+    return Repository(spec, fetch_configs(spec), is_local=False)
+
+
+def beside(file: Path, spec: str) -> str:
+    """A spec that `file` names: what lies beside it under that name, or else the spec as a flag would give it."""
+    if is_reserved(spec) or not os.path.exists(file.parent / spec.partition("#")[0]):
+        return spec
+    return os.path.join(file.parent, spec)  # which keeps a leading ./
+
+
+def require_all_weights(loading_info: dict[str, Any]) -> None:
+    """diffusers and transformers fill a missing tensor with random numbers, and only log it."""
+    if missing := sorted(loading_info["missing_keys"]):
+        raise UnperturbError(f"its weights lack {len(missing)} tensors, such as {missing[0]}")

@@ -1,0 +1,1 @@
+"""What a model's output means, and so what counts as fooling it."""

@@ -1,0 +1,84 @@
+"""The contract between a kind of model and the attacks and the judge."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from unperturb._util.errors import UnperturbError
+from unperturb.tasks.losses import LossName
+
+Names = Sequence[str] | None
+
+
+class Task(ABC):
+    """Turns a model's outputs into answers, and says how far they are from a reference.
+
+    Outputs, answers and references are tensors with one row an image.
+
+    Attributes:
+        name: Its name in the registry.
+        has_classes: Whether each answer is one class index, which `logits` then scores.
+        takes_labels: Whether a data set's labels can be the reference.
+    """
+
+    name: ClassVar[str]
+    has_classes: ClassVar[bool] = False
+    takes_labels: ClassVar[bool] = False
+
+    @abstractmethod
+    def read(self, returned: Any, count: int) -> Tensor:
+        """The outputs for `count` images, from whatever the model returned."""
+
+    @abstractmethod
+    def answers(self, outputs: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def agrees(self, answers: Tensor, reference: Tensor) -> Tensor:
+        """For each image, whether its answer counts as right."""
+
+    @abstractmethod
+    def loss(self, name: LossName, outputs: Tensor, reference: Tensor) -> Tensor:
+        """What an attack raises. The loss "margin" is positive exactly where the answer is wrong."""
+
+    @abstractmethod
+    def text(self, answer: Tensor, names: Names = None) -> str:
+        """One answer or reference, with no spaces unless `names` has some."""
+
+    def reference(self, outputs: Tensor) -> Tensor:
+        """The reference that the outputs on the clean images give, where there are no labels."""
+        return self.answers(outputs)
+
+    def fitted(self, outputs: Sequence[Tensor]) -> Self:
+        """The task for a run whose batches of clean images gave these outputs."""
+        return self
+
+    def majority_agrees(self, answers: Tensor, reference: Tensor) -> float:
+        """The chance that a vote among one image's draws is right, with ties broken at random."""
+        share = float(self.agrees(answers, reference.expand(len(answers), *reference.shape)).double().mean())
+        return 0.5 if share == 0.5 else float(share > 0.5)
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        raise UnperturbError(f"this needs one class an image, which the task {self.name} does not have")
+
+    def label_count(self, outputs: Tensor) -> int | None:
+        """How many classes or labels the model scores, where its outputs show that."""
+        return outputs.shape[1]
+
+    def is_empty(self, reference: Tensor) -> Tensor:
+        """For each image, whether the model found nothing in it that an attack could take away."""
+        return reference.new_zeros(len(reference), dtype=torch.bool)
+
+    def are_probabilities(self, outputs: Tensor) -> bool:
+        """Whether the outputs seem to have been through a softmax or a sigmoid."""
+        return False
+
+    def _refuse(self, loss: LossName) -> UnperturbError:
+        return UnperturbError(f"the loss {loss} does not apply to the task {self.name}: use log-odds or margin")
+
+
+def class_name(index: int, names: Names) -> str:
+    """The first of a class's names, or its index if it has none."""
+    return str(names[index]).split(",")[0] if names and index < len(names) else str(index)

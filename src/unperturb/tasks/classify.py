@@ -1,0 +1,62 @@
+"""One class an image."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unperturb._util.errors import UnperturbError
+from unperturb.tasks.base import Names, Task, class_name
+from unperturb.tasks.losses import LOSSES, LossName
+from unperturb.tasks.outputs import LOGIT_KEYS, pick_rows
+
+
+class Classify(Task):
+    """The answer is the class with the largest logit."""
+
+    name = "classify"
+    has_classes = True
+    takes_labels = True
+
+    def read(self, returned: Any, count: int) -> Tensor:
+        """A lone logit z becomes the pair (−z/2, z/2), whose softmax is its sigmoid."""
+        logits = pick_rows(returned, LOGIT_KEYS, count)
+        return torch.cat([-logits, logits], 1) / 2 if logits.shape[1] == 1 else logits
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        return self.logits(outputs).argmax(1)
+
+    def agrees(self, answers: Tensor, reference: Tensor) -> Tensor:
+        return answers == reference
+
+    def loss(self, name: LossName, outputs: Tensor, reference: Tensor) -> Tensor:
+        return LOSSES[name](self.logits(outputs), reference)
+
+    def text(self, answer: Tensor, names: Names = None) -> str:
+        return class_name(int(answer), names)
+
+    def majority_agrees(self, answers: Tensor, reference: Tensor) -> float:
+        classes, votes = answers.unique(return_counts=True)
+        return float((classes[votes == votes.max()] == reference).double().mean())
+
+    def are_probabilities(self, outputs: Tensor) -> bool:
+        return bool(outputs.min() >= 0) and torch.allclose(outputs.sum(1), outputs.new_ones(()), atol=1e-3)
+
+
+class Binary(Classify):
+    """One logit, which is positive for class 1."""
+
+    name = "binary"
+
+    def read(self, returned: Any, count: int) -> Tensor:
+        logits = super().read(returned, count)
+        if logits.shape[1] != 2:
+            raise UnperturbError(f"the task binary needs one logit an image, and the model gives {logits.shape[1]}")
+        return logits
+
+    def are_probabilities(self, outputs: Tensor) -> bool:
+        logit = outputs[:, 1] - outputs[:, 0]
+        return bool(((logit >= 0) & (logit <= 1)).all())

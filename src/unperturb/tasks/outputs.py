@@ -1,0 +1,78 @@
+"""Finds the tensor that matters in whatever a model returns, and the task that it suggests."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from unperturb._util.errors import UnperturbError
+from unperturb._util.notices import warn
+from unperturb.tasks.base import Task
+from unperturb.tasks.registry import TASKS
+
+LOGIT_KEYS = ("logits", "logit", "pred_logits", "scores", "output", "out")
+EMBEDDING_KEYS = ("image_embeds", "embeddings", "embedding", "pooler_output", "features")
+
+
+def fields(returned: Any) -> Mapping[str, Any]:
+    """The named parts of a dict, a named tuple or a dataclass. Anything else has none."""
+    if isinstance(returned, Mapping):
+        return returned
+    if hasattr(returned, "_asdict"):
+        return returned._asdict()
+    return {} if isinstance(returned, Tensor) else getattr(returned, "__dict__", {})
+
+
+def pick_rows(returned: Any, keys: Sequence[str], count: int) -> Tensor:
+    """A row of numbers for each of `count` images. `keys` are the names that it may have among several outputs."""
+    output = _pick(returned, keys)
+    if output.shape[:1] != (count,) and not (count == 1 and output.ndim < 2):  # which `squeeze()` leaves
+        raise UnperturbError(f"expected a row of logits an image, and got the shape {tuple(output.shape)}")
+    if any(side > 1 for side in output.shape[2:]):
+        raise UnperturbError(f"the model must return logits, one row an image, not the shape {tuple(output.shape)}")
+    if not output.is_floating_point():
+        raise UnperturbError(f"the model must return logits, not {output.dtype}: remove any argmax")
+    return output.reshape(count, -1)
+
+
+def _pick(returned: Any, keys: Sequence[str]) -> Tensor:
+    if isinstance(returned, Tensor):
+        return returned
+    named = {name: value for name, value in fields(returned).items() if isinstance(value, Tensor)}
+    if found := next((key for key in keys if key in named), None):
+        return named[found]
+    if rows := _candidates(returned):
+        # An auxiliary head has the main one's width, and in a tuple the main output comes first.
+        if not named or len({part.shape for part in rows}) == 1:
+            return rows[0]
+        raise UnperturbError(
+            f"the model returns several outputs ({', '.join(named)}), and any could be its answer: "
+            f"name the right one {keys[0]!r}, or wrap the model in a function that returns it alone"
+        )
+    raise UnperturbError(f"the model must return a tensor of logits, not {type(returned).__name__}")
+
+
+def _candidates(returned: Any) -> list[Tensor]:
+    """The parts with a row of numbers an image, less any that are named as embeddings."""
+    named = fields(returned)
+    unnamed = returned if isinstance(returned, tuple | list) else ()
+    parts = [part for name, part in named.items() if name not in EMBEDDING_KEYS] if named else unnamed
+    return [part for part in parts if isinstance(part, Tensor) and part.is_floating_point() and part.ndim in (1, 2)]
+
+
+def choose_task(name: str | None, model: object, returned: Any) -> Task:
+    """The task of that name. Otherwise the one that the model states, or that its output on one image suggests."""
+    if not fields(returned) and len({part.shape for part in _candidates(returned)}) > 1:
+        warn("the model returns several outputs, and the first is taken for its answer")
+    stated = getattr(model, "task", None)
+    name = name or (stated if isinstance(stated, str) and stated in TASKS else _guess(returned))
+    return TASKS.find(name).load()()
+
+
+def _guess(returned: Any) -> str:
+    named = fields(returned[0] if isinstance(returned, list) and returned else returned)
+    if named.keys() & {"boxes", "pred_boxes"}:
+        return "detect"
+    if named.keys() & {*EMBEDDING_KEYS} and not _candidates(returned):
+        return "embed"
+    return "binary" if pick_rows(returned, LOGIT_KEYS, 1).shape[1] == 1 else "classify"

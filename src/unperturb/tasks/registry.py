@@ -1,0 +1,14 @@
+"""The tasks by name."""
+
+from unperturb._util.registry import Entry, Registry
+
+TASKS = Registry(
+    "task",
+    {
+        "classify": Entry("one class of several", "unperturb.tasks.classify:Classify"),
+        "binary": Entry("one logit, which is positive for class 1", "unperturb.tasks.classify:Binary"),
+        "multilabel": Entry("a logit for each label", "unperturb.tasks.multilabel:Multilabel"),
+        "embed": Entry("a vector that must stay nearest to the image's own", "unperturb.tasks.embed:Embed"),
+        "detect": Entry("boxes that must still be found", "unperturb.tasks.detect:Detect"),
+    },
+)

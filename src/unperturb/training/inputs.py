@@ -1,0 +1,188 @@
+"""From a training's config to what it runs on. It imports no torch, so that a mistake is reported at once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from unperturb._util.errors import UnperturbError, explained
+from unperturb._util.files import expand_home
+from unperturb.config.training import TrainConfig
+from unperturb.data.specs import check_data_spec
+from unperturb.evaluation.runner.folder import Conventions, refuse_inside_data, stored_conventions
+from unperturb.models.formats.bundled import ONE_STEP, pinned
+from unperturb.models.formats.registry import check_spec
+from unperturb.models.formats.specs import Repository, locate
+from unperturb.training.recipes import training_settings
+from unperturb.training.record import TrainingRecord, read_record
+from unperturb.training.settings import ClassifierSettings, DenoiserSettings
+
+_NONE = "none"
+_NETWORK = ("architecture", "widths", "blocks", "preconditioning")
+# As in the last stage of the bundled model's own training. Without attacks, it would unlearn what they taught it.
+_FINE_TUNING = {
+    "learning_rate": 0.005,
+    "sigma_max": 1.5,
+    "focus": 0.9,
+    "feature_weight": 2,
+    "attack": "transfer",
+    "attacked": 0.8,
+}
+
+
+@dataclass(frozen=True)
+class TrainingInputs:
+    """All that a training run is given.
+
+    Attributes:
+        conventions: Those of the folder `out`, which say what a bundled name means.
+        objects: The modules and images that a program passed, under the names that stand for them in `settings`.
+        snapshot: The record of the snapshot to continue from.
+    """
+
+    config: TrainConfig
+    settings: DenoiserSettings | ClassifierSettings
+    conventions: Conventions
+    objects: Mapping[str, Any]
+    snapshot: TrainingRecord | None
+
+    @property
+    def out(self) -> Path:
+        return expand_home(self.config.out)
+
+    @property
+    def written(self) -> Path:
+        """The folder that will hold the model."""
+        return expand_home(self.config.snapshot or self.config.out)
+
+    @property
+    def start(self) -> str | None:
+        """The model that gives the first weights."""
+        return self.config.continue_from or (self.settings.init and self.model(self.settings.init))
+
+    def model(self, name: str) -> Any:
+        """What a model's name in the settings stands for: a module, or a spec with its version."""
+        return self.objects[name] if name in self.objects else pinned(name, self.conventions.bundled)
+
+
+def resolve_inputs(config: TrainConfig, conventions: Conventions | None = None) -> TrainingInputs:
+    """Raises for any mistake that shows without loading a model."""
+    config.check()
+    conventions = conventions or stored_conventions(expand_home(config.out))
+    snapshot = _read_snapshot(config.continue_from) if config.continue_from else None
+    flags, objects = _named(config.given())
+    kind: Any = DenoiserSettings if config.kind == "denoiser" else ClassifierSettings
+    settings = training_settings(
+        kind,
+        config.recipe,
+        flags,
+        trust_code=config.trust_code,
+        complete=lambda table: _with_init(table, config, conventions, snapshot),
+    )
+    inputs = TrainingInputs(config, settings, conventions, objects, snapshot)
+    _check_paths(inputs)
+    if config.snapshot:
+        _check_snapshot_folders(inputs.out, inputs.written)
+    return inputs
+
+
+def locate_trained(spec: str) -> Repository:
+    found = locate(spec)
+    if isinstance(found, Repository):
+        if (stored := found.config("config.json")) is None and (found.folder / "checkpoint.pt").exists():
+            raise UnperturbError("its training has not finished: finish it, or write it out with --snapshot")
+        if (stored or {}).get("library") == "unperturb":
+            return found
+    raise UnperturbError("it was not made by unperturb train; to learn from it, give it as --teacher")
+
+
+def stored_config(spec: str, kind: str) -> dict[str, Any]:
+    """The config.json of a model to start from. Its values are checked when its weights are loaded."""
+    with explained(f"start from {spec}"):
+        stored = locate_trained(spec).config("config.json") or {}
+        if stored.get("kind") != kind:
+            raise UnperturbError(f"it is a {stored.get('kind')}, not a {kind}")
+    return stored
+
+
+def _named(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The flags with a name in place of each Python object, and the objects by those names."""
+    named, objects = dict(flags), {}
+
+    def name(value: Any, role: str) -> str:
+        if isinstance(value, str):
+            return value
+        if role != "data" and not callable(value):
+            raise UnperturbError(f"the {role} must be a spec, a module or a function, not {type(value).__name__}")
+        objects[f"<{role} in memory>"] = value
+        return f"<{role} in memory>"
+
+    for flag, role in (("path", "data"), ("teacher", "teacher")):
+        if flag in flags:
+            named[flag] = name(flags[flag], role)
+    if "classifiers" in flags:
+        named["classifiers"] = [name(each, f"classifier {n}") for n, each in enumerate(flags["classifiers"], 1)]
+    return named, objects
+
+
+def _with_init(
+    table: dict[str, Any], config: TrainConfig, conventions: Conventions, snapshot: TrainingRecord | None
+) -> dict[str, Any]:
+    """Chooses the model to start from, and takes from it the settings that were not given."""
+    guided = config.kind == "denoiser" and any(each.get("classifiers") for each in table["data"])
+    # In format 1, a run without --init always started from random weights.
+    may_fine_tune = conventions.version > 1 and (snapshot is None or snapshot.identity.get("init"))
+    fine_tunes = may_fine_tune and guided and not table.keys() & {"init", *_NETWORK}
+    if fine_tunes:
+        table = _FINE_TUNING | table | {"init": pinned(ONE_STEP, conventions.bundled)}
+    table = table | {name: None for name in ("init", "attack") if table.get(name) == _NONE}
+    if conventions.version == 1 or not isinstance(table.get("init"), str):
+        return table
+
+    # A snapshot has the same architecture, and the model that its run started from may be lost too.
+    stored = stored_config(config.continue_from or pinned(table["init"], conventions.bundled), config.kind)
+    names = list(_NETWORK)
+    if fine_tunes or (guided and "sigma" not in table):
+        names += ["sigma", "copies"]
+    if config.kind == "classifier":
+        table = table | {"data": [{"size": stored.get("size")} | each for each in table["data"]]}
+    return {name: stored[name] for name in names if name in stored} | table
+
+
+def _read_snapshot(spec: str) -> TrainingRecord:
+    with explained(f"continue from {spec}"):
+        path = locate_trained(spec).folder_with("training.json") / "training.json"
+        if not path.exists() or (record := read_record(path)).finished:
+            raise UnperturbError(
+                "it is not a snapshot of an unfinished run; to train it further, give it as --init"
+            )
+    return record
+
+
+def _check_paths(inputs: TrainingInputs) -> None:
+    settings, teacher = inputs.settings, getattr(inputs.settings, "teacher", None)
+    for data in settings.data:
+        if data.path not in inputs.objects:
+            check_data_spec(data.path)
+            refuse_inside_data(inputs.written, data.path)
+        for name in data.classifiers:
+            if name not in inputs.objects:
+                check_spec(inputs.model(name), "classifier", inputs.config.trust_code)
+    if teacher and teacher not in inputs.objects:
+        check_spec(inputs.model(teacher), "denoiser")
+    if inputs.start:
+        stored_config(inputs.start, inputs.config.kind)
+
+
+def _check_snapshot_folders(out: Path, snapshot: Path) -> None:
+    """An earlier snapshot may be replaced, and nothing else."""
+    if not all((out / name).exists() for name in ("run.json", "checkpoint.pt")):
+        if (out / "config.json").exists():
+            raise UnperturbError(f"the training in {out} has finished, so that folder is the model itself")
+        raise UnperturbError(f"{out} holds no run with a checkpoint to take a snapshot of")
+    record = snapshot / "training.json"
+    names = ["run.json"]
+    if not record.exists() or read_record(record).finished:
+        names += ["config.json", "model.safetensors", "README.md", record.name]
+    if taken := [name for name in names if (snapshot / name).exists()]:
+        raise UnperturbError(f"{snapshot / taken[0]} exists, and is not from a snapshot: choose another --snapshot")

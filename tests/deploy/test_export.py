@@ -1,0 +1,164 @@
+"""The graph against torch, under ONNX Runtime."""
+
+import numpy as np
+import pytest
+import torch
+from diffusers import DDPMScheduler
+from small_models import Nonlinear, cheap_settings, smooth_images, tiny_unet
+from torch import nn
+
+from unperturb import Key, load_purifier
+from unperturb._util.errors import UnperturbError
+from unperturb.defences.diffusion.guides import Recombination
+from unperturb.defences.diffusion.noises import ManiNoise
+from unperturb.defences.diffusion.purifier import Purifier
+from unperturb.defences.diffusion.rounds import Round
+from unperturb.defences.diffusion.spectra import Rings
+from unperturb.deploy.onnx.check import both_results, check, open_session, session_with_draws
+from unperturb.deploy.onnx.fourier import RealArithmetic
+from unperturb.deploy.onnx.graph import build_graph
+from unperturb.deploy.onnx.noise import NumberedKey
+from unperturb.deploy.onnx.resizing import resizing
+from unperturb.models.architectures.classifier import Classifier, Preprocessing
+
+pytestmark = pytest.mark.usefixtures("quick_tracing")
+
+
+def assert_matches(graph, purifier, *shapes):
+    session = session_with_draws(graph)
+    for shape in shapes:
+        found, expected = both_results(graph, session, purifier, smooth_images(*shape))
+        torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
+
+
+class Shrink(nn.Module):
+    """Few operations to trace, and not linear."""
+
+    def forward(self, x, sigma):
+        return x - sigma * x.tanh()
+
+
+@pytest.mark.parametrize(
+    "methods",
+    [("reap,steps=1", "purify++,steps=2"), ("adp,steps=2", "gdmp,steps=2,rounds=2", "diffpure,steps=3")],
+    ids=" then ".join,
+)
+def test_the_methods_match_torch_at_any_size(methods):
+    """They share a graph. The later ones keep most of their input, so an error in any reaches the result."""
+    purifier = Purifier(Shrink(), [each for method in methods for each in load_purifier(method, Shrink()).rounds])
+    assert_matches(build_graph(purifier), purifier, (1, 3, 5, 8), (4, 3, 16, 11))
+
+
+def test_the_noise_input_takes_a_real_keys_draws():
+    """The oracle here is the purifier with a plain key, so it does not share the export's numbering."""
+    purifier, images = load_purifier("one-shot", Nonlinear(), copies=3), smooth_images(2, 3, 6, 7)
+    graph, key = build_graph(purifier, noise_input=True), Key(5)
+    pairs = [key.fold(0), key.fold(0).fold("pair").fold(1)]
+    noise = torch.stack([pair.fold("noise").normal(images) for pair in pairs], 1)
+    session = open_session(graph.model.SerializeToString())
+    (found,) = session.run(["purified"], {"images": images.numpy(), "noise": noise.numpy()})
+    np.testing.assert_allclose(found, purifier(images, key=key), atol=1e-6)
+    assert session.get_inputs()[1].shape == ["batch", 2, 3, "height", "width"]
+    assert not any("Random" in node.op_type for node in graph.model.graph.node)
+
+
+def test_mani_pure_matches_torch():
+    purifier = load_purifier("mani-pure", Shrink(), steps=2)
+    purifier.denoiser.channels = 1
+    assert_matches(build_graph(purifier, size=(21, 32)), purifier, (1, 1, 21, 32), (4, 1, 21, 32))
+
+
+@pytest.mark.parametrize("size", [(32, 32), (21, 35), (1, 6)])
+def test_real_arithmetic_matches_torchs_complex(size):
+    image, other, guide = smooth_images(2, 3, *size), smooth_images(2, 3, *size), Recombination()
+    image[0, 0] = 0.5  # which has no phase
+    rings, disc = Rings(*size, 8, image.device), guide.disc(*size, image.device)
+
+    def results():
+        noises = [ManiNoise(name).adapt(Key(0).normal(image), 2 * image - 1, rings) for name in ("A", "B", "C")]
+        return [guide.displacement(2 * other - 1, image, disc), *noises]
+
+    expected = results()
+    with RealArithmetic():
+        found = results()
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
+def test_a_diffusers_unet_is_tiled_as_in_torch(tmp_path):
+    """One level, with attention in its middle block: tracing takes time for each layer."""
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
+    tiny_unet(block_out_channels=(8,), **blocks).save_pretrained(tmp_path)
+    DDPMScheduler().save_pretrained(tmp_path)
+    purifier = load_purifier("ddpm", tmp_path, steps=2, precision="float32", device="cpu")
+    assert_matches(build_graph(purifier, size=(19, 5)), purifier, (1, 3, 19, 5), (2, 3, 19, 5))
+
+
+@pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
+@pytest.mark.parametrize("resize", [14, (16, 9)])
+def test_resizing_matches_the_classifiers(interpolation, resize):
+    settings = Preprocessing(size=(12, 12), resize=resize, interpolation=interpolation, mean=[0], std=[1])
+    model = resizing(settings)
+    model.ir_version = 8
+    session, classifier = open_session(model.SerializeToString()), Classifier(nn.Identity(), settings, None)
+    for size in ((12, 12), (14, 14), (12, 13), (14, 17), (14, 19), (5, 7), (41, 30), (3, 50), (64, 15), (1, 1)):
+        images = torch.rand(2, 3, *size)
+        (found,) = session.run(None, {"images": images.numpy()})
+        np.testing.assert_allclose(found, classifier.resize(images), atol=1e-5, err_msg=str(size))
+
+
+def test_every_draw_is_standard_normal_and_unrelated_to_the_others():
+    """Both rounds' guides draw like one tensor, so their nodes are alike and an optimiser might merge them."""
+
+    def guide(step):
+        return step.key.normal(step.image) / 100
+
+    graph = build_graph(Purifier(Shrink(), [Round([0.2, 0], guides=[guide])] * 2))
+    images = {"images": np.zeros((2, 3, 100, 100), np.float32)}
+    sessions = [session_with_draws(graph) for _ in range(2)]
+    rows = np.reshape([session.run(None, images)[1:] for session in sessions for _ in range(2)], (-1, 30_000))
+    assert len(rows) == 2 * 2 * 4 * 2  # sessions, calls, draws, images
+    # The bounds are over six standard errors, as ONNX Runtime seeds itself.
+    assert np.abs(np.corrcoef(rows) - np.eye(len(rows))).max() < 0.065
+    assert np.abs(rows.mean(1)).max() < 0.04
+    assert np.abs(rows.std(1) - 1).max() < 0.03
+
+
+def test_a_numbered_key_gives_one_stream_one_noise():
+    key, like = NumberedKey(lambda number, like: like + number), torch.zeros(1)
+    assert [key.fold(label).normal(like).add_(10).item() for label in "aba"] == [10, 11, 10]
+
+
+def test_the_check_refuses_noise_that_is_not_the_keys():
+    purifier = load_purifier("one-shot", Shrink(), noise=lambda image, key: torch.randn_like(image))
+    with pytest.raises(UnperturbError, match="differs from torch"):
+        check(build_graph(purifier), purifier)
+
+
+@pytest.mark.parametrize(
+    ("method", "denoiser", "message"),
+    [
+        ("cgdm", Shrink(), "cgdm cannot be exported"),
+        ("freqpure", Shrink(), "--size"),
+        ("one-shot", lambda x, sigma: x if x.sum() > 0 else -x, "branches on the values"),
+    ],
+)
+def test_what_cannot_be_exported_says_so(method, denoiser, message, capfd):
+    with pytest.raises(UnperturbError, match=message):
+        build_graph(load_purifier(method, denoiser, **cheap_settings(method)))
+    assert capfd.readouterr() == ("", "")
+
+
+def test_weights_beyond_one_file_are_refused():
+    with pytest.raises(UnperturbError, match="at most 2 GB"):
+        build_graph(load_purifier("one-shot", Shrink()), nn.Linear(30_000, 30_000, device="meta"))
+
+
+def test_a_users_module_is_traced_as_it_is():
+    purifier = load_purifier(nn.AvgPool2d(3, 1, 1))
+    assert_matches(build_graph(purifier), purifier, (2, 3, 5, 8))
+
+
+def test_a_bug_of_ours_keeps_its_traceback(monkeypatch):
+    monkeypatch.setattr("unperturb.deploy.onnx.stand_ins.Rings", lambda *_: {}["bug"])
+    with pytest.raises(KeyError):
+        build_graph(load_purifier("mani-pure", Shrink()), size=(8, 8))

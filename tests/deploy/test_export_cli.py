@@ -1,0 +1,146 @@
+"""`unperturb export`, and its file as a user runs it."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from small_models import smooth_images
+
+import unperturb
+from unperturb import Defended, Key, load_classifier, load_purifier
+from unperturb.cli.app import run
+from unperturb.models.formats.trained import DenoiserConfig, save_trained
+
+CHEAP = ["--denoiser", "small_models:gaussian", "--method", "one-shot"]
+pytestmark = pytest.mark.usefixtures("scratch_folder", "quick_tracing")
+
+
+@pytest.fixture(scope="module")
+def defended(tmp_path_factory, quick_tracing):
+    """A settings file names a folder, so there are paths that could leak."""
+    folder = tmp_path_factory.mktemp("private")
+    config = DenoiserConfig(channels=1, widths=(4, 4), blocks=(1, 1), preconditioning="vp")
+    network = config.network()
+    torch.manual_seed(0)
+    for weight in network.parameters():  # some start at zero, which would hide the layers before them
+        torch.nn.init.normal_(weight, std=0.2)
+    save_trained(folder / "mine", config, network)
+    (folder / "tuned.toml").write_text('method = "one-shot"\ndenoiser = "mine"\nsigma = 0.4\n')
+    options = ["--method", str(folder / "tuned.toml"), "--classifier", "mnist-lenet", "--noise-input"]
+    assert run(["export", "--out", str(folder / "model.onnx"), *options]) == 0
+    return folder / "model.onnx"
+
+
+def test_a_trained_denoiser_and_a_bundled_classifier_match_torch_at_any_size(defended):
+    purifier = load_purifier("one-shot", defended.parent / "mine", sigma=0.4, precision="float32", device="cpu")
+    model = Defended(purifier, load_classifier("mnist-lenet", device="cpu"))
+    session = onnxruntime.InferenceSession(defended)
+    assert [value.shape for value in session.get_outputs()] == [["batch", 10]]
+    for batch, *size in ((1, 28, 28), (5, 33, 47), (2, 1, 1), (1, 3, 384)):
+        images = smooth_images(batch, 1, *size)
+        noise = Key(1).fold(0).fold("noise").normal(images)[:, None]
+        (logits,) = session.run(["logits"], {"images": images.numpy(), "noise": noise.numpy()})
+        with torch.no_grad():
+            np.testing.assert_allclose(logits, model(images, key=Key(1)), atol=2e-4)
+
+
+def test_the_file_has_its_settings_and_no_paths(defended):
+    onnx.checker.check_model(defended)
+    properties = {each.key: json.loads(each.value) for each in onnx.load(defended).metadata_props}
+    settings = properties["unperturb"]
+    assert [settings[role] for role in ("method", "denoiser", "classifier")] == [
+        "tuned.toml",
+        "mine",
+        "mnist-lenet",
+    ]
+    assert settings["rounds"][0]["sigmas"] == [0.4, 0]
+    assert settings["rounds"][0]["solver"] == {"type": "Exponential", "lam": 1}
+    for path in (defended.parent.name, Path(unperturb.__file__).parent, "site-packages", '.py"'):
+        assert str(path).encode() not in defended.read_bytes()
+
+
+def test_each_process_draws_its_own_noise(capfd):
+    assert run(["export", "--out", "new/model.onnx", *CHEAP]) == 0
+    out, err = capfd.readouterr()
+    assert out == f"{Path('new/model.onnx')}\n"
+    assert err.splitlines()[1] == "images (batch, 3, height, width) -> purified (batch, 3, height, width)"
+    assert len(err.splitlines()) == 3
+    script = (
+        "import numpy, onnxruntime; session = onnxruntime.InferenceSession('new/model.onnx');"
+        "print(abs(session.run(None, {'images': numpy.full((1, 3, 2, 2), 0.5, 'f')})[0] - 0.5).round(4))"
+    )
+    assert len({subprocess.check_output([sys.executable, "-c", script]) for _ in range(2)}) == 2
+
+
+def test_bit_depth_is_exported(capfd):
+    assert run(["export", "--out", "model.onnx", "--method", "bit-depth,bits=2"]) == 0
+    capfd.readouterr()
+    session, images = onnxruntime.InferenceSession("model.onnx"), torch.rand(2, 3, 5, 7).numpy()
+    np.testing.assert_allclose(
+        session.run(["purified"], {"images": images})[0], (3 * images).round() / 3, atol=1e-6
+    )
+    assert capfd.readouterr().err == ""
+    assert json.loads(session.get_modelmeta().custom_metadata_map["unperturb"]) == {
+        **dict.fromkeys(("denoiser", "classifier", "sigma")),
+        "format_version": 1,
+        "method": "bit-depth",
+        "calls": 1,
+        "rounds": [],
+        "settings": {"bits": 2},
+    }
+
+
+def test_only_its_own_file_is_replaced_unasked(defended, capsys):
+    Path("theirs.onnx").write_bytes(b"someone's work")
+    assert run(["export", "--out", "theirs.onnx", *CHEAP]) == 2
+    assert "--overwrite" in capsys.readouterr().err
+    assert Path("theirs.onnx").read_bytes() == b"someone's work"
+    shutil.copy(defended, "ours.onnx")
+    assert (
+        run(["export", "--out", "ours.onnx", *CHEAP, "--size", "4x6", "--classifier", "small_models:brightness"])
+        == 0
+    )
+    assert "images (batch, 3, 4, 6) -> logits (batch, 2)" in capsys.readouterr().err
+    labels = onnxruntime.InferenceSession("ours.onnx").get_modelmeta().custom_metadata_map["labels"]
+    assert json.loads(labels) == ["dark, dim", "[bold]light"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--out", "kept.onnx", "--classifier", "./kept.onnx"], "one of the inputs"),
+        (["--out", "kept.onnx", "--denoiser", "folder"], "one of the inputs"),
+        (["--out", "folder/config.json"], "ends in .onnx"),
+        (["--out", "kept.onnx/model.onnx"], "cannot write"),
+        (["--out", "kept.onnx", "--size", "0x4"], "--size is"),
+        (["--out", "kept.onnx", "--size", "big"], "--size is"),
+        (["--out", "kept.onnx", "--precision", "bfloat16"], "float32"),
+        (["--out", "kept.onnx", "--device", "cuda"], "CPU"),
+        (["--out", "kept.onnx", "--method", "cgdm"], "cannot be exported"),
+        (["--out", "kept.onnx", "--method", "jpeg"], "jpeg cannot be exported"),
+        (["--out", "kept.onnx", "--method", "bit-depth", "--noise-input"], "adds no noise"),
+        (["--out", "kept.onnx", "--method", "bit-depth", "--classifier", "own_parts:InTuple"], "one tensor"),
+        (["--out", "kept.onnx", *CHEAP, "--classifier", "small_models:broken"], "cannot be exported"),
+    ],
+)
+def test_a_refusal_changes_nothing(arguments, message, capsys):
+    Path("kept.onnx").write_bytes(b"weights")
+    Path("folder").mkdir()
+    Path("folder/model.safetensors").hardlink_to("kept.onnx")
+    assert run(["export", "--overwrite", *arguments]) == 2
+    assert message in capsys.readouterr().err
+    assert Path("kept.onnx").read_bytes() == b"weights"
+    assert {path.name for path in Path().rglob("*")} == {"kept.onnx", "folder", "model.safetensors"}
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    assert run(["export", "--out", "model.onnx"]) == 2
+    assert 'pip install "unperturb[onnx]"' in capsys.readouterr().err

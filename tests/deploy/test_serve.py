@@ -1,0 +1,330 @@
+"""A real server on loopback, in this process, so that the tests can hold its model still and see its batches."""
+
+import io
+import logging
+import socket
+import struct
+import threading
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+
+import httpx
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from small_models import Brightness, gaussian
+from torch import nn
+
+from unperturb import Defended, load_purifier
+from unperturb.config.deploy import ServeConfig
+from unperturb.defences.preprocessor import as_preprocessor
+from unperturb.deploy.serving.address import listen, reserved
+from unperturb.deploy.serving.pipeline import Pipeline, Query
+from unperturb.deploy.serving.server import Server
+from unperturb.models.architectures.classifier import Classifier, Preprocessing
+
+KEY = "s3cret"
+CONFIG = ServeConfig(draws=3, batch_size=8, queue=7, max_bytes=50_000, max_pixels=10_000, max_purified_pixels=2_500)
+POISON = 77
+
+
+class Inverter(nn.Module):
+    """A purifier whose result is known. It fails on one grey level, and waits while it is not `free`."""
+
+    def __init__(self):
+        super().__init__()
+        self.shapes, self.free = [], threading.Event()
+        self.free.set()
+
+    def forward(self, images):
+        self.shapes.append(tuple(images.shape))
+        assert self.free.wait(60)
+        if ((255 * images).round() == POISON).flatten(1).all(1).any():
+            raise RuntimeError("private reason")
+        return 1 - images
+
+
+class Running:
+    def __init__(self, server, url, client, purifier, log):
+        self.server, self.url, self.client, self.purifier, self.log = server, url, client, purifier, log
+
+    def post(self, route, picture, **options):
+        return self.client.post(route, files={"image": ("a.png", picture)}, **options)
+
+    @contextmanager
+    def held(self):
+        """The model is busy with one request. Yields a function that queues another, and returns its future."""
+
+        def enqueue(route, data):
+            waiting = self.server._requests.qsize()
+            future = pool.submit(self.post, route, data)
+            until(lambda: self.server._requests.qsize() > waiting)
+            return future
+
+        self.purifier.free.clear()
+        with ThreadPoolExecutor(10) as pool:
+            try:
+                first = pool.submit(self.post, "/purify", flat(0))
+                until(lambda: self.purifier.shapes)
+                self.purifier.shapes.clear()
+                yield enqueue
+            finally:
+                self.purifier.free.set()
+        assert first.result().status_code == 200
+
+    def begin(self, length, body=b""):
+        """A request that has sent `body`, and promised `length` bytes."""
+        connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), timeout=60)
+        head = f"POST /purify HTTP/1.1\r\nHost: here\r\nX-API-Key: {KEY}\r\nContent-Length: {length}\r\n"
+        connection.sendall(f"{head}Content-Type: multipart/form-data; boundary=b\r\n\r\n".encode() + body)
+        return connection
+
+
+@contextmanager
+def running(purifier, classifier, config=CONFIG, api_key=KEY):
+    log = []
+    server = Server(Pipeline(as_preprocessor(purifier), classifier, log.append), config, api_key)
+    with reserved("127.0.0.1", 0) as listener:
+        url = listen(listener)
+        thread = threading.Thread(target=server.serve, args=(listener,), daemon=True)
+        thread.start()
+        try:
+            with httpx.Client(base_url=url, headers={"X-API-Key": KEY}, timeout=60, trust_env=False) as client:
+                yield Running(server, url, client, purifier, log)
+        finally:
+            server.stop()
+            thread.join(60)
+    assert not thread.is_alive()
+    assert not server.response_buffer
+
+
+@pytest.fixture(scope="module")
+def shared():
+    preprocessing = Preprocessing(size=(8, 8), resize=8, mean=(0, 0, 0), std=(1, 1, 1))
+    with running(Inverter(), Classifier(Brightness(), preprocessing, Brightness.labels)) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared):
+    shared.purifier.shapes.clear()
+    shared.log.clear()
+    return shared
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def encoded(pixels, kind="PNG", **options):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, kind, **options)
+    return file.getvalue()
+
+
+def flat(level, height=8, width=8):
+    return encoded(np.full((height, width, 3), level, np.uint8))
+
+
+def speckled(*shape, dtype=np.uint8):
+    return np.random.default_rng(0).integers(np.iinfo(dtype).max, size=shape, dtype=dtype)
+
+
+def claiming(side):
+    """A PNG whose header gives a size that its data does not fill."""
+    data, header = flat(0), b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+
+
+def form(data):
+    return b'--b\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n' + data + b"\r\n--b--\r\n"
+
+
+def pixels_of(response):
+    assert (response.status_code, response.headers["Content-Type"]) == (200, "image/png")
+    return np.asarray(Image.open(io.BytesIO(response.content)))
+
+
+@pytest.mark.parametrize("pixels", [speckled(9, 21, 3), speckled(1, 5), speckled(6, 7, dtype=np.uint16)])
+def test_purify_returns_the_purifiers_pixels(server, pixels):
+    assert np.array_equal(pixels_of(server.post("/purify", encoded(pixels))), ~pixels)
+
+
+def test_a_picture_is_turned_upright_and_keeps_its_alpha(server):
+    pixels, exif = speckled(5, 9, 4), Image.Exif()
+    exif[0x0112] = 6
+    result, upright = pixels_of(server.post("/purify", encoded(pixels, exif=exif))), np.rot90(pixels, -1)
+    assert np.array_equal(result, np.dstack([~upright[..., :3], upright[..., 3]]))
+
+
+def test_classify_purifies_at_the_classifiers_size_for_each_draw(server):
+    verdict = server.post("/classify", flat(131, 70, 90)).json()
+    confidence = round(torch.tensor(80 * (131 / 255 - 0.5)).sigmoid().item(), 2)
+    assert verdict == {"index": 0, "label": "dark", "confidence": confidence, "votes": 3, "draws": 3}
+    assert server.purifier.shapes == [(1, 3, 8, 8)] * 3
+
+
+def test_waiting_requests_share_batches_and_get_their_own_answers(server):
+    with server.held() as enqueue:
+        cases = [(10, 4, 6), (20, 9, 5), (30, 4, 6)]
+        pictures = [enqueue("/purify", flat(*case)) for case in cases]
+        verdicts = [enqueue("/classify", flat(*case)) for case in [(0, 30, 20), (255, 8, 8), (0, 5, 50)]]
+    for (level, *size), picture in zip(cases, pictures, strict=True):
+        assert np.array_equal(pixels_of(picture.result()), np.full((*size, 3), 255 - level))
+    assert [verdict.result().json()["index"] for verdict in verdicts] == [1, 0, 1]
+    assert server.purifier.shapes == [(2, 3, 4, 6), (1, 3, 9, 5), *[(3, 3, 8, 8)] * 3]
+
+
+def test_an_image_that_fails_the_model_fails_alone(server):
+    with server.held() as enqueue:
+        futures = [enqueue("/purify", flat(level)) for level in (10, POISON, 30)]
+    before, bad, after = (future.result() for future in futures)
+    assert server.purifier.shapes[0] == (3, 3, 8, 8)
+    assert (pixels_of(before).mean(), bad.status_code, pixels_of(after).mean()) == (245, 500, 225)
+    assert "private" not in bad.text
+    assert server.log == ["Failed on an image of shape (3, 8, 8): private reason"]
+
+
+def test_a_bug_of_ours_is_logged_with_its_traceback_and_the_server_goes_on(server, monkeypatch):
+    logged = []
+    with monkeypatch.context() as patch:
+        patch.setattr("unperturb.deploy.serving.pipeline.count_votes", lambda _: {}["private bug"])
+        patch.setattr(logging.getLogger("litserve"), "handlers", [handler := logging.Handler()])
+        handler.emit = logged.append
+        answer = server.post("/classify", flat(0))
+    assert (answer.status_code, server.log) == (500, [])
+    assert "private" not in answer.text
+    assert any(record.exc_info and record.exc_info[0] is KeyError for record in logged)
+    assert server.post("/classify", flat(0)).status_code == 200
+
+
+def test_a_full_queue_refuses_without_the_model_and_recovers(server):
+    with server.held() as enqueue:
+        futures = [enqueue("/purify", flat(0)) for _ in range(CONFIG.queue - 1)]
+        refused = server.post("/classify", flat(0))
+        assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
+        assert server.client.get("/health").json() == {"status": "ok"}
+    assert {future.result().status_code for future in futures} == {200}
+    assert server.post("/classify", flat(0)).status_code == 200
+
+
+def test_bad_pictures_are_refused_while_the_model_is_busy(server):
+    cases = [
+        ("/classify", b"", 400),
+        ("/classify", b"not a picture", 400),
+        ("/purify", encoded(speckled(40, 40, 3), "JPEG")[:900], 400),
+        ("/purify", flat(0, 50, 51), 413),
+        ("/classify", flat(0, 100, 101), 413),
+        ("/classify", claiming(10_000), 413),
+        ("/classify", claiming(50_000), 413),
+        ("/classify", bytes(CONFIG.max_bytes), 413),
+    ]
+    with server.held():
+        answers = [server.post(route, data) for route, data, _ in cases]
+    assert [answer.status_code for answer in answers] == [status for *_, status in cases]
+    assert all(isinstance(answer.json()["detail"], str) for answer in answers)
+    assert server.post("/purify", flat(0, 50, 50)).status_code == 200
+
+
+def test_length_is_limited_whether_or_not_it_is_stated(server):
+    for length in (10**12, "0" * 5000 + "999999"):
+        with server.begin(length) as connection:
+            assert connection.recv(12) == b"HTTP/1.1 413"
+    headers = {"Content-Type": "multipart/form-data; boundary=b"}
+    for data, status in [(flat(0), 200), (bytes(CONFIG.max_bytes), 413)]:
+        assert server.client.post("/purify", content=iter([form(data)]), headers=headers).status_code == status
+
+
+def test_nothing_but_a_file_is_accepted(server):
+    url = f"{server.url}/health"
+    assert server.post("/purify", flat(0), params={"seed": 1}).status_code == 422
+    assert server.post("/purify", flat(0), data={"seed": "1"}).status_code == 422
+    assert server.client.post("/purify", files={"image": (None, url)}).status_code == 422
+    assert server.client.post("/purify", files={"photo": flat(0)}).status_code == 422
+    assert server.client.post("/purify", json={"image": url}).status_code == 415
+    for kind in ("multipart/form-data", "multipart/form-data; boundary=b"):
+        assert server.client.post("/purify", content=b"junk", headers={"Content-Type": kind}).status_code == 400
+    assert not server.purifier.shapes
+
+
+def test_the_key_guards_the_models_and_nothing_else(server):
+    with httpx.Client(base_url=server.url, trust_env=False) as stranger:
+        for headers in ({}, {"X-API-Key": KEY[:-1]}, {"X-API-Key": b"\xe9"}):
+            for route in ("/purify", "/classify"):
+                assert stranger.post(route, files={"image": flat(0)}, headers=headers).status_code == 401
+        for route, status in {"/health": 200, "/docs": 200, "/": 404, "/info": 404}.items():
+            assert stranger.get(route).status_code == status
+    assert server.post("/predict", flat(0)).status_code == 404
+
+
+def test_openapi_states_the_routes_the_limits_and_the_key(server):
+    schema = server.client.get("/openapi.json").json()
+    assert set(schema["paths"]) == {"/purify", "/classify", "/health"}
+    for route, pixels in [("/purify", "2,500 pixels"), ("/classify", "10,000 pixels")]:
+        operation = schema["paths"][route]["post"]
+        assert list(operation["requestBody"]["content"]) == ["multipart/form-data"]
+        assert "50,000 bytes" in operation["responses"]["413"]["description"]
+        assert pixels in operation["responses"]["413"]["description"]
+        assert operation["security"]
+
+
+def test_no_work_is_done_for_a_client_that_has_gone(server):
+    with server.held() as enqueue:
+        with server.begin(len(body := form(flat(0, 3, 3))), body):
+            until(server.server._requests.qsize)
+        query = server.server._requests.queue[0][-1]
+        until(lambda: query.abandoned)
+        enqueue("/purify", flat(0, 4, 4))
+    assert server.purifier.shapes == [(1, 3, 4, 4)]
+
+
+def test_a_stalled_upload_gives_up_its_place(monkeypatch):
+    monkeypatch.setattr(ServeConfig, "upload_seconds", 1)
+    with running(Inverter(), None, replace(CONFIG, queue=1)) as server:
+        with server.begin(100, b"--b") as connection:
+            assert connection.recv(12) == b"HTTP/1.1 408"
+        assert server.post("/purify", flat(0)).status_code == 200
+        assert server.post("/classify", flat(0)).status_code == 404
+
+
+def test_noise_is_fresh_and_has_the_librarys_distribution():
+    purifier, results = load_purifier("one-shot", gaussian(), sigma=0.2), []
+    with running(purifier, None, api_key=None) as server:
+        for _ in range(2):
+            torch.manual_seed(0)
+            results.append(pixels_of(server.post("/purify", flat(128, 50, 50))).ravel())
+    assert abs(np.corrcoef(*results)[0, 1]) < 0.08
+    assert results[0].std() == pytest.approx(127.5 * 0.2 * 0.25 / (0.25 + 0.04), rel=0.06)
+
+
+@pytest.mark.parametrize("draws", [1, 2, 5])
+def test_votes_agree_with_the_librarys(draws):
+    class Jitter(nn.Module):
+        def forward(self, images):
+            return torch.rand_like(images)
+
+    images = torch.zeros(40, 1, 2, 2)
+    torch.manual_seed(1)
+    expected = Defended(Jitter(), nn.Flatten()).vote(images, draws)
+    torch.manual_seed(1)
+    winners = torch.stack([torch.rand_like(images).flatten(1).argmax(1) for _ in range(draws)])
+    torch.manual_seed(1)
+    verdicts = Pipeline(as_preprocessor(Jitter()), nn.Flatten(), print).run(
+        [Query(image, classify=True) for image in images], draws
+    )
+    assert [verdict.index for verdict in verdicts] == expected.tolist()
+    assert [verdict.votes for verdict in verdicts] == (winners == expected).sum(0).tolist()
+
+
+def test_nan_from_the_classifier_is_a_failure_and_not_a_label():
+    queries = [Query(torch.full((1, 1, 2), level), classify=True) for level in (0.5, 0.0)]
+    classifier = nn.Sequential(nn.Flatten(), nn.Threshold(0.1, torch.nan))
+    good, bad = Pipeline(as_preprocessor(nn.Identity()), classifier, print).run(queries, 1)
+    assert (good.confidence, bad) == (0.5, None)

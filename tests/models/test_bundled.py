@@ -1,0 +1,97 @@
+"""The models in the package: their size, their recipes, and that each does its job with no network."""
+
+import json
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+import skimage.data
+import torch
+from PIL import Image
+from torchvision.transforms.functional import to_tensor
+
+from unperturb import Key, load_denoiser, load_purifier
+from unperturb.cli.app import run
+from unperturb.models.formats.bundled import FOLDER, FORMAT_1, LATEST, is_bundled, pinned
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+CAT = to_tensor(skimage.data.chelsea())[None]
+
+
+def psnr(estimate, clean):
+    return -10 * (estimate - clean).square().mean().log10().item()
+
+
+def test_they_fit_their_budget():
+    sizes = {folder.name: sum(file.stat().st_size for file in folder.iterdir()) for folder in FOLDER.iterdir()}
+    assert {name.partition("@")[0] for name in sizes} == set(LATEST)
+    assert max(sizes.values()) <= 10e6
+    assert sum(sizes.values()) <= 30e6
+
+
+@pytest.mark.parametrize("name", LATEST)
+def test_the_card_shows_that_the_committed_recipe_made_the_model(name):
+    recipe = tomllib.loads((RECIPES / f"{name}.toml").read_text(encoding="utf-8"))
+    prose, settings = (FOLDER / LATEST[name] / "README.md").read_text(encoding="utf-8").split("## Settings")
+    used = tomllib.loads(settings)
+    assert recipe.pop("notes").strip() in prose
+    del recipe["format_version"]
+    if "minutes" in used:  # the recipe asks for the images that those minutes bought
+        used["images"] = int(re.search(r"([\d,]+) images in", prose)[1].replace(",", ""))
+    for asked, given in zip(recipe.pop("data"), used["data"], strict=True):
+        given["classifiers"] = [pinned(spec, FORMAT_1) for spec in given["classifiers"]]
+        assert asked.items() <= given.items()
+    assert recipe.items() <= used.items()
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.toml")), ids=lambda path: path.stem)
+def test_a_recipe_counts_images_and_pins_the_bundled_models_that_it_uses(path):
+    recipe = tomllib.loads(path.read_text(encoding="utf-8"))
+    assert "images" in recipe
+    assert "minutes" not in recipe
+    models = [recipe.get("init"), recipe.get("teacher")]
+    models += [spec for data in recipe["data"] for spec in data.get("classifiers", ())]
+    assert [spec for spec in models if is_bundled(spec) and "@" not in spec] == []
+
+
+def test_a_card_says_so_if_training_is_unfinished_and_names_no_absolute_path():
+    for folder in FOLDER.iterdir():
+        record, card = folder / "training.json", (folder / "README.md").read_text(encoding="utf-8")
+        is_snapshot = record.exists() and not json.loads(record.read_bytes())["finished"]
+        assert ("training is unfinished" in card) == is_snapshot
+        assert not re.search(r'["`] ?/\w', card + (record.read_text() if record.exists() else ""))
+
+
+def test_the_default_purifier_returns_a_photo_of_any_size():
+    assert psnr(load_purifier()(CAT, key=Key(0)), CAT) > 28
+
+
+def test_tiles_denoise_as_well_as_the_whole_image():
+    denoiser, clean = load_denoiser("default@1", precision="float32"), 2 * CAT[..., :96, :] - 1
+    noisy = clean + 0.22 * Key(0).normal(clean)
+    assert denoiser.tile_count(*clean.shape[1:]) == 2
+    assert psnr(denoiser(noisy, 0.22), clean) == pytest.approx(psnr(denoiser.denoiser(noisy, 0.22), clean), abs=0.1)
+
+
+def test_robust_returns_a_small_picture():
+    small = torch.nn.functional.interpolate(CAT, (32, 32), mode="area")
+    assert psnr(load_purifier(denoiser="robust")(small, key=Key(0)), small) > 21
+
+
+@pytest.mark.parametrize("name", ["mnist-vp", "mnist-ve", "mnist-edm"])
+def test_the_mnist_denoisers_restore_a_stroke(name):
+    one = -torch.ones(4, 1, 28, 28)
+    one[..., 5:23, 13:16] = 1
+    noisy = one + 0.5 * Key(0).normal(one)
+    assert psnr(load_denoiser(name)(noisy, 0.5), one) > psnr(noisy, one) + 10
+
+
+def test_the_offline_demo_needs_no_network(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("the network was used"))
+    assert run(["demo", "--offline", "--out", str(tmp_path)]) == 0
+    cat = capsys.readouterr().out.splitlines()[0]
+    assert "clean: cat" in cat
+    assert "attacked: cat" not in cat
+    assert "purified: cat" in cat
+    assert Image.open(tmp_path / "demo.png").width == 1000
