@@ -14,6 +14,7 @@ from toys import Function, Linear, at_distances, save_data
 
 from unperturb import UnperturbError, evaluate
 from unperturb.cli.app import run
+from unperturb.evaluation.reports.verdict import verdict
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 PLAIN = at_distances([0.1, 0.1, 0.1, 1])
@@ -160,3 +161,15 @@ def test_a_report_is_stored_as_a_plain_mapping_is():
 def test_a_value_of_the_wrong_type_is_explained(arguments, message):
     with pytest.raises(UnperturbError, match=message):
         evaluate(**{"data": PLAIN, "classifier": Linear()} | arguments)
+
+
+def test_a_defence_that_only_bpda_can_attack_is_never_said_to_have_held_up():
+    report = evaluate(PLAIN, Linear(), ["bit-depth"], ["pgd-eot"], steps=8)
+    verdicts = {view: verdict(with_view(report, view)) for view in ("bpda", "exact")}
+    assert ["held up" in " ".join(each) for each in verdicts.values()] == [False, True]
+
+
+def with_view(report, view):
+    """The report as if its defence had kept every image, under attacks of that view."""
+    defended = [row | {"accuracy": 1, "view": row["view"] and view} for row in report["results"][3:]]
+    return report | {"results": [*report["results"][:3], *defended], "warnings": []}

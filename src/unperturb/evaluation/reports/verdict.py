@@ -185,4 +185,6 @@ def _defence_advice(report: Report, best: Standing, bare: Standing | None, codes
         return f"{subject} is flattered, since no attack followed its own gradient: next, add --attack pgd-eot."
     if not holds:
         return f"{subject} helps only where attackers cannot study or probe your system. Next, {fit}."
+    if not any(row["view"] == "exact" for row in report["results"] if row["method"] == name):
+        return f"{subject} has no gradient to follow, which flatters it. Expect a tailored attack to do far better."
     return f"{subject} held up, but a stronger attack can only lower that: next, raise --steps and --eot."
