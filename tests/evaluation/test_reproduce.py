@@ -180,6 +180,7 @@ def test_nothing_is_shared_with_other_settings(change):
     assert shared == reproduce(f"mine.toml {models} {change}", "alone")
 
 
+@pytest.mark.usefixtures("fork_server")
 def test_workers_give_the_same_report():
     assert mine(options="--workers 1", out="dask") == mine()
 

@@ -6,8 +6,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import filelock
@@ -55,12 +53,13 @@ def expected(finished, scratch_folder):
     return reports("whole")
 
 
-def test_a_killed_run_resumes_to_the_same_report(expected, capsys):
+def test_a_killed_run_resumes_to_the_same_report(expected, capsys, fork_server):
     Path("fuse").write_text("100")
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    killed = subprocess.run([sys.executable, "-m", "unperturb", *COMMAND.split(), "--out", "out"], env=environment)
+    killed = fork_server.Process(target=run, args=([*COMMAND.split(), "--out", "out"],))
+    killed.start()
+    killed.join()
     before = shards()
-    assert (killed.returncode, Path("out/report.json").exists()) == (-signal.SIGKILL, False)
+    assert (killed.exitcode, Path("out/report.json").exists()) == (-signal.SIGKILL, False)
     assert evaluate() == 0
     assert reports() == expected
     assert {} != before.items() < shards().items()
@@ -133,6 +132,7 @@ def test_a_folder_that_is_not_ours_to_write_is_left_alone(expected, capsys):
     assert all(message in errors for message in ("is not from a run", "another run is writing", "newer unperturb"))
 
 
+@pytest.mark.usefixtures("fork_server")
 def test_workers_give_the_same_report_though_one_is_killed(expected):
     Path("spare").write_text(str(os.getpid()))
     Path("fuse").write_text("40")
@@ -140,6 +140,7 @@ def test_workers_give_the_same_report_though_one_is_killed(expected):
     assert (Path("fuse").exists(), reports()) == (False, expected)
 
 
+@pytest.mark.usefixtures("fork_server")
 def test_a_scheduler_of_the_users_own(expected, capsys):
     options = {
         "host": "127.0.0.1",

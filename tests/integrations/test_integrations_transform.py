@@ -1,7 +1,5 @@
 """The torchvision transform."""
 
-import multiprocessing
-
 import numpy as np
 import pytest
 import torch
@@ -109,12 +107,12 @@ def test_mistakes_are_named(negative, image, message):
 
 @pytest.mark.parametrize("start", ["fork", "forkserver"])
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.usefixtures("fork_server")
 def test_workers_and_epochs_never_share_noise(tmp_path, start):
     """Even when each epoch starts from the same seed.
 
     A fork server's workers get the transform pickled, as spawned ones do, and share one import of torch.
     """
-    multiprocessing.set_forkserver_preload(["unperturb.integrations.transform", "unperturb.defences.loading"])
     (tmp_path / "grey").mkdir()
     for number in range(4):
         Image.new("RGB", (16, 16), (100, 120, 140)).save(tmp_path / "grey" / f"{number}.png")

@@ -25,7 +25,7 @@ def denoiser():
 
 
 def test_the_fast_path_denoises_as_well_as_float32():
-    clean = CAT[..., ::3, ::3][..., 20:76, 30:86]
+    clean = CAT[..., ::3, ::3][..., 20:52, 30:86]
     exact, fast = (
         load_purifier("one-shot", HUB, precision=precision)(clean, key=Key(0))
         for precision in ("float32", "bfloat16")

@@ -29,26 +29,6 @@ def save_figure(figure: Figure, path: Path) -> None:
         file.write(png(figure))
 
 
-def progress_figure(report: Report, attack: str) -> Figure:
-    figure = Figure(figsize=(9, 2.6), layout="constrained")
-    loss, accuracy = figure.subplots(1, 2)
-    for curve in (curve for curve in report["progress"] if curve["attack"] == attack):
-        style = {
-            "color": f"C{list(report['methods']).index(curve['method'])}",
-            "marker": "." * (len(curve["steps"]) < 30),
-        }
-        loss.plot(curve["steps"], curve["loss"], label=plain(f"method {curve['method']}"), **style)
-        accuracy.plot(curve["steps"], curve["accuracy"], **style)
-    loss.set(xlabel="step", ylabel="loss")
-    accuracy.set(xlabel="step", ylabel=measure(report), ylim=(-0.03, 1.03))
-    accuracy.yaxis.set_major_formatter(PercentFormatter(1))
-    for axes in (loss, accuracy):
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        tidy(axes)
-    figure.legend(loc="outside right upper", frameon=False, fontsize=8, ncols=1 + len(report["methods"]) // 13)
-    return figure
-
-
 def tradeoff_figure(report: Report, candidates: Sequence[tuple[str, Any, Any, Any]], best: str | None) -> Figure:
     """Each candidate starts with its name, its clean row and its worst-case row."""
     figure = Figure(figsize=(9, 5.5), layout="constrained")

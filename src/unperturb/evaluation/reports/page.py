@@ -16,7 +16,6 @@ from unperturb._util.files import atomic_write
 from unperturb._util.words import duration
 from unperturb.attacks.registry import CLEAN
 from unperturb.defences.registry import BARE
-from unperturb.evaluation.reports.figures import png, progress_figure
 from unperturb.evaluation.reports.tables import UPPER_BOUND, measure, percent, subject, threat_text
 from unperturb.evaluation.reports.verdict import standing
 
@@ -55,10 +54,8 @@ class Gallery:
 
 
 def write_page(path: Path, report: Mapping[str, Any], gallery: Gallery, seconds: float) -> None:
-    traced = dict.fromkeys(curve["attack"] for curve in report["progress"])
-    charts = {attack: data_url(png(progress_figure(report, attack))) for attack in traced}
     bars = {method: _bars(report, method) for method in report["methods"]}
-    page = _render("report", report, charts=charts, bars=bars, gallery=gallery, time=duration(seconds))
+    page = _render("report", report, bars=bars, gallery=gallery, time=duration(seconds))
     with atomic_write(path) as file:
         file.write(page.encode(errors="backslashreplace"))
 
