@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -135,9 +136,10 @@ class Evaluation(Job):
         return torch.cat([models.defences[method](images, Key(0)) for images in batches])
 
     def phases(self) -> Iterator[Phase]:
-        yield self._attacking()
+        yield self._attacking
         yield self._checking()
 
+    @cached_property
     def _attacking(self) -> Phase:
         plan, models = self.plan, self.setup.models
         usual = [stage_unit(plan, stage, models, name="", shard=0) for stage in plan.stages()]
@@ -155,7 +157,7 @@ class Evaluation(Job):
 
     def _checking(self) -> Phase:
         """An attack with no limit, on a few images that the real one left right. It must break them all."""
-        units, attacking = [], self._attacking()
+        units, attacking = [], self._attacking
         for method in self.plan.methods if self.plan.checked_attack else ():
             stage, (shard, rows) = Stage(UNBOUNDED, (method,)), self._survivors(method, attacking)
             place = {"name": self.plan.unit_name(0, stage), "shard": shard, "rows": rows[:_UNBOUNDED_IMAGES]}
@@ -178,7 +180,7 @@ class Evaluation(Job):
         return 0, []
 
     def report(self, command: str | None) -> dict[str, Any]:
-        attacking, out, sample = self._attacking(), self.folder.path, self.setup.sample
+        attacking, out, sample = self._attacking, self.folder.path, self.setup.sample
         outcomes = gather(self.plan, attacking) | gather(self.plan, self._checking())
         seconds = sum(float(outcome["seconds"].sum()) for outcome in outcomes.values())
         for method in self.plan.methods if len(self.plan.rows) > 1 else ():

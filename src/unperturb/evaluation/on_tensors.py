@@ -21,6 +21,7 @@ from unperturb.defences.defended import as_defence
 from unperturb.evaluation.runner.sample import usual_batch
 from unperturb.evaluation.scoring.checks import check_gradients
 from unperturb.evaluation.scoring.judge import attack_record
+from unperturb.evaluation.scoring.reference import with_clean_answers
 from unperturb.evaluation.scoring.views import seen_by
 from unperturb.evaluation.smoothing import Certificates, Smoothing
 from unperturb.keys import Key
@@ -62,10 +63,8 @@ def attack(
     if len(images) == 0:
         return images.clone()
     x, key = _on_device_of(model, images).clamp(0, 1), _checked_key(key, images)
-    (defence, meaning, differentiable), batch = (
-        _adapted(as_module(model, images.dtype), x[:1], task),
-        _batch(batch_size, x),
-    )
+    defence, meaning, differentiable = _adapted(as_module(model, images.dtype), x[:1], task)
+    batch = _batch(batch_size, x)
     if obstacle := chosen.obstacle(meaning, differentiable=differentiable):
         raise UnperturbError(obstacle)
     meaning, reference = _reference(defence.bare(), meaning, x, labels.to(x.device), key, batch)
@@ -132,9 +131,7 @@ def _reference(bare: Defence, task: Task, x: Tensor, labels: Tensor, key: Key, b
         if labelled.all():
             return task, labels.clone()
     outputs = [bare(x[rows], own) for rows, own in batched_draws(key.fold("reference"), len(x), 1, batch)]
-    task = task.fitted(outputs)
-    answers = torch.cat([task.reference(each) for each in outputs])
-    return task, torch.where(labelled, labels, answers) if labelled.any() else answers
+    return with_clean_answers(task, labels, outputs)
 
 
 def _checked_key(key: Key | None, images: Tensor) -> Key:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from unperturb._util.errors import UnperturbError, summary
 from unperturb._util.files import atomic_write, check_writable, expand_home, real_path, write_json
+from unperturb.data.specs import name_and_split
 from unperturb.models.formats.bundled import FORMAT_1, LATEST, Versions, is_reserved
 
 FORMAT_VERSION = 2
@@ -145,9 +146,8 @@ class RunFolder:
 
 
 def refuse_inside_data(out: Path, data: str | Path) -> None:
-    names = (data, str(data).rpartition("#")[0])  # a # starts a split, or is part of the name
-    name = next((name for name in names if name and os.path.exists(expand_home(name))), None)
-    if name and real_path(out).is_relative_to(real_path(expand_home(name))):
+    name, _ = name_and_split(data)
+    if name and os.path.exists(path := expand_home(name)) and real_path(out).is_relative_to(real_path(path)):
         raise UnperturbError(
             f"{out} is inside the data, where its files would be read as data: choose another --out"
         )

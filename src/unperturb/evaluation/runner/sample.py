@@ -27,7 +27,7 @@ from unperturb.evaluation.scoring.checks import (
     is_near_chance,
 )
 from unperturb.evaluation.scoring.plan import Shard
-from unperturb.evaluation.scoring.reference import Reference
+from unperturb.evaluation.scoring.reference import Reference, with_clean_answers
 from unperturb.evaluation.scoring.statistics import interval
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier, class_names
@@ -170,9 +170,7 @@ class Sample:
         names, labelled = class_names(self._models.classifier), labels != NO_LABEL
         if not outputs:
             return Reference(task, labels, len(labels), names, self.label_count)
-        task = task.fitted(outputs)
-        values = torch.cat([task.reference(each) for each in outputs])
-        values = torch.where(labelled, labels, values) if labelled.any() else values
+        task, values = with_clean_answers(task, labels, outputs)
         classes = task.logits(outputs[0]).shape[1] if task.has_classes else None
         return Reference(task, values, int(labelled.sum()), names, classes)
 

@@ -9,8 +9,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unperturb.data.source import NO_LABEL
 from unperturb.evaluation.scoring.judge import Arrays
 from unperturb.tasks.base import Names, Task
+
+
+def with_clean_answers(task: Task, labels: Tensor, outputs: Sequence[Tensor]) -> tuple[Task, Tensor]:
+    """The task as the clean batches' `outputs` fit it, and `labels` with the clean answer where there is none."""
+    task, labelled = task.fitted(outputs), labels != NO_LABEL
+    answers = torch.cat([task.reference(each) for each in outputs])
+    return task, torch.where(labelled, labels, answers) if labelled.any() else answers
 
 
 @dataclass(frozen=True)

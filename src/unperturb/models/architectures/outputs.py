@@ -5,16 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 
 def map_tensors(function: Callable[..., Tensor], *outputs: Any) -> Any:
     """Applies `function` to the tensors at each place in the outputs. Other values are the first output's."""
     return tree_map(lambda *leaves: function(*leaves) if isinstance(leaves[0], Tensor) else leaves[0], *outputs)
-
-
-def tensors_in(output: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
 
 
 def like(output: Any, x: Tensor) -> Any:
