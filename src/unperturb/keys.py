@@ -5,7 +5,7 @@ import json
 import operator
 import secrets
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import SupportsIndex
@@ -14,9 +14,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unperturb._util import splitmix
 from unperturb._util.errors import UnperturbError
 
+GENERATOR, FIRST_GENERATOR = "splitmix64", "pcg64"
 _GLOBAL_GENERATORS = threading.RLock()
+
+
+def _splitmix64(digests: Sequence[bytes], length: int, device: torch.device) -> Tensor:
+    return splitmix.normal([*map(splitmix.stream, digests)], length, device)
+
+
+def _pcg64(digests: Sequence[bytes], length: int, device: torch.device) -> Tensor:
+    noise = np.empty((len(digests), length), dtype=np.float32)
+    for row, digest in zip(noise, digests, strict=True):
+        np.random.Generator(np.random.PCG64(int.from_bytes(digest))).standard_normal(out=row, dtype=np.float32)
+    return torch.from_numpy(noise).to(device)
+
+
+# Not torch's own: its CPU generator keeps only 32 bits of a seed, and CUDA's gives other numbers.
+_GENERATORS = {GENERATOR: _splitmix64, FIRST_GENERATOR: _pcg64}
 
 
 @dataclass(frozen=True, init=False)
@@ -28,38 +45,46 @@ class Key:
         ids: An integer or string for each image of the batch; by default its position. An image keeps
             its noise in any batch as long as it keeps its id.
         path: The labels folded in so far.
+        generator: "splitmix64" draws on the images' device, and gives the same values on each, up to rounding.
+            "pcg64" draws on the CPU, and gives the values of the first release.
     """
 
     seed: int
     ids: tuple[int | str, ...] | None
     path: tuple[int | str, ...]
+    generator: str
 
     def __init__(
         self,
         seed: SupportsIndex | None = None,
         ids: Iterable[SupportsIndex | str] | None = None,
         path: Iterable[SupportsIndex | str] = (),
+        *,
+        generator: str = GENERATOR,
     ) -> None:
+        if generator not in _GENERATORS:
+            raise UnperturbError(f"generator must be {' or '.join(_GENERATORS)}, not {generator!r}")
+        object.__setattr__(self, "generator", generator)
         object.__setattr__(self, "seed", secrets.randbits(128) if seed is None else operator.index(seed))
         object.__setattr__(self, "ids", None if ids is None else _plain(ids))
         object.__setattr__(self, "path", _plain(path))
 
     def fold(self, label: SupportsIndex | str) -> "Key":
         """An independent key for the same images."""
-        return Key(self.seed, self.ids, (*self.path, label))
+        return Key(self.seed, self.ids, (*self.path, label), generator=self.generator)
+
+    def with_ids(self, ids: Iterable[SupportsIndex | str] | None) -> "Key":
+        """The same key for other images."""
+        return Key(self.seed, ids, self.path, generator=self.generator)
 
     def normal(self, like: Tensor) -> Tensor:
         """Standard normal noise with the shape, dtype and device of `like`, whose first axis is the batch."""
         ids = range(len(like)) if self.ids is None else self.ids
         if len(ids) != len(like):
             raise UnperturbError(f"the key has {len(ids)} image ids, but the batch has {len(like)} images")
-        # NumPy draws it: torch's CPU generator keeps only 32 bits of a seed, and CUDA's gives other numbers.
-        noise = np.empty((len(like), like.shape[1:].numel()), dtype=np.float32)
-        for row, image_id in zip(noise, ids, strict=True):
-            digest = hashlib.sha256(json.dumps([self.seed, image_id, self.path]).encode()).digest()
-            generator = np.random.Generator(np.random.PCG64(int.from_bytes(digest)))
-            generator.standard_normal(out=row, dtype=np.float32)
-        return torch.from_numpy(noise).reshape(like.shape).to(like.device, like.dtype)
+        digests = [hashlib.sha256(json.dumps([self.seed, each, self.path]).encode()).digest() for each in ids]
+        noise = _GENERATORS[self.generator](digests, like.shape[1:].numel(), like.device)
+        return noise.reshape(like.shape).to(like.dtype)
 
 
 @contextmanager
