@@ -6,7 +6,7 @@ import operator
 import secrets
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import SupportsIndex
 
@@ -90,9 +90,18 @@ class Key:
 @contextmanager
 def borrowed_generators(device: torch.device) -> Iterator[list[torch.Generator]]:
     """Torch's global generators, for one of our threads at a time. They are put back as they were."""
-    cuda = [device.index or 0] if device.type == "cuda" else []
-    with _GLOBAL_GENERATORS, torch.random.fork_rng(cuda):
-        yield [torch.default_generator, *(torch.cuda.default_generators[index] for index in cuda)]
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        torch.cuda.init()  # which makes its generators
+        generators.append(
+            torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+        )
+    elif device.type == "mps":
+        generators.append(torch.mps._get_default_mps_generator())  # it has no public name
+    with _GLOBAL_GENERATORS, ExitStack() as restore:
+        for generator in generators:
+            restore.callback(generator.set_state, generator.get_state())
+        yield generators
 
 
 @contextmanager

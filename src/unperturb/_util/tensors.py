@@ -2,15 +2,19 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from unperturb._util.errors import UnperturbError
 
 # Attack libraries step a little outside [0, 1]; another scale goes much further.
 _RANGE_SLACK = 0.25
+# CUDA keeps an antialiasing filter in shared memory, and raises when a long one does not fit.
+_LARGEST_CUDA_DOWNSCALE = 16
 
 
 def check_images(images: Tensor) -> None:
@@ -50,6 +54,22 @@ def refuse_batch_statistics(model: object) -> None:
 
 def at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """Apple's GPUs have no float64."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def antialiased(images: Tensor, size: Sequence[int], mode: str) -> Tensor:
+    """The images resized, differentiably. The CPU does it for a GPU that may refuse."""
+    if images.is_mps or (images.is_cuda and _shrinks_a_lot(images.shape[2:], size)):
+        return antialiased(at_least_float32(images).cpu(), size, mode).to(images)
+    return functional.interpolate(images, tuple(size), mode=mode, antialias=True)
+
+
+def _shrinks_a_lot(sides: Sequence[int], size: Sequence[int]) -> bool:
+    return any(side > _LARGEST_CUDA_DOWNSCALE * wanted for side, wanted in zip(sides, size, strict=True))
 
 
 def device_of(module: nn.Module) -> torch.device | None:

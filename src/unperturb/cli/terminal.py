@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TextIO
 
 from rich.console import Console
@@ -54,6 +54,13 @@ def note(text: str) -> None:
         print(_inert(text), file=sys.stderr, flush=True)
     except OSError:  # a log that is full or closed is no reason to stop the work
         _discard(sys.stderr)
+
+
+def note_hardware(models: Mapping[str, object], precision: str | None = None) -> None:
+    """Says on which device, and in what precision, a command's loaded models run. They are given by name."""
+    from unperturb.models.devices import describe_hardware
+
+    note(f"Running on {describe_hardware(models, precision)}.")
 
 
 def paragraphs(text: str) -> None:
