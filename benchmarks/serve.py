@@ -1,6 +1,6 @@
-"""`unperturb serve` over HTTP on loopback, against the library on the same photos, as a ratio within one run.
+"""`unperturb serve` over HTTP on loopback. Each figure is a ratio within one run.
 
-python benchmarks/serve.py [--photos FOLDER] [--route purify]
+python benchmarks/serve.py [--photos FOLDER] [--route purify] [--precision float32]
 """
 
 import http.client
@@ -8,6 +8,7 @@ import io
 import os
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -26,11 +27,15 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import to_tensor
 
 from unperturb import Defended, load_classifier, load_purifier
-from unperturb.config.deploy import KEY_VARIABLE
+from unperturb.config.deploy import KEY_VARIABLE, ServeConfig
 from unperturb.data.pictures.suffixes import SUFFIXES
 
 SIDE, PHOTOS = 224, 64
-BATCHES = (1, 2, 4, 8, 16)
+LARGE = (1600, 1200)
+BATCHES = (1, 2, 4, 8)
+ROUNDS = 3
+
+Answers = list[tuple[int | str, float]]
 
 
 def jpegs(folder: Path | None) -> list[bytes]:
@@ -47,6 +52,12 @@ def jpegs(folder: Path | None) -> list[bytes]:
     return [file.getvalue() for file in islice(cycle(files), PHOTOS)]
 
 
+def enlarged(jpeg: bytes) -> bytes:
+    file = io.BytesIO()
+    Image.open(io.BytesIO(jpeg)).resize(LARGE).save(file, "JPEG", quality=90)
+    return file.getvalue()
+
+
 @torch.no_grad()
 def library_rate(model: nn.Module, images: Tensor, batch: int, seconds: float) -> float:
     """Images a second, on tensors that are already decoded."""
@@ -57,13 +68,13 @@ def library_rate(model: nn.Module, images: Tensor, batch: int, seconds: float) -
     return done / elapsed
 
 
-def client(url: str, files: list[bytes], first: int, until: float) -> list[tuple[int | str, float]]:
-    """Each request's status and seconds. This is `http.client`, as the clients share the server's cores."""
+def client(url: str, files: list[bytes], first: int, until: float) -> Answers:
+    """The status and seconds of one request or more. `http.client` takes least from the server's cores."""
     parts, answers = urlsplit(url), []
     connection = http.client.HTTPConnection(parts.netloc, timeout=120)
     head, tail = b'--edge\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n', b"\r\n--edge--"
     for number in count(first):
-        if (started := time.perf_counter()) > until:
+        if (started := time.perf_counter()) > until and answers:
             break
         try:
             body = head + files[number % len(files)] + tail
@@ -80,7 +91,7 @@ def client(url: str, files: list[bytes], first: int, until: float) -> list[tuple
 
 def load(
     url: str, files: list[bytes], clients: int, seconds: float, server: psutil.Process
-) -> tuple[list[tuple[int | str, float]], float, list[int]]:
+) -> tuple[Answers, float, list[int]]:
     """The answers, the seconds until the last of them, and samples of the server's resident memory."""
     started, memory = time.perf_counter(), []
     with ThreadPoolExecutor(clients) as pool:
@@ -91,20 +102,92 @@ def load(
     return [answer for future in futures for answer in future.result()], time.perf_counter() - started, memory
 
 
+def waits(answers: Answers, status: int = 200) -> list[float]:
+    return [seconds for found, seconds in answers if found == status]
+
+
+def errors(answers: Answers, *allowed: int) -> Counter[int | str]:
+    return Counter(status for status, _ in answers if status not in (200, *allowed))
+
+
+def beside_a_photo(url: str, route: str, files: list[bytes], seconds: float) -> Counter[int | str]:
+    """One client's small requests, by turns alone and while another client keeps a large /purify under way."""
+    photo, alone, beside, photos = [enlarged(files[0])], [], [], []
+    idle = client(f"{url}/purify", photo, 0, 0)
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(ROUNDS):
+            alone += client(f"{url}/{route}", files, 0, time.perf_counter() + seconds / ROUNDS)
+            until = time.perf_counter() + seconds / ROUNDS
+            large = pool.submit(client, f"{url}/purify", photo, 0, until)
+            while not large.done():  # to the end of the last photo, whose encoding must count too
+                beside += client(f"{url}/{route}", files, len(beside), time.perf_counter() + 0.5)
+            photos += large.result()
+    if failed := errors(idle + alone + beside + photos):
+        print(f"Errors with one client and a photo: {dict(failed)}")
+        return failed
+    before, after = (np.percentile(waits(answers), (50, 99)) for answers in (alone, beside))
+    for name, answers, (p50, p99) in (("alone", alone, before), ("beside a photo", beside, after)):
+        print(f"One client {name}: {len(answers):,} requests, p50 {1000 * p50:.0f} ms, p99 {1000 * p99:.0f} ms")
+    print(f"A 1.9-megapixel /purify multiplies their p99 by {after[1] / before[1]:.2f}")
+    print(f"The photo takes {idle[0][1]:.1f} s on an idle server, and {np.median(waits(photos)):.1f} s beside them")
+    return failed
+
+
+def under_load(answers: Answers, memory: list[int], clients: int) -> Counter[int | str]:
+    p50, p99 = np.percentile([wait for _, wait in answers], (50, 99))
+    failed, peaks = errors(answers), [part.max() / 1e6 for part in np.array_split(memory, 4)]
+    print(
+        f"{clients} clients: {len(answers):,} requests; errors: {dict(failed) or 0}; p50 {p50:.2f} s; p99 {p99:.2f} s"
+    )
+    quarters = ", ".join(f"{peak:.0f}" for peak in peaks)
+    print(f"Peak memory in each quarter: {quarters} MB. The last is {peaks[-1] / peaks[0]:.2f} times the first")
+    return failed
+
+
+def past_the_limit(url: str, files: list[bytes]) -> Counter[int | str]:
+    """Twice as many requests as the queue holds, all at once."""
+    clients = 2 * ServeConfig().queue
+    ready = threading.Barrier(clients)
+
+    def once(number: int) -> Answers:
+        ready.wait()
+        return client(url, files, number, 0)
+
+    with ThreadPoolExecutor(clients) as pool:
+        answers = [answer for each in pool.map(once, range(clients)) for answer in each]
+    refused, failed = waits(answers, 503), errors(answers, 503)
+    slowest = f", the slowest after {1000 * max(refused):.0f} ms" if refused else ""
+    print(f"{clients} requests at once: {len(refused)} refused with 503{slowest}; errors: {dict(failed) or 0}")
+    return failed
+
+
 def main(
     *,
     photos: Path | None = None,
     route: Literal["classify", "purify"] = "classify",
     classifier: str = "timm/resnet50.a1_in1k",
     clients: int = 32,
-    seconds: float = 60,
+    seconds: float = 20,
+    precision: str = "auto",
     device: str = "auto",
 ) -> None:
-    """The library runs at its best batch size, before and after the server, and the faster run counts."""
+    """The library runs at its best batch size, before and after the server, and the faster run counts.
+
+    Args:
+        seconds: How long each of the three main parts lasts: one client alone, beside a photo, and many clients.
+    """
     files = jpegs(photos)
     images = torch.stack([to_tensor(Image.open(io.BytesIO(file))) for file in files])
-    model: nn.Module = load_purifier(device=device)
-    command = [sys.executable, "-m", "unperturb", "serve", "--port=0", f"--device={device}"]
+    model: nn.Module = load_purifier(precision=precision, device=device)
+    command = [
+        sys.executable,
+        "-m",
+        "unperturb",
+        "serve",
+        "--port=0",
+        f"--device={device}",
+        f"--precision={precision}",
+    ]
     if route == "classify":
         model = Defended(model, load_classifier(classifier, device=device))
         command.append(f"--classifier={classifier}")
@@ -116,23 +199,23 @@ def main(
         try:
             if not (url := server.stdout.readline().strip()):
                 sys.exit("the server did not start")
+            print(f"Small requests are photos of {SIDE} pixels, sent to /{route}")
             process = psutil.Process(server.pid)
             load(f"{url}/{route}", files, clients, seconds / 10, process)  # to warm up
             answers, elapsed, memory = load(f"{url}/{route}", files, clients, seconds, process)
+            failed = under_load(answers, memory, clients)
+            failed += beside_a_photo(url, route, files, seconds)
+            failed += past_the_limit(f"{url}/{route}", files)
         finally:
             server.terminate()
     after = library_rate(model, images, batch, seconds / 4)
 
-    errors = Counter(status for status, _ in answers if status != 200)
-    rate = (len(answers) - errors.total()) / elapsed
-    p50, p99 = np.percentile([wait for _, wait in answers], (50, 99))
-    quarters = ", ".join(f"{part.max() / 1e6:.0f}" for part in np.array_split(memory, 4))
-    print(f"/{route}, {clients} clients for {seconds:g} s, {torch.get_num_threads()} threads")
+    rate = len(waits(answers)) / elapsed
     print(f"Library: {before:.3g} images a second before and {after:.3g} after, in batches of {batch}")
-    print(f"Server: {rate:.3g} images a second, {rate / max(before, after):.0%} of the library's")
-    print(f"Requests: {len(answers):,}; errors: {dict(errors) or 0}; p50 {p50:.2f} s; p99 {p99:.2f} s")
-    print(f"Peak resident memory in each quarter of the run: {quarters} MB")
-    sys.exit(1 if errors or server.returncode else 0)
+    print(
+        f"Server, {clients} clients: {rate:.3g} images a second, {rate / max(before, after):.0%} of the library's"
+    )
+    sys.exit(1 if failed or server.returncode else 0)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """A real server on loopback, in this process, so that the tests can hold its model still and see its batches."""
 
 import io
-import logging
 import socket
 import struct
 import threading
@@ -16,15 +15,17 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 from small_models import Brightness, gaussian
 from torch import nn
 
-from unperturb import Defended, load_purifier
+from unperturb import Defended, Key, load_defence, load_purifier
 from unperturb.config.deploy import ServeConfig
 from unperturb.defences.preprocessor import as_preprocessor
 from unperturb.deploy.serving.address import listen, reserved
 from unperturb.deploy.serving.pipeline import Pipeline, Query
 from unperturb.deploy.serving.server import Server
+from unperturb.diffusion.tiling import Tiled
 from unperturb.models.architectures.classifier import Classifier, Preprocessing
 
 KEY = "s3cret"
@@ -55,14 +56,19 @@ class Running:
     def post(self, route, picture, **options):
         return self.client.post(route, files={"image": ("a.png", picture)}, **options)
 
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.client.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(each.value for each in samples if each.name == f"unperturb_{name}" and each.labels == labels)
+
     @contextmanager
     def held(self):
         """The model is busy with one request. Yields a function that queues another, and returns its future."""
 
         def enqueue(route, data):
-            waiting = self.server._requests.qsize()
+            waiting = self.server.batcher.waiting
             future = pool.submit(self.post, route, data)
-            until(lambda: self.server._requests.qsize() > waiting)
+            until(lambda: self.server.batcher.waiting > waiting)
             return future
 
         self.purifier.free.clear()
@@ -87,7 +93,16 @@ class Running:
 @contextmanager
 def running(purifier, classifier, config=CONFIG, api_key=KEY):
     log = []
-    server = Server(Pipeline(as_preprocessor(purifier), classifier, log.append), config, api_key)
+    defence = classifier and Defended(purifier, classifier)
+    with serving(
+        Pipeline(as_preprocessor(purifier), defence, log.append), config, api_key, purifier, log
+    ) as server:
+        yield server
+
+
+@contextmanager
+def serving(pipeline, config=CONFIG, api_key=KEY, purifier=None, log=None):
+    server = Server(pipeline, config, api_key)
     with reserved("127.0.0.1", 0) as listener:
         url = listen(listener)
         thread = threading.Thread(target=server.serve, args=(listener,), daemon=True)
@@ -99,7 +114,7 @@ def running(purifier, classifier, config=CONFIG, api_key=KEY):
             server.stop()
             thread.join(60)
     assert not thread.is_alive()
-    assert not server.response_buffer
+    assert not server.batcher.waiting
 
 
 @pytest.fixture(scope="module")
@@ -192,16 +207,13 @@ def test_an_image_that_fails_the_model_fails_alone(server):
     assert server.log == ["Failed on an image of shape (3, 8, 8): private reason"]
 
 
-def test_a_bug_of_ours_is_logged_with_its_traceback_and_the_server_goes_on(server, monkeypatch):
-    logged = []
+def test_a_bug_of_ours_is_logged_with_its_traceback_and_the_server_goes_on(server, monkeypatch, caplog):
     with monkeypatch.context() as patch:
         patch.setattr("unperturb.deploy.serving.pipeline.count_votes", lambda _: {}["private bug"])
-        patch.setattr(logging.getLogger("litserve"), "handlers", [handler := logging.Handler()])
-        handler.emit = logged.append
         answer = server.post("/classify", flat(0))
     assert (answer.status_code, server.log) == (500, [])
     assert "private" not in answer.text
-    assert any(record.exc_info and record.exc_info[0] is KeyError for record in logged)
+    assert any(record.exc_info and record.exc_info[0] is KeyError for record in caplog.records)
     assert server.post("/classify", flat(0)).status_code == 200
 
 
@@ -211,6 +223,7 @@ def test_a_full_queue_refuses_without_the_model_and_recovers(server):
         refused = server.post("/classify", flat(0))
         assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
         assert server.client.get("/health").json() == {"status": "ok"}
+        assert (server.metric("queue_length"), server.metric("requests_under_way")) == (6, 7)
     assert {future.result().status_code for future in futures} == {200}
     assert server.post("/classify", flat(0)).status_code == 200
 
@@ -248,6 +261,9 @@ def test_nothing_but_a_file_is_accepted(server):
     assert server.post("/purify", flat(0), data={"seed": "1"}).status_code == 422
     assert server.client.post("/purify", files={"image": (None, url)}).status_code == 422
     assert server.client.post("/purify", files={"photo": flat(0)}).status_code == 422
+    for second in (("b.png", flat(9)), (None, "text")):
+        twice = [("image", ("a.png", flat(0))), ("image", second)]
+        assert [server.client.post("/purify", files=each).status_code for each in (twice, twice[::-1])] == [422] * 2
     assert server.client.post("/purify", json={"image": url}).status_code == 415
     for kind in ("multipart/form-data", "multipart/form-data; boundary=b"):
         assert server.client.post("/purify", content=b"junk", headers={"Content-Type": kind}).status_code == 400
@@ -259,14 +275,14 @@ def test_the_key_guards_the_models_and_nothing_else(server):
         for headers in ({}, {"X-API-Key": KEY[:-1]}, {"X-API-Key": b"\xe9"}):
             for route in ("/purify", "/classify"):
                 assert stranger.post(route, files={"image": flat(0)}, headers=headers).status_code == 401
-        for route, status in {"/health": 200, "/docs": 200, "/": 404, "/info": 404}.items():
+        for route, status in {"/health": 200, "/docs": 200, "/metrics": 401, "/": 404, "/info": 404}.items():
             assert stranger.get(route).status_code == status
     assert server.post("/predict", flat(0)).status_code == 404
 
 
 def test_openapi_states_the_routes_the_limits_and_the_key(server):
     schema = server.client.get("/openapi.json").json()
-    assert set(schema["paths"]) == {"/purify", "/classify", "/health"}
+    assert set(schema["paths"]) == {"/purify", "/classify", "/health", "/metrics"}
     for route, pixels in [("/purify", "2,500 pixels"), ("/classify", "10,000 pixels")]:
         operation = schema["paths"][route]["post"]
         assert list(operation["requestBody"]["content"]) == ["multipart/form-data"]
@@ -278,9 +294,8 @@ def test_openapi_states_the_routes_the_limits_and_the_key(server):
 def test_no_work_is_done_for_a_client_that_has_gone(server):
     with server.held() as enqueue:
         with server.begin(len(body := form(flat(0, 3, 3))), body):
-            until(server.server._requests.qsize)
-        query = server.server._requests.queue[0][-1]
-        until(lambda: query.abandoned)
+            until(lambda: server.server.batcher.waiting)
+        until(lambda: not server.server.batcher.waiting)
         enqueue("/purify", flat(0, 4, 4))
     assert server.purifier.shapes == [(1, 3, 4, 4)]
 
@@ -316,7 +331,7 @@ def test_votes_agree_with_the_librarys(draws):
     torch.manual_seed(1)
     winners = torch.stack([torch.rand_like(images).flatten(1).argmax(1) for _ in range(draws)])
     torch.manual_seed(1)
-    verdicts = Pipeline(as_preprocessor(Jitter()), nn.Flatten(), print).run(
+    verdicts = Pipeline(None, Defended(Jitter(), nn.Flatten()), print).run(
         [Query(image, classify=True) for image in images], draws
     )
     assert [verdict.index for verdict in verdicts] == expected.tolist()
@@ -326,5 +341,122 @@ def test_votes_agree_with_the_librarys(draws):
 def test_nan_from_the_classifier_is_a_failure_and_not_a_label():
     queries = [Query(torch.full((1, 1, 2), level), classify=True) for level in (0.5, 0.0)]
     classifier = nn.Sequential(nn.Flatten(), nn.Threshold(0.1, torch.nan))
-    good, bad = Pipeline(as_preprocessor(nn.Identity()), classifier, print).run(queries, 1)
+    good, bad = Pipeline(None, Defended(nn.Identity(), classifier), print).run(queries, 1)
     assert (good.confidence, bad) == (0.5, None)
+
+
+def test_metrics_count_each_answer_under_its_route_and_status(server):
+    def counts():
+        answers = [("/classify", "200"), ("/purify", "400"), ("/made-up", "404")]
+        return np.array([server.metric("request_seconds_count", route=r, status=s) for r, s in answers])
+
+    before, batches = counts(), server.metric("batch_size_count")
+    for route, data in [("/classify", flat(0)), ("/classify", flat(9)), ("/purify", b""), ("/made-up", b"")]:
+        server.post(route, data)
+    assert (counts() - before).tolist() == [2, 1, 0]
+    assert (server.metric("batch_size_count") - batches, server.metric("screened_images_total")) == (2, 0)
+
+
+def test_a_large_upload_never_reaches_the_disk(monkeypatch):
+    spooled = []
+    monkeypatch.setattr("tempfile.SpooledTemporaryFile.rollover", spooled.append)
+    with running(Inverter(), None, ServeConfig()) as server:
+        assert server.post("/purify", flat(0) + bytes(3_000_000)).status_code == 200
+    assert not spooled
+
+
+class Stepped(nn.Module):
+    """A denoiser that mixes the pixels of a tile. It takes a tile of a photo only when it is given a `permit`."""
+
+    def __init__(self):
+        super().__init__()
+        self.permits, self.tiles = threading.Semaphore(0), 0
+
+    def forward(self, x, sigma):
+        if x.mean() > 0:  # the photo is light, and the small pictures are dark
+            self.tiles += 1
+            assert self.permits.acquire(timeout=60)
+        return x.flip(2, 3) / 2
+
+
+PHOTO = speckled(400, 400, 3) // 2 + 128
+
+
+@pytest.fixture
+def tiled(monkeypatch):
+    """A server with a fixed key, and a photo that it has begun. The photo has 16 tiles."""
+    monkeypatch.setattr("secrets.randbits", lambda _bits: 5)
+    monkeypatch.setattr("unperturb.deploy.serving.batching._PHOTOS_TURN", 0)
+    purifier = load_purifier("one-shot", Tiled(denoiser := Stepped(), 128), sigma=0.1)
+    with running(purifier, None, ServeConfig()) as server, ThreadPoolExecutor(3) as pool:
+        try:
+            yield server, denoiser, pool
+        finally:
+            denoiser.permits.release(100)
+
+
+def test_small_requests_pass_a_photo_which_gets_the_librarys_pixels(tiled):
+    def expected(pixels):
+        image = server.purifier(torch.from_numpy(pixels).permute(2, 0, 1)[None] / 255, Key(5))
+        return (255 * image[0]).round().permute(1, 2, 0)
+
+    (server, denoiser, pool), dark = tiled, speckled(9, 9, 3) // 8
+    photo = pool.submit(server.post, "/purify", encoded(PHOTO))
+    for tiles in (1, 2, 3):
+        until(lambda: denoiser.tiles == tiles)  # noqa: B023
+        small = pool.submit(server.post, "/purify", encoded(dark))
+        until(lambda: server.server.batcher.waiting)
+        denoiser.permits.release()
+        assert np.array_equal(pixels_of(small.result()), expected(dark))
+    assert not photo.done()
+    denoiser.permits.release(100)
+    assert np.array_equal(pixels_of(photo.result()), expected(PHOTO))
+    assert not denoiser._forward_pre_hooks
+
+
+def test_a_photo_is_not_starved_by_small_requests(tiled, monkeypatch):
+    server, denoiser, pool = tiled
+    monkeypatch.setattr("unperturb.deploy.serving.batching._PHOTOS_TURN", 1e9)
+    pool.submit(server.post, "/purify", encoded(PHOTO))
+    until(lambda: denoiser.tiles)
+    smalls = [pool.submit(server.post, "/purify", flat(0, side, side)) for side in (4, 5)]
+    until(lambda: server.server.batcher.waiting == 2)
+    denoiser.permits.release(15)
+    until(lambda: denoiser.tiles == 16)
+    assert server.server.batcher.waiting == 1
+    denoiser.permits.release()
+    assert [each.result().status_code for each in smalls] == [200, 200]
+
+
+def test_a_photo_is_given_up_when_its_client_goes(tiled):
+    server, denoiser, _ = tiled
+    with server.begin(len(body := form(encoded(PHOTO))), body):
+        until(lambda: denoiser.tiles)
+    until(lambda: server.metric("request_seconds_count", route="/purify", status="499"))
+    denoiser.permits.release(100)
+    assert server.post("/purify", flat(0)).status_code == 200
+    assert (denoiser.tiles, server.log) == (1, [])
+
+
+def test_a_gate_gives_the_librarys_flag_and_score_and_counts_them(tmp_path):
+    """Two levels of grey turn 140 into 255, which gains confidence, and 127 into 0, which turns this model."""
+    settings = tmp_path / "gate.toml"
+    settings.write_text('method = "gated"\npurifier = "bit-depth"\nbits = 1\nmax_collapse = 3.0\n')
+    pipeline = Pipeline.load(ServeConfig(method=str(settings), classifier="test_serve:Threshold"), print)
+    levels = torch.tensor([140, 127, 10])
+    expected = load_defence(settings, Threshold()).decide(levels.reshape(3, 1, 1, 1).expand(3, 3, 8, 8) / 255)
+    with serving(pipeline) as server:
+        answers = [server.post("/classify", flat(level)).json() for level in levels]
+        assert (server.metric("screened_images_total"), server.metric("flagged_images_total")) == (3, 1)
+        assert pixels_of(server.post("/purify", flat(140))).min() == 255
+    assert [each["flagged"] for each in answers] == expected.flagged.tolist() == [False, True, False]
+    assert [each["index"] for each in answers] == expected.outputs.argmax(1).tolist()
+    assert all(
+        0 <= each["score"] - score < 0.0101 for each, score in zip(answers, expected.score.tolist(), strict=True)
+    )
+
+
+class Threshold(nn.Module):
+    def forward(self, images):
+        excess = 20 * (images.mean((1, 2, 3)) - 0.25)
+        return torch.stack([-excess, excess], 1)

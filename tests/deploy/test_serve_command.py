@@ -47,13 +47,15 @@ main()
         (["--queue", "0"], "--queue must be 1 or more"),
         (["--batch-size", "-1"], "--batch-size must be 1 or more"),
         (["--draws", "3"], "--draws needs a --classifier"),
+        (["--method", "gated"], "gated gives a model's answers, so it needs a --classifier"),
+        (["--method", "guarded", "--classifier", "mnist-lenet", "--port", "0"], "the guard is for images of 32×32"),
         (["--seed", "1"], "Unknown option"),
         (["--port", "0", "--classifier", "small_models:absent"], "cannot load the classifier small_models:absent"),
         (["--port", "0", "--sigma", "-1"], "sigma"),
     ],
 )
 def test_a_mistake_is_explained(arguments, message, capsys):
-    assert run(["serve", *CHEAP, *arguments]) == 2
+    assert run(["serve", *([] if "--method" in arguments else CHEAP), *arguments]) == 2
     assert message in "".join(capsys.readouterr())
 
 

@@ -18,6 +18,7 @@ from unperturb._util.extras import require_extra
 from unperturb._util.files import check_writable, expand_home
 from unperturb.config.options import CLASSIFIER_HELP, Flag, PurifierOptions, completing, group
 from unperturb.config.runs import LARGEST_SIDE
+from unperturb.defences.methods import Method
 from unperturb.defences.registry import AUTO, BARE
 from unperturb.models.formats.bundled import is_bundled
 from unperturb.tasks.registry import TASKS
@@ -46,13 +47,15 @@ class DeployOptions(PurifierOptions):
         return self.classifier
 
     def check(self) -> None:
-        method = self.resolve(self.method)
-        if method.source == BARE or (method.entry and method.entry.wraps_model):
+        self.check_usable(self.resolve(self.method))
+        super().check()
+        self.check_model(self.classifier_spec, "classifier")
+
+    def check_usable(self, method: Method) -> None:
+        if method.source == BARE or (method.wraps_model and method.purifier is None):
             raise UnperturbError(
                 f"{self.command} needs a method that turns images into images, which {method.source} does not"
             )
-        super().check()
-        self.check_model(self.classifier_spec, "classifier")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,7 +190,7 @@ class ServeConfig(DeployOptions):
     "The most pixels that a picture may have when it is purified at its own size, as by /purify."
 
     def check(self) -> None:
-        require_extra("serve", "litserve", "python_multipart", feature="serve")
+        require_extra("serve", "fastapi", "prometheus_client", "python_multipart", "uvicorn", feature="serve")
         if not 0 <= self.port <= 65535:
             raise UnperturbError(f"--port must be from 0 to 65535, not {self.port}")
         for name in ("draws", "batch_size", "queue", "max_bytes", "max_pixels", "max_purified_pixels"):
@@ -197,6 +200,12 @@ class ServeConfig(DeployOptions):
             raise UnperturbError("--draws needs a --classifier to vote")
         read_api_key()
         super().check()
+
+    def check_usable(self, method: Method) -> None:
+        if not method.wraps_model:
+            super().check_usable(method)
+        elif self.classifier is None:
+            raise UnperturbError(f"{method.source} gives a model's answers, so it needs a --classifier")
 
 
 def read_api_key() -> str | None:

@@ -62,7 +62,12 @@ def check_has_answers(task: Task) -> None:
 
 def read_outputs(model: nn.Module, images: Tensor, task: Task) -> Tensor:
     """The model's outputs as the task reads them, in float32 or better. Gradients pass through."""
-    outputs = at_least_float32(task.read(_call(model, images), len(images)))
+    return checked_outputs(_call(model, images), len(images), task)
+
+
+def checked_outputs(returned: Any, count: int, task: Task) -> Tensor:
+    """What a model returned for `count` images, as `read_outputs` gives it."""
+    outputs = at_least_float32(task.read(returned, count))
     if outputs.isnan().any() or outputs.isposinf().any():
         raise UnperturbError("the classifier gave NaN or infinity")
     return outputs

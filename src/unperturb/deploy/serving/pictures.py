@@ -1,7 +1,12 @@
 """From an upload's bytes to a tensor, and from a tensor to a PNG's."""
 
+import asyncio
 import io
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,19 +24,44 @@ from unperturb.data.pictures.codec import (
     read_shape,
 )
 
+Made = TypeVar("Made")
 
-def decode(data: bytes, most_pixels: int) -> Picture:
-    most_pixels = min(most_pixels, MAX_PIXELS)
-    too_large = HTTPException(413, f"the image is over {most_pixels:,} pixels, or {MAX_SIDE:,} on a side")
+
+class Decoder:
+    """Two threads: small pictures never wait for a photo, and only one photo is held at full size at a time."""
+
+    def __init__(self, small_pixels: int) -> None:
+        self._small_pixels = small_pixels
+        self._small, self._large = ThreadPoolExecutor(1, "small pictures"), ThreadPoolExecutor(1, "photos")
+
+    async def decode(self, data: bytes, most_pixels: int, make: Callable[[Picture], Made]) -> Made:
+        """What `make` gives for the picture, on the thread that decoded it."""
+        most_pixels = min(most_pixels, MAX_PIXELS)
+        with _refusing(most_pixels):
+            shape = await asyncio.wrap_future(self._small.submit(read_shape, data))
+        if (pixels := shape.height * shape.width) > most_pixels:
+            raise _too_large(most_pixels)
+
+        def read() -> Made:
+            with _refusing(most_pixels):
+                picture = read_picture(data)
+            return make(picture)
+
+        return await asyncio.wrap_future((self._large if pixels > self._small_pixels else self._small).submit(read))
+
+
+@contextmanager
+def _refusing(most_pixels: int) -> Iterator[None]:
     try:
-        shape = read_shape(data)
-        if shape.height * shape.width > most_pixels:
-            raise too_large
-        return read_picture(data)
+        yield
     except TooLargeError:
-        raise too_large from None
+        raise _too_large(most_pixels) from None
     except UnperturbError as error:
         raise HTTPException(400, f"cannot read the image: {error}") from None
+
+
+def _too_large(most_pixels: int) -> HTTPException:
+    return HTTPException(413, f"the image is over {most_pixels:,} pixels, or {MAX_SIDE:,} on a side")
 
 
 def to_image(picture: Picture) -> Tensor:
