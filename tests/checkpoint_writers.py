@@ -145,6 +145,20 @@ def edm_pickle(tensors, wrapper="EDMPrecond", network="SongUNet", source="raise 
         return pickle.dumps({"ema": record(wrapper, tensors, **{"sigma_data": 0.4} | attributes)}, protocol=3)
 
 
+def diffusers_improved_ddpm():
+    """ADM's forerunner resamples with lone convolutions, and has four heads."""
+    return UNet2DModel(
+        block_out_channels=(32, 64, 64),
+        layers_per_block=1,
+        out_channels=6,
+        down_block_types=("DownBlock2D", "AttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
+        resnet_time_scale_shift="scale_shift",
+        attention_head_dim=16,
+        attn_norm_num_groups=32,
+    ).requires_grad_(False)
+
+
 def diffusers_adm():
     """diffusers can express ADM. Unlike the fixture, this one changes width and doubles without attention."""
     return UNet2DModel(
@@ -161,17 +175,20 @@ def diffusers_adm():
 
 
 def adm_state_dict(unet):
+    """Of either network above."""
+    improved = unet.config.upsample_type == "conv"
     renames = {
+        r"down_blocks.(\d).downsamplers.0.conv\.": lambda found: f"input_blocks.{2 * int(found[1]) + 2}.0.op.",
         r"time_embedding.linear_(\d)": lambda found: f"time_embed.{2 * int(found[1]) - 2}",
         r"down_blocks.(\d).resnets.0": lambda found: f"input_blocks.{2 * int(found[1]) + 1}.0",
         r"down_blocks.(\d).downsamplers.0": lambda found: f"input_blocks.{2 * int(found[1]) + 2}.0",
         r"mid_block.resnets.(\d)": lambda found: f"middle_block.{2 * int(found[1])}",
         r"up_blocks.(\d).resnets.(\d)": lambda found: f"output_blocks.{2 * int(found[1]) + int(found[2])}.0",
-        r"up_blocks.0.attentions.(\d)": r"output_blocks.\1.1",
-        "down_blocks.2.attentions.0": "input_blocks.5.1",
+        r"up_blocks.(\d).attentions.(\d)": lambda found: f"output_blocks.{2 * int(found[1]) + int(found[2])}.1",
+        r"down_blocks.(\d).attentions.0": lambda found: f"input_blocks.{2 * int(found[1]) + 1}.1",
         "mid_block.attentions.0": "middle_block.1",
-        "up_blocks.0.upsamplers.0": "output_blocks.1.2",
-        "up_blocks.1.upsamplers.0": "output_blocks.3.1",
+        "up_blocks.0.upsamplers.0": "output_blocks.1.1" if improved else "output_blocks.1.2",
+        "up_blocks.1.upsamplers.0": "output_blocks.3.2" if improved else "output_blocks.3.1",
         "conv_in": "input_blocks.0.0",
         "conv_norm_out": "out.0",
         "conv_out": "out.2",
@@ -190,7 +207,9 @@ def adm_state_dict(unet):
             name = re.sub(old, new, name)
         stored[name] = value[..., None] if re.search(r"(proj_out|to_.)\.weight", name) else value
     for name in [name for name in stored if "to_q" in name]:
-        heads = [stored.pop(name.replace("to_q", f"to_{part}")).split(64) for part in "qkv"]
+        heads = [
+            stored.pop(name.replace("to_q", f"to_{part}")).split(unet.config.attention_head_dim) for part in "qkv"
+        ]
         stored[name.replace("to_q", "qkv")] = torch.cat(
             [rows for head in zip(*heads, strict=True) for rows in head]
         )

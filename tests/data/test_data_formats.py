@@ -335,6 +335,34 @@ def test_only_the_wanted_split_comes_from_the_hub(tmp_path, monkeypatch, branch)
     assert fetched == [("someone/insects", "a/test/0000.parquet", "dataset", branch)]
 
 
+def test_a_hub_set_whose_test_labels_are_withheld_gives_its_validation_split(tmp_path, monkeypatch):
+    names, fetched = ["test-0-of-2", "test-1-of-2", "validation-0-of-1"], []
+    for name in names:
+        write_parquet(tmp_path / f"{name}.parquet", **{"labels": [-1] * 6} if "test" in name else {})
+
+    def hf_hub_download(repo_id, filename, *, repo_type, revision):
+        fetched.append(filename.removesuffix(".parquet"))
+        return str(tmp_path / filename)
+
+    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda *_, **__: None)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: [f"{n}.parquet" for n in names])
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
+    for spec in ("someone/insects", tmp_path):
+        with pytest.warns(UserWarning, match="no labels, so the validation split is used"):
+            check(open_data(spec))
+    assert fetched == ["test-0-of-2", "validation-0-of-1"]
+    assert open_data("someone/insects#test").labels is None
+
+
+@pytest.mark.parametrize("split", ["", "#test", "#plain/test", "#partial-test"])
+def test_a_split_that_the_hub_converted_in_part(tmp_path, split):
+    write_parquet(tmp_path / "plain/partial-test-part0/0000.parquet", slice(3))
+    write_parquet(tmp_path / "plain/partial-test-part1/0000.parquet", slice(3, 6))
+    write_parquet(tmp_path / "plain/partial-train/0000.parquet", slice(1))
+    with pytest.warns(UserWarning, match="plain/partial-test is only the start of its split"):
+        check(open_data(f"{tmp_path}{split}"))
+
+
 def test_a_cached_hub_set_opens_offline(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))

@@ -13,6 +13,7 @@ from checkpoint_writers import (
     PlainSongUNet,
     adm_state_dict,
     diffusers_adm,
+    diffusers_improved_ddpm,
     edm_installed,
     edm_pickle,
     score_sde_checkpoint,
@@ -24,7 +25,7 @@ from unperturb.models.architectures import research_unet
 from unperturb.models.architectures.research_layers import DDPM_PP
 from unperturb.models.formats.checkpoint_files import state_dict_in
 from unperturb.models.formats.edm_pickle import edm_network
-from unperturb.models.formats.guided_diffusion import IMAGENET_256, guided_diffusion_network
+from unperturb.models.formats.guided_diffusion import IMAGENET_256, IMPROVED_CIFAR10, guided_diffusion_network
 from unperturb.models.formats.research_classifiers import from_wide_resnet
 from unperturb.models.formats.score_sde import DEEP_CIFAR10, score_sde_network
 
@@ -196,6 +197,22 @@ def test_adm_is_diffusers_network(load, files, adm):
     torch.testing.assert_close(denoiser(x, sigma), x - sigma * noise, atol=2e-5, rtol=0)
 
 
+@pytest.mark.parametrize("step", [120, 600, 3000])
+def test_improved_ddpm_is_diffusers_network_on_4000_cosine_steps(load, step):
+    network, x = seeded(diffusers_improved_ddpm), torch.randn(1, 3, 32, 32)
+    with pytest.warns(UserWarning, match="assuming 32-pixel images, 4 attention heads"):
+        denoiser = load(archive(adm_state_dict(network)))
+    betas = DDPMScheduler(4000, beta_schedule="squaredcos_cap_v2").betas.double()
+    sigma = (1 / (1 - betas).cumprod(0)[step].item() - 1) ** 0.5
+    noise = network(x / (1 + sigma**2) ** 0.5, step // 4).sample[:, :3]
+    torch.testing.assert_close(denoiser(x, sigma), x - sigma * noise, atol=1e-4, rtol=0)
+
+
+def test_the_public_improved_ddpm_has_the_size_that_its_code_gives_it():
+    with torch.device("meta"):
+        assert sum(each.numel() for each in research_unet.ResearchUNet(IMPROVED_CIFAR10).parameters()) == 52_546_438
+
+
 @pytest.mark.parametrize("name", ["edm", "score-sde", "adm"])
 def test_gradients_through_a_purifier_match_finite_differences(load, files, name):
     purifier = load_purifier("ddpm", load(files[name], "float64"), sigma=0.1, steps=2)
@@ -326,7 +343,7 @@ def test_a_score_sde_checkpoint_of_another_model(load, ddpm, spoil, message):
     ("extra", "message"),
     [
         ("label_emb.weight", "class label"),
-        ("input_blocks.2.0.op.weight", "resamples with convolutions"),
+        ("input_blocks.2.0.op.weight", "expected Improved DDPM's network, but"),
         ("output_blocks.6.0.in_layers.2.weight", "7 output blocks do not make 3 levels"),
         ("out.3.weight", "left over"),
     ],

@@ -64,6 +64,12 @@ def test_torchvision_name(tmp_path, monkeypatch):
         ("ConvNextImageProcessor", {"size": {"shortest_edge": 384}}),
         ("BitImageProcessor", {"size": {"shortest_edge": 256}}),
         ("DeiTImageProcessor", {}),
+        ("LevitImageProcessor", {}),
+        (
+            "PerceiverImageProcessor",
+            {"size": {"height": 210, "width": 210}, "crop_size": {"height": 300, "width": 300}},
+        ),
+        ("PoolFormerImageProcessor", {"size": {"height": 224, "width": 224}}),
         ("MobileViTImageProcessor", {"size": {"shortest_edge": 288}}),
     ],
     ids=str,

@@ -4,7 +4,14 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
-from diffusers import DDPMPipeline, DDPMScheduler, EDMEulerScheduler, ScoreSdeVeScheduler
+from diffusers import (
+    DDPMPipeline,
+    DDPMScheduler,
+    EDMEulerScheduler,
+    EulerDiscreteScheduler,
+    HeunDiscreteScheduler,
+    ScoreSdeVeScheduler,
+)
 from small_models import tiny_unet
 
 from unperturb import UnperturbError, load_denoiser, load_purifier
@@ -51,6 +58,27 @@ def test_the_estimate_is_the_schedulers(tmp_path, unet, scheduler):
     alphas = scheduler.alphas_cumprod[indices]
     found = denoiser(x / alphas.sqrt().reshape(-1, 1, 1, 1), (1 / alphas - 1).sqrt())
     torch.testing.assert_close(found, torch.cat(expected), atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (EulerDiscreteScheduler, {"timestep_type": "continuous", "prediction_type": "v_prediction"}),
+        (EulerDiscreteScheduler, {"timestep_type": "continuous"}),
+        (EulerDiscreteScheduler, {"prediction_type": "original_sample"}),
+        (HeunDiscreteScheduler, {"beta_schedule": "exp"}),
+    ],
+    ids=str,
+)
+def test_the_estimate_is_that_of_a_scheduler_in_sigmas(tmp_path, kind, settings):
+    unet, scheduler, x = tiny_unet(), kind(**settings), torch.randn(1, 3, 8, 8)
+    denoiser = saved(tmp_path, unet, scheduler)
+    scheduler.set_timesteps(1000)
+    scheduler.set_begin_index(place := len(scheduler.timesteps) - 101)
+    time = scheduler.timesteps[place]
+    output = unet(scheduler.scale_model_input(x, time), time).sample
+    expected = scheduler.step(output, time, x).pred_original_sample
+    torch.testing.assert_close(denoiser(x, scheduler.sigmas[place]), expected, atol=2e-4, rtol=1e-4)
 
 
 def test_time_between_two_steps_is_not_truncated(unet_folder):
@@ -124,6 +152,8 @@ def drop_a_tensor(folder):
         (rewrite("model_index.json", vqvae=[]), "latent"),
         (rewrite("scheduler_config.json", _class_name="CMStochasticIterativeScheduler"), "CMStochastic"),
         (rewrite("scheduler_config.json", prediction_type="flow_prediction"), "flow_prediction"),
+        (rewrite("scheduler_config.json", _class_name="IPNDMScheduler", trained_betas=None), "IPNDM"),
+        (rewrite("scheduler_config.json", beta_schedule="linear", use_flow_sigmas=True), "not of the DDPM"),
     ],
 )
 def test_unusable_folders_are_named_with_the_cause(tmp_path, unet_folder, spoil, message):

@@ -1,5 +1,6 @@
 """Data sets by name, from torchvision or the Hugging Face hub."""
 
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -12,7 +13,7 @@ from unperturb.data.image_array import ImageArray
 from unperturb.data.labels import plain_labels
 from unperturb.data.parquet import ParquetShards, choose_shards
 from unperturb.data.source import Source
-from unperturb.data.splits import choose_split
+from unperturb.data.splits import choose_split, labelled_validation
 
 # The sets that torchvision holds as one array, and whether it takes `train=` or `split=` for them.
 _TAKE_TRAIN = ("CIFAR10", "CIFAR100", "MNIST", "FashionMNIST", "KMNIST", "USPS")
@@ -44,6 +45,15 @@ def open_torchvision(wanted: str, split: str | None) -> Source:
 def open_hub(repository: str, split: str | None) -> Source:
     branch, files = _parquet_files(repository)
     shards = choose_shards(files, split)
+    # One shard shows whether the split has labels, before the rest are downloaded for nothing.
+    if split is None and len(shards) > 1 and _downloaded(repository, branch, shards[:1]).labels is None:
+        other = labelled_validation(partial(open_hub, repository))
+        if other is not None:
+            return other
+    return _downloaded(repository, branch, shards)
+
+
+def _downloaded(repository: str, branch: str, shards: list[str]) -> Source:
     with foreign_code():
         paths = [hub.hf_hub_download(repository, shard, repo_type="dataset", revision=branch) for shard in shards]
     return ParquetShards([Path(path) for path in paths])

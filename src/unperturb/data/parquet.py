@@ -21,14 +21,24 @@ from unperturb.data.splits import choose_split
 
 _BATCH_ROWS = 32
 _SHARD_NUMBER = re.compile(r"-\d+-of-(?P<total>\d+).*|(^|(?<=/)|[-_.])\d+$|\bpart-\d+[^/]*$")
+# The hub converts only the start of a large split, into partial-NAME/, and spreads many files over NAME-partN/.
+_PARTIAL = re.compile(r"(^|(?<=/))partial-(?=[^/]+$)")
+_FOLDER_NUMBER = re.compile(r"-part\d+$")
 
 
 def choose_shards(names: Iterable[str], split: str | None) -> list[str]:
     """Of these relative paths, the Parquet files of one split, in order."""
     splits = defaultdict(list)
     for name in sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)):
-        splits[_SHARD_NUMBER.sub("", name.removesuffix(".parquet")).rstrip("/")].append(name)
-    shards = splits[choose_split(splits, split)]
+        splits[_FOLDER_NUMBER.sub("", _SHARD_NUMBER.sub("", name.removesuffix(".parquet")).rstrip("/"))].append(
+            name
+        )
+    # A whole split is preferred to a part of the same one, unless the part is asked for.
+    by_name = {_PARTIAL.sub("", name): name for name in sorted(splits, key=lambda name: not _PARTIAL.search(name))}
+    chosen = choose_split(splits, split) if _PARTIAL.search(split or "") else by_name[choose_split(by_name, split)]
+    if _PARTIAL.search(chosen):
+        warn(f"{chosen} is only the start of its split, which may lack some classes: the hub converted no more")
+    shards = splits[chosen]
     numbering = _SHARD_NUMBER.search(shards[0])
     if numbering and numbering["total"] and (total := int(numbering["total"])) != len(shards):
         warn(f"the split has {total} Parquet files, of which {len(shards)} are here")

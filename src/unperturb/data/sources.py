@@ -1,6 +1,7 @@
 """From what the user names to the reader for its format."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 from unperturb._util.errors import UnperturbError, explained, foreign_code
@@ -11,7 +12,14 @@ from unperturb.data.listing import open_listing
 from unperturb.data.parquet import ParquetShards, choose_shards
 from unperturb.data.source import Source, examples
 from unperturb.data.specs import DATA_SUFFIXES, name_and_split, named_set
-from unperturb.data.splits import FOR_TRAINING, SPLIT_WORDS, choose_split, refuse_split, role_of
+from unperturb.data.splits import (
+    FOR_TRAINING,
+    SPLIT_WORDS,
+    choose_split,
+    labelled_validation,
+    refuse_split,
+    role_of,
+)
 from unperturb.models.formats.specs import Spec
 
 LISTING_NAME = "images.csv"
@@ -31,6 +39,8 @@ def open_data(spec: Spec, *, for_training: bool = False) -> Source:
         source = _open(name, split)
         if not len(source):
             raise UnperturbError("it holds no images")
+        if split is None and source.labels is None:
+            return labelled_validation(partial(_open, name)) or source
     return source
 
 

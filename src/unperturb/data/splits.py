@@ -1,11 +1,11 @@
 """Which of a data set's splits to read."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from unperturb._util.errors import UnperturbError
-from unperturb._util.notices import warn
-from unperturb.data.source import examples
+from unperturb._util.notices import collecting, warn
+from unperturb.data.source import Source, examples
 
 # In order of preference.
 _SPELLINGS = {
@@ -44,6 +44,23 @@ def choose_split(names: Collection[str], wanted: str | None) -> str:
     if wanted is None and role_of(found[0]) == "train":
         warn("the data has no test or validation split, so its training split is used")
     return found[0]
+
+
+def labelled_validation(open_split: Callable[[str], Source]) -> Source | None:
+    """The validation split, if it has labels. It stands in for a test split without any, such as ImageNet's."""
+    try:
+        with collecting() as messages:
+            source = open_split("validation")
+    except UnperturbError:  # it has none, or none that can be read
+        return None
+    if source.labels is None:
+        return None
+    for message in (
+        *messages,
+        "the test split has no labels, so the validation split is used. To keep the test split, add #test",
+    ):
+        warn(message)
+    return source
 
 
 def several(names: Collection[str]) -> UnperturbError:

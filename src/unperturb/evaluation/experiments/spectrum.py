@@ -20,7 +20,7 @@ def measure_spectrum(
 
     Attacks are compared with white noise. Any noise would look high in frequency beside a natural image.
     """
-    parts = [_by_band(clean, attacked - clean) for clean, attacked in pairs]
+    parts = [_by_band(clean.cpu(), (attacked - clean).cpu()) for clean, attacked in pairs]
     arrays = [torch.cat(own).numpy() for own in zip(*parts, strict=True)]
     if not (changed := np.isfinite(arrays[2]).all(1)).any():
         return None

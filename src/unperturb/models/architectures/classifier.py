@@ -1,15 +1,15 @@
 """A classifier with its preprocessing inside, in torch, so that gradients reach the image."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from unperturb._util.errors import UnperturbError
-from unperturb._util.tensors import at_least_float32, check_images, device_of
+from unperturb._util.tensors import antialiased, at_least_float32, check_images, device_of
 from unperturb.models.architectures.outputs import map_tensors
 
 _LUMA = (0.299, 0.587, 0.114)
@@ -81,6 +81,12 @@ class Classifier(nn.Module):
             "config": self._config,
         }
 
+    def renormalised(self, mean: Sequence[float], std: Sequence[float]) -> Self:
+        """The same network behind another normalisation."""
+        other = copy.copy(self)
+        other.preprocessing = replace(self.preprocessing, mean=mean, std=std)
+        return other
+
     def resize(self, images: Tensor) -> Tensor:
         """The images as the network will see them, still in [0, 1]."""
         size, target = self.preprocessing.size, self.preprocessing.resize
@@ -91,7 +97,7 @@ class Classifier(nn.Module):
             images = _centre_crop(images, (WIDEST * short, WIDEST * short))
             target = (target * images.shape[2] // short, target * images.shape[3] // short)
         target = (max(target[0], size[0]), max(target[1], size[1]))
-        resized = functional.interpolate(images, target, mode=self.preprocessing.interpolation, antialias=True)
+        resized = antialiased(images, target, self.preprocessing.interpolation)
         return _centre_crop(resized, size).clamp(0, 1)
 
     def _at_network_size(self, images: Tensor) -> Tensor:
@@ -120,6 +126,12 @@ class AnySizeClassifier(nn.Module):
 
     def fingerprint_settings(self) -> dict[str, Any]:
         return {"mean": self.mean, "std": self.std, "labels": self.labels}
+
+    def renormalised(self, mean: Sequence[float], std: Sequence[float]) -> Self:
+        """The same network behind another normalisation."""
+        other = copy.copy(self)
+        other.mean, other.std = mean, std
+        return other
 
     def network_input(self, images: Tensor) -> Tensor:
         """The images normalised, on the network's device."""

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from unperturb._util.tensors import at_least_float32
+from unperturb._util.tensors import antialiased, at_least_float32
 from unperturb.models.architectures.classifier import Classifier
 
 
@@ -43,4 +42,4 @@ class Detector(Classifier):
         if size == sides:
             return images
         mode = self.preprocessing.interpolation
-        return functional.interpolate(images, size, mode=mode, antialias=True).clamp(0, 1)
+        return antialiased(images, size, mode).clamp(0, 1)

@@ -1,8 +1,8 @@
-"""The layers that DDPM++, NCSN++ (Song et al. 2021) and ADM (Dhariwal and Nichol 2021) are built from."""
+"""The layers of DDPM++ and NCSN++ (Song et al. 2021), and of Improved DDPM and ADM (Nichol and Dhariwal 2021)."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -30,6 +30,7 @@ class Family:
         modulated: Whether time scales and shifts a block's normalised activations, or is added before.
         projects_resampled: Whether a resampling block's shortcut has weights.
         attends_every_block: In the decoder. Otherwise only a level's last block is followed by attention.
+        resamples_in_blocks: Otherwise a lone convolution leads from one level to the next.
     """
 
     taps: tuple[int, ...] = (1, 1)
@@ -41,6 +42,7 @@ class Family:
     modulated: bool = False
     projects_resampled: bool = True
     attends_every_block: bool = False
+    resamples_in_blocks: bool = True
 
     def norm(self, width: int) -> nn.GroupNorm:
         groups = min(32, width // self.narrowest_group)
@@ -83,6 +85,7 @@ ADM = Family(
     projects_resampled=False,
     attends_every_block=True,
 )
+IMPROVED_DDPM = replace(ADM, resamples_in_blocks=False)
 
 
 class TimeEmbedding(nn.Module):
@@ -124,6 +127,17 @@ class Block(nn.Module):
         x = self.family.resampled(x, self.resampling)
         shortcut = x if self.shortcut is None else self.shortcut(x)
         return self.family.merged(shortcut, self.conv_out(functional.silu(hidden)))
+
+
+class ResamplingConvolution(nn.Conv2d):
+    """Halves a map by its stride, or doubles it by repeating each pixel first."""
+
+    def __init__(self, width: int, resampling: Resampling) -> None:
+        super().__init__(width, width, 3, stride=2 if resampling == "down" else 1, padding=1)
+        self.resampling = resampling
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(functional.interpolate(x, scale_factor=2) if self.resampling == "up" else x)
 
 
 class Attention(nn.Module):

@@ -1,4 +1,4 @@
-"""The U-Net of the EDM, score-SDE and guided-diffusion checkpoints."""
+"""The U-Net of the EDM, score-SDE, Improved DDPM and guided-diffusion checkpoints."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from unperturb.models.architectures.research_layers import (
     Family,
     Pyramid,
     Resampling,
+    ResamplingConvolution,
     TimeEmbedding,
 )
 
@@ -35,7 +36,8 @@ class ResearchUNetConfig:
         widths: The channels at each level. Each level has half the resolution of the one before.
         blocks: At each level on the way down. There is one more on the way up.
         attended: The levels that have attention, counted from 0. The middle always has it.
-        head_width: The channels of an attention head, or None for a single head.
+        head_width: The channels of an attention head, or None if their number is fixed.
+        heads: That number.
         channels: Of the images.
         learned_variance: Whether the last convolution gives a variance too, which is dropped.
     """
@@ -49,6 +51,7 @@ class ResearchUNetConfig:
     blocks: int
     attended: tuple[int, ...]
     head_width: int | None = None
+    heads: int = 1
     channels: int = 3
     learned_variance: bool = False
 
@@ -85,14 +88,20 @@ class ResearchUNet(nn.Module):
         return Block(self.config.family, width_in, width, self.config.embedding, resampling)
 
     def _attention(self, width: int) -> Attention:
-        return Attention(self.config.family, width, width // (self.config.head_width or width))
+        config = self.config
+        return Attention(config.family, width, width // config.head_width if config.head_width else config.heads)
+
+    def _resampler(self, width: int, resampling: Resampling) -> nn.Module:
+        if self.config.family.resamples_in_blocks:
+            return self._block(width, width, resampling)
+        return ResamplingConvolution(width, resampling)
 
     def _encoder(self, stack: list[int]) -> Iterator[nn.ModuleList]:
         """Leaves each stage's width on `stack`."""
         config, above = self.config, self.config.channels
         for level, width in enumerate(config.widths):
             if level:
-                stage = nn.ModuleList([self._block(stack[-1], stack[-1], "down")])
+                stage = nn.ModuleList([self._resampler(stack[-1], "down")])
                 if config.family.pyramid:
                     stage.append(Pyramid(config.family, above, stack[-1]))
                     above = stack[-1]
@@ -113,7 +122,7 @@ class ResearchUNet(nn.Module):
                 if level in config.attended and (is_last or config.family.attends_every_block):
                     stage.append(self._attention(width))
                 if level and is_last:
-                    stage.append(self._block(width, width, "up"))
+                    stage.append(self._resampler(width, "up"))
                 current = width
                 yield stage
 
@@ -141,7 +150,7 @@ class ResearchUNet(nn.Module):
 
 
 def _run(layer: nn.Module, x: Tensor, embedding: Tensor) -> Tensor:
-    if isinstance(layer, Attention):
+    if not isinstance(layer, Block):
         return layer(x)
     if x.requires_grad and x.shape[2] * x.shape[3] >= _LARGE_MAP:
         return checkpoint(layer, x, embedding, use_reentrant=False)

@@ -7,29 +7,39 @@ from typing import Any
 import torch
 from torch import nn
 
-from unperturb._util.errors import UnperturbError
+from unperturb._util.errors import UnperturbError, explained
 from unperturb.diffusion.denoisers import Preconditioned, VPDenoiser
 from unperturb.diffusion.tiling import Tiled
 from unperturb.models.architectures.precision import Frozen
+from unperturb.models.architectures.research_layers import IMPROVED_DDPM
 from unperturb.models.architectures.research_unet import ResearchUNet
 from unperturb.models.formats.checkpoint_files import PickledModule, read_checkpoint, state_dict_in
+from unperturb.models.formats.downloading import fetched
 from unperturb.models.formats.edm_pickle import edm_network, edm_preconditioning
 from unperturb.models.formats.guided_diffusion import (
     guided_diffusion_denoiser,
     guided_diffusion_network,
+    improved_ddpm_denoiser,
     is_guided_diffusion,
 )
+from unperturb.models.formats.published import CHECKPOINTS
 from unperturb.models.formats.request import ModelRequest
 from unperturb.models.formats.score_sde import is_score_sde, score_sde_network
 
 Preconditioning = Callable[[nn.Module], Preconditioned]
 
-_EXPECTED = "an EDM pickle, a score-SDE checkpoint or a guided-diffusion state dict"
+_EXPECTED = "an EDM pickle, a score-SDE checkpoint or a guided-diffusion or Improved DDPM state dict"
 
 
 def load_denoiser_file(request: ModelRequest[Path]) -> Tiled:
     # Nothing holds the file's content by the time that the weights are cast, so each is freed as it goes.
     return as_denoiser(*recognise(read_checkpoint(request.source, _EXPECTED)), request.dtype, request.device)
+
+
+def load_published(request: ModelRequest[str]) -> Tiled:
+    path = fetched(CHECKPOINTS[request.source])
+    with explained(f"read {path}"):
+        return load_denoiser_file(ModelRequest(**vars(request) | {"source": path}))
 
 
 def recognise(content: Any) -> tuple[ResearchUNet, Preconditioning]:
@@ -39,7 +49,11 @@ def recognise(content: Any) -> tuple[ResearchUNet, Preconditioning]:
     if is_score_sde(content):
         return score_sde_network(content), VPDenoiser
     if is_guided_diffusion(stored := state_dict_in(content)):
-        return guided_diffusion_network(stored), guided_diffusion_denoiser
+        network = guided_diffusion_network(stored)
+        return (
+            network,
+            improved_ddpm_denoiser if network.config.family == IMPROVED_DDPM else guided_diffusion_denoiser,
+        )
     raise UnperturbError(f"expected {_EXPECTED}. For another model, give the folder that has its config.json")
 
 

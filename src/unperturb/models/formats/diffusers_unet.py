@@ -6,7 +6,7 @@ from types import FunctionType
 from typing import Any, get_args
 
 import torch
-from diffusers import DDPMScheduler, UNet2DModel
+from diffusers import DDPMScheduler, HeunDiscreteScheduler, UNet2DModel
 from diffusers.models.downsampling import downsample_2d
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import upsample_2d
@@ -129,6 +129,8 @@ def _denoiser(network: Frozen, scheduler: dict[str, Any], time_embedding: str) -
     if time_embedding == "fourier" and not name.startswith("EDM"):
         raise UnperturbError("it is told sigma, not a step, so it needs its ScoreSdeVe scheduler_config.json")
     prediction = scheduler.get("prediction_type", "epsilon")
+    if prediction == "original_sample":  # an older name, which the Euler scheduler still takes
+        prediction = "sample"
     if prediction not in get_args(Prediction):
         raise UnperturbError(f"its scheduler's prediction_type, {prediction!r}, is not supported")
     if name.startswith("EDM") and prediction != "sample":
@@ -136,17 +138,28 @@ def _denoiser(network: Frozen, scheduler: dict[str, Any], time_embedding: str) -
         if not (isinstance(sigma_data, int | float) and 0 < sigma_data < 1e9):
             raise UnperturbError(f"its scheduler's sigma_data must be a positive number, not {sigma_data!r}")
         return EDMDenoiser(network, sigma_data, prediction)
+    if scheduler.get("timestep_type") == "continuous" and prediction == "v_prediction":
+        # The Euler scheduler then tells the network log(sigma) / 4. With another prediction it ignores the setting.
+        return EDMDenoiser(network, 1.0, prediction)
+    return _on_betas(network, scheduler, prediction)
+
+
+def _on_betas(network: Frozen, scheduler: dict[str, Any], prediction: Prediction) -> DiscreteDenoiser:
     betas = {setting: scheduler[setting] for setting in _BETA_SETTINGS if setting in scheduler}
-    if scheduler and not {"beta_schedule", "trained_betas"} & betas.keys():
+    # Some schedulers of other families have these keys too, and do not use them.
+    has_betas = (betas.get("beta_schedule") or betas.get("trained_betas")) and not scheduler.get("use_flow_sigmas")
+    if scheduler and not has_betas:
+        name = scheduler.get("_class_name", "")
         raise UnperturbError(f"its scheduler, {name}, is not of the DDPM, EDM or score-SDE (VE) family")
     with explained("read its scheduler's config"), foreign_code():
-        schedule = DDPMScheduler(**betas)
+        # DDPM's scheduler has every other scheduler's betas, but not this one of Heun's.
+        schedule = (HeunDiscreteScheduler if betas.get("beta_schedule") == "exp" else DDPMScheduler)(**betas)
     alphas_cumprod = (1 - schedule.betas.double()).cumprod(0)
     sigmas = (1 / alphas_cumprod[alphas_cumprod > 0] - 1).sqrt()
     if not len(sigmas) or sigmas.isnan().any():
         raise UnperturbError("its scheduler's betas must lie between 0 and 1")
     return DiscreteDenoiser(
-        network, sigmas.tolist(), prediction, {key: schedule.config[key] for key in _BETA_SETTINGS}
+        network, sigmas.tolist(), prediction, {key: schedule.config.get(key) for key in _BETA_SETTINGS}
     )
 
 

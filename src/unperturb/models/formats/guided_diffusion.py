@@ -1,6 +1,8 @@
-"""The ADM network in a state dict from openai/guided-diffusion."""
+"""The network in a state dict from openai/guided-diffusion, or from its forerunner openai/improved-diffusion."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +11,7 @@ from unperturb._util.errors import UnperturbError
 from unperturb._util.notices import warn
 from unperturb.diffusion.denoisers import DiscreteDenoiser
 from unperturb.diffusion.sigmas import ddpm_sigma
-from unperturb.models.architectures.research_layers import ADM, Attention
+from unperturb.models.architectures.research_layers import ADM, IMPROVED_DDPM, Attention, ResamplingConvolution
 from unperturb.models.architectures.research_unet import ResearchUNet, ResearchUNetConfig, falling_frequencies
 from unperturb.models.formats.stored_tensors import StoredTensors, assign
 
@@ -24,6 +26,22 @@ IMAGENET_256 = ResearchUNetConfig(
     blocks=2,
     attended=(3, 4, 5),
     head_width=64,
+    learned_variance=True,
+)
+_COSINE_STEPS = 4000
+# Improved DDPM's network is told its step as if there were 1,000, which is the same as turning more slowly.
+_TIME_SCALE = 1000 / _COSINE_STEPS
+# Of cifar10_uncond_50M_500K.pt.
+IMPROVED_CIFAR10 = ResearchUNetConfig(
+    family=IMPROVED_DDPM,
+    size=32,
+    frequencies=tuple(_TIME_SCALE * each for each in falling_frequencies(64, endpoint=False)),
+    embedding=512,
+    stem=128,
+    widths=(128, 256, 256, 256),
+    blocks=3,
+    attended=(1, 2),
+    heads=4,
     learned_variance=True,
 )
 _EMBEDDING = {"first": "0", "second": "2"}
@@ -45,13 +63,23 @@ def guided_diffusion_denoiser(network: nn.Module) -> DiscreteDenoiser:
     return DiscreteDenoiser(network, [ddpm_sigma(t) for t in range(1, 1001)], "epsilon")
 
 
+def improved_ddpm_denoiser(network: nn.Module) -> DiscreteDenoiser:
+    """On the cosine schedule of Nichol and Dhariwal 2021, whose last step keeps a thousandth of the signal."""
+    angles = [(step / _COSINE_STEPS + 0.008) / 1.008 * math.pi / 2 for step in range(_COSINE_STEPS)]
+    kept = [(math.cos(angle) / math.cos(angles[0])) ** 2 for angle in angles[1:]]
+    sigmas = [math.sqrt(1 / share - 1) for share in (*kept, kept[-1] / 1000)]
+    return DiscreteDenoiser(network, sigmas, "epsilon", {"schedule": "cosine", "steps": _COSINE_STEPS})
+
+
 def guided_diffusion_network(stored: Mapping[str, Tensor]) -> ResearchUNet:
     if "label_emb.weight" in stored:
         raise UnperturbError("it needs a class label, which a purifier lacks; use an unconditional model")
-    tensors = StoredTensors(stored, "guided-diffusion's ADM network")
-    if any(name.endswith((".op.weight", ".conv.weight")) for name in stored):
-        raise tensors.error("it resamples with convolutions, not with residual blocks")
-    config = _config(tensors)
+    if any(name.endswith(".op.weight") for name in stored):
+        tensors = StoredTensors(stored, "Improved DDPM's network")
+        config = _improved_ddpm_config(tensors)
+    else:
+        tensors = StoredTensors(stored, "guided-diffusion's ADM network")
+        config = _config(tensors, "in_layers.2")
     with torch.device("meta"):
         network = ResearchUNet(config)
 
@@ -66,12 +94,20 @@ def guided_diffusion_network(stored: Mapping[str, Tensor]) -> ResearchUNet:
         for index, layer in enumerate(stage.children()):
             if isinstance(layer, Attention):
                 _fill_attention(tensors, layer, f"{name}.{index}.")
+            elif isinstance(layer, ResamplingConvolution):
+                tensors.fill(layer, f"{name}.{index}.{'op' if layer.resampling == 'down' else 'conv'}.")
             else:
                 tensors.fill_parts(layer, f"{name}.{index}.", _BLOCK)
     tensors.fill(network.head_norm, "out.0.")
     tensors.fill(network.head, "out.2.")
     tensors.require_all_taken()
-    if config != IMAGENET_256:
+    if config.family == IMPROVED_DDPM and config != IMPROVED_CIFAR10:
+        warn(
+            "this Improved DDPM checkpoint is not the public CIFAR-10 one, and does not say how it was trained: "
+            f"assuming {config.size}-pixel images, {config.heads} attention heads, "
+            f"and that it predicts the noise on the cosine schedule of {_COSINE_STEPS:,} steps"
+        )
+    if config.family == ADM and config != IMAGENET_256:
         warn(
             "this guided-diffusion checkpoint is not the public ImageNet one, and does not say how it was trained: "
             f"assuming {config.size}-pixel images, attention heads of {config.head_width} channels, "
@@ -80,13 +116,27 @@ def guided_diffusion_network(stored: Mapping[str, Tensor]) -> ResearchUNet:
     return network
 
 
-def _config(tensors: StoredTensors) -> ResearchUNetConfig:
+def _improved_ddpm_config(tensors: StoredTensors) -> ResearchUNetConfig:
+    """Its public models have their first attention at 16 pixels."""
+    config = _config(tensors, "conv")
+    return replace(
+        config,
+        family=IMPROVED_DDPM,
+        size=16 << config.attended[0] if config.attended else config.size,
+        frequencies=tuple(_TIME_SCALE * each for each in config.frequencies),
+        head_width=None,
+        heads=IMPROVED_CIFAR10.heads,
+    )
+
+
+def _config(tensors: StoredTensors, doubler: str) -> ResearchUNetConfig:
+    """`doubler` names a layer that only the stages which double the resolution have after their first block."""
     embedding, features = tensors.lengths("time_embed.0.weight", 2)
     stem, channels = tensors.lengths("input_blocks.0.0.weight", 4)[:2]
     # A block that halves has the shapes of one that does not, so count those that double.
     stages = tensors.count("output_blocks.{}.0.in_layers.2.weight")
     levels = 1 + sum(
-        f"output_blocks.{number}.{index}.in_layers.2.weight" in tensors
+        f"output_blocks.{number}.{index}.{doubler}.weight" in tensors
         for number in range(stages)
         for index in (1, 2)
     )

@@ -62,7 +62,7 @@ def mismatch(network: OnnxNetwork, x: Tensor) -> str | None:
     for name, right in expected.items():
         if found[name].shape != right.shape:
             return f"its conversion to torch gives the output {name} another shape"
-        ours, right = found[name].double(), right.double()
+        ours, right = found[name].cpu().double(), right.cpu().double()
         largest = right.nan_to_num(0, 0, 0).abs().max().item() if right.numel() else 0
         if not torch.allclose(ours, right, rtol=0, atol=tolerance * largest + 1e-6, equal_nan=True):
             return f"its conversion to torch changes the output {name} by {(ours - right).abs().max().item():.2g}"

@@ -10,9 +10,10 @@ from unperturb._util.errors import UnperturbError
 from unperturb.models.architectures.classifier import Preprocessing
 
 _LARGEST_SIDE = 4096
-_NAMED = {
+NORMALISATIONS = {
     "imagenet": {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
     "cifar10": {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2471, 0.2435, 0.2616)},
+    "cifar100": {"mean": (0.5071, 0.4865, 0.4409), "std": (0.2673, 0.2564, 0.2762)},
 }
 
 
@@ -45,11 +46,11 @@ def _per_channel(options: Mapping[str, Any], name: str, default: Sequence[float]
         return default
     given, channels, lowest = options[name], len(default), 0 if name == "std" else -math.inf
     values = given if isinstance(given, list) else [given] * channels
-    if isinstance(given, str) and given.lower() in _NAMED:
-        values = list(_NAMED[given.lower()][name])
+    if isinstance(given, str) and given.lower() in NORMALISATIONS:
+        values = list(NORMALISATIONS[given.lower()][name])
     if len(values) != channels or not all(type(each) in (int, float) and lowest < each < 1e9 for each in values):
         number = "a positive number" if name == "std" else "a number"
-        names = f", {' or '.join(_NAMED)}" if channels == 3 else ""
+        names = f", {' or '.join(NORMALISATIONS)}" if channels == 3 else ""
         raise UnperturbError(f"{name} must be {number}, a list of {channels} in brackets{names}, not {given!r}")
     return tuple(map(float, values))
 

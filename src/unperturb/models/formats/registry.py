@@ -18,6 +18,7 @@ from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.registry import Entry, Registry
 from unperturb._util.user_code import is_function
 from unperturb.models.formats import signatures
+from unperturb.models.formats.published import CHECKPOINTS, is_published
 from unperturb.models.formats.specs import Repository, Spec, locate
 
 Role = Literal["classifier", "denoiser"]
@@ -137,7 +138,14 @@ DENOISER_FORMATS = Registry(
             lambda source: isinstance(source, Repository),
         ),
         "checkpoint": Format(
-            "an EDM, score-SDE or guided-diffusion checkpoint", _at("denoiser_files:load_denoiser_file"), _file()
+            "an EDM, score-SDE, guided-diffusion or Improved DDPM checkpoint",
+            _at("denoiser_files:load_denoiser_file"),
+            _file(),
+        ),
+        "published": Format(
+            f"a paper's checkpoint to download ({', '.join(CHECKPOINTS)})",
+            _at("denoiser_files:load_published"),
+            is_published,
         ),
         "factory": _FACTORY,
     },
@@ -182,6 +190,10 @@ def resolve(spec: Spec, role: Role, trust_code: bool, keywords: Mapping[str, Any
 
 def _find(spec: Spec, role: Role) -> Source:
     if is_function(spec):
+        return str(spec)
+    if is_published(spec):
+        if role != "denoiser":
+            raise UnperturbError(f"it is a denoiser, not a {role}")
         return str(spec)
     if isinstance(spec, str) and not os.path.exists(spec):
         if role == "classifier" and spec.startswith((TORCHVISION_PREFIX, CLIP_PREFIX)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -48,4 +49,7 @@ def load_model(
     dtype = choose_dtype(precision, target)
     with loading_errors(spec, role):
         found, source, options = resolve(spec, role, trust_code, keywords)
-        return found.load()(ModelRequest(source, options, precision, dtype, target)).eval()
+        model = found.load()(ModelRequest(source, options, precision, dtype, target)).eval()
+    if isinstance(source, Path) and "mean" in found.options and not {"mean", "std"} & options.keys():
+        model.normalisation_is_assumed = True  # so that an evaluation tries the other usual ones
+    return model

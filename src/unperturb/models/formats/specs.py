@@ -11,6 +11,7 @@ from unperturb._util.errors import UnperturbError, explained, foreign_code
 from unperturb._util.files import expand_home
 from unperturb._util.notices import warn
 from unperturb.models.formats.bundled import FOLDER, LATEST, is_bundled, is_reserved, pinned
+from unperturb.models.formats.published import CHECKPOINTS, is_published
 
 Spec = str | os.PathLike[str]
 
@@ -44,7 +45,12 @@ class Repository:
 
 
 def locate(spec: Spec) -> Path | Repository:
-    """A lone file, or a folder of configs and weights. Of a hub model, only the configs are fetched."""
+    """A lone file, or a folder of configs and weights. Of a hub model, only the configs are fetched.
+
+    A paper's checkpoint is located in the cache, where it may not have arrived yet.
+    """
+    if is_published(spec):
+        return CHECKPOINTS[str(spec)].path
     if is_bundled(spec):
         if Path(spec, "config.json").exists():
             warn(f"{spec} is the bundled model: for the folder here, write ./{spec}")
@@ -57,7 +63,8 @@ def locate(spec: Spec) -> Path | Repository:
     if not isinstance(spec, str) or not _HUB_ID.fullmatch(spec) or spec.endswith(_WEIGHT_SUFFIXES):
         raise UnperturbError(
             "there is no such file or folder, and it is not a hub id (owner/name), "
-            f"a factory (package.module:function) or a bundled model ({', '.join(LATEST)})"
+            f"a factory (package.module:function), a bundled model ({', '.join(LATEST)}) "
+            f"or a paper's denoiser ({', '.join(CHECKPOINTS)})"
         )
     from unperturb.models.formats.hub import fetch_configs  # whose library takes a third of a second to load
 

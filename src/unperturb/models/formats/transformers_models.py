@@ -4,13 +4,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from PIL import Image
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, foreign_code
+from unperturb._util.errors import foreign_code
 from unperturb._util.extras import require_extra
-from unperturb.models.architectures.classifier import Preprocessing
 from unperturb.models.architectures.detector import Detector, detections
+from unperturb.models.formats.image_processors import measured_preprocessing
 from unperturb.models.formats.pretrained import Pretrained, as_classifier, without_provenance
 from unperturb.models.formats.request import ModelRequest
 from unperturb.models.formats.specs import Repository, require_all_weights
@@ -74,7 +73,7 @@ def load_transformers(request: ModelRequest[Repository]) -> nn.Module:
     require_all_weights(_as_backbone(model, loading_info) if task == "embed" else loading_info)
     with foreign_code():
         processor = transformers.AutoImageProcessor.from_pretrained(repository.name, trust_remote_code=False)
-    preprocessing = _probe(processor)
+    preprocessing = measured_preprocessing(processor)
     if task == "embed":
         return as_classifier(Pretrained(_Embeddings(model), preprocessing, None, task, config), request)
     labels = [model.config.id2label.get(index, str(index)) for index in range(model.config.num_labels)]
@@ -95,37 +94,3 @@ def _as_backbone(model: Any, loading_info: dict[str, Any]) -> dict[str, Any]:
     if hasattr(model.config, "mask_ratio"):
         model.config.mask_ratio = 0.0
     return {"missing_keys": missing}
-
-
-def _probe(processor: Any) -> Preprocessing:
-    """Each family of processors spells its colour scaling differently, so measure it on plain pictures."""
-    pictures = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]
-    with foreign_code():
-        values = processor(pictures, return_tensors="pt")["pixel_values"]
-    if values.ndim != 4:
-        raise UnperturbError("its image processor does not give one picture for each image")
-    height, width = values.shape[2:]
-    black, white, red = values[:, :, height // 2, width // 2].double()
-    bgr = bool(red[0] < (black[0] + white[0]) / 2)
-    if bgr:
-        black, white = black.flip(0), white.flip(0)
-
-    resize = processor.size.get("shortest_edge") or (
-        processor.size.get("height") or height,
-        processor.size.get("width") or width,
-    )
-    if crop_pct := getattr(processor, "crop_pct", None):
-        if not isinstance(resize, int):
-            resize = (int(resize[0] / crop_pct), int(resize[1] / crop_pct))
-        elif resize >= 384 and "ConvNext" in type(processor).__name__:
-            resize = (resize, resize)  # this family squashes large inputs instead of cropping them
-        else:
-            resize = int(resize / crop_pct)
-    return Preprocessing(
-        size=(height, width),
-        resize=resize,
-        interpolation="bilinear" if processor.resample == Image.Resampling.BILINEAR else "bicubic",
-        mean=(-black / (white - black)).tolist(),
-        std=(1 / (white - black)).tolist(),
-        bgr=bgr,
-    )

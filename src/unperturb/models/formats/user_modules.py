@@ -47,7 +47,7 @@ class _InPrecision(nn.Module):
     def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
         self.module, self.dtype, self.training = module, dtype, module.training
-        self._loaded_in = input_dtype(module)
+        self.precision, self._loaded_in = str(dtype).removeprefix("torch."), input_dtype(module)
         for name in ("channels", "labels", "task", "differentiable", "gradients"):
             if hasattr(module, name):
                 setattr(self, name, getattr(module, name))

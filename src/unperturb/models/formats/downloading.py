@@ -1,0 +1,123 @@
+"""Downloads a published checkpoint: with progress, from where an earlier try stopped, and checked by its hash."""
+
+import hashlib
+import re
+import sys
+from http import HTTPStatus
+from http.client import HTTPException, HTTPResponse
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from unperturb._util.errors import UnperturbError, summary
+from unperturb._util.notices import warn
+from unperturb.models.formats.published import Checkpoint
+
+_PATIENCE = 30  # seconds of silence from the server
+_CHUNK = 1 << 20
+_RANGE = re.compile(r"bytes (?P<start>\d+)-\d+/(?P<total>\d+)")
+
+
+def fetched(checkpoint: Checkpoint) -> Path:
+    """The file in the cache, which is hashed at every load: a user may have put it there."""
+    path = checkpoint.path
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock"):  # the workers of a run all ask at once
+            if not path.exists():
+                _download(checkpoint, path)
+    found = _sha256(path)
+    if checkpoint.sha256 is None:
+        warn(f"no hash is known for {path.name}, so it is not verified. This copy's SHA-256 is {found}")
+    elif found != checkpoint.sha256:
+        raise UnperturbError(f"{path} {_mismatch(found, checkpoint)}. Delete it, and it is downloaded again")
+    if checkpoint.non_commercial:
+        warn(f"the licence of {checkpoint.summary} is {checkpoint.licence}")
+    return path
+
+
+def _download(checkpoint: Checkpoint, path: Path) -> None:
+    notice = (
+        f"Downloading {checkpoint.summary} from {checkpoint.url} to {path}. Its licence is {checkpoint.licence}."
+    )
+    tqdm.write(notice, sys.stderr)
+    partial, etag = Path(f"{path}.partial"), Path(f"{path}.etag")
+    partial.touch()
+    while True:
+        before = partial.stat().st_size
+        try:
+            _fetch_rest(checkpoint.url, partial, etag)
+            break
+        except (OSError, HTTPException) as error:
+            if partial.stat().st_size <= before:  # otherwise the connection dropped, and another may get further
+                cause = error if isinstance(error, HTTPError) else getattr(error, "reason", error)
+                raise UnperturbError(
+                    f"the download of {checkpoint.url} stopped: {summary(cause)}. "
+                    f"The same command resumes it, or you can put the file at {path} yourself"
+                ) from error
+    etag.unlink(missing_ok=True)
+    if checkpoint.sha256 is not None and (found := _sha256(partial)) != checkpoint.sha256:
+        partial.unlink()
+        raise UnperturbError(f"the download {_mismatch(found, checkpoint)}, so it was deleted")
+    partial.replace(path)
+
+
+def _fetch_rest(url: str, partial: Path, etag: Path) -> None:
+    """Appends what `partial` lacks. If the server's file has changed, or it sends no ranges, it starts again."""
+    have = partial.stat().st_size
+    headers = {"Range": f"bytes={have}-"} if have else {}
+    if have and etag.exists():
+        headers["If-Range"] = etag.read_text(encoding="latin-1")
+    try:
+        response = urlopen(Request(url, headers=headers), timeout=_PATIENCE)
+    except HTTPError as error:
+        error.close()
+        if not have or error.code != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            raise
+        if error.headers["Content-Range"] != f"bytes */{have}":  # otherwise it is all here
+            partial.write_bytes(b"")
+            _fetch_rest(url, partial, etag)
+        return
+    with response:
+        start, total = _extent(response, have)
+        with partial.open("ab" if start else "wb") as file, _progress(partial.stem, start, total) as bar:
+            if not start:
+                etag.unlink(missing_ok=True)
+                if tag := response.headers["ETag"]:
+                    etag.write_text(tag, encoding="latin-1")
+            while chunk := response.read1(_CHUNK):
+                bar.update(file.write(chunk))
+    if total is not None and partial.stat().st_size < total:
+        raise HTTPException("the connection was closed early")
+
+
+def _extent(response: HTTPResponse, have: int) -> tuple[int, int | None]:
+    """Where in the file the response starts, and the file's length if it says."""
+    if response.headers.get_content_type() == "text/html":
+        raise HTTPException("the answer is a web page, perhaps a proxy's")
+    if response.status != HTTPStatus.PARTIAL_CONTENT:
+        return 0, response.length
+    sent = _RANGE.fullmatch(response.headers["Content-Range"] or "")
+    if not sent or int(sent["start"]) != have:
+        raise HTTPException("the server sent another part than was asked for")
+    return have, int(sent["total"])
+
+
+def _progress(name: str, start: int, total: int | None) -> tqdm:
+    """A log gets a line a minute."""
+    interval = 0.1 if sys.stderr.isatty() else 60
+    return tqdm(
+        desc=name, initial=start, total=total, unit="B", unit_scale=True, mininterval=interval, maxinterval=60
+    )
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _mismatch(found: str, checkpoint: Checkpoint) -> str:
+    return f"has the SHA-256 {found}, and the published file has {checkpoint.sha256}"
