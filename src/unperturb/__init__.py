@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from unperturb.defences.defended import Defended
     from unperturb.defences.diffusion.purifier import Purifier
     from unperturb.defences.loading import load_defence, load_purifier
+    from unperturb.deploy.screening.api import screen
     from unperturb.evaluation.on_tensors import attack, certify
     from unperturb.keys import Key
     from unperturb.models.formats.classifiers import load_classifier
@@ -31,6 +32,7 @@ __all__ = [
     "load_defence",
     "load_denoiser",
     "load_purifier",
+    "screen",
     "train",
     "tune",
 ]
@@ -48,6 +50,7 @@ _HOMES = {
     "load_defence": "defences.loading",
     "load_denoiser": "models.formats.denoisers",
     "load_purifier": "defences.loading",
+    "screen": "deploy.screening.api",
     "train": "training.api",
     "tune": "api",
 }

@@ -21,6 +21,7 @@ from unperturb.cli.evaluation import attack, certify, evaluate, tune
 from unperturb.cli.export import export
 from unperturb.cli.purify import purify
 from unperturb.cli.reproduce import reproduce
+from unperturb.cli.screen import screen
 from unperturb.cli.serve import serve
 from unperturb.cli.terminal import note
 from unperturb.cli.train import train
@@ -35,7 +36,18 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-_COMMANDS: list[Callable[..., Any]] = [demo, purify, evaluate, attack, tune, certify, reproduce, serve, export]
+_COMMANDS: list[Callable[..., Any]] = [
+    demo,
+    purify,
+    screen,
+    evaluate,
+    attack,
+    tune,
+    certify,
+    reproduce,
+    serve,
+    export,
+]
 for place, command in enumerate(_COMMANDS):
     app.command(command, sort_key=place)
 train.sort_key = len(_COMMANDS)

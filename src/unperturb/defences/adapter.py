@@ -105,7 +105,7 @@ class Adapter(nn.Module):
         if not self._row_by_row:
             return self._run(images, key)[0]
         rows = zip(images.split(1), key.ids or range(len(images)), strict=True)
-        return torch.cat([self._run(row, Key(key.seed, [row_id], key.path))[0] for row, row_id in rows])
+        return torch.cat([self._run(row, key.with_ids([row_id]))[0] for row, row_id in rows])
 
     def _run(self, images: Tensor, key: Key) -> tuple[Tensor, list[Tensor]]:
         """The output, and where it left torch's generators. A model that does not use them is never lent them."""

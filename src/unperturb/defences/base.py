@@ -4,15 +4,16 @@ import copy
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from unperturb._util.errors import UnperturbError
+from unperturb._util.tensors import widest_float
 from unperturb.defences.adapter import Adapter, is_random
-from unperturb.defences.preprocessor import not_certifiable
+from unperturb.defences.preprocessor import Preprocessor, not_certifiable
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier
 from unperturb.models.architectures.precision import input_dtype
@@ -22,11 +23,34 @@ from unperturb.tasks.classify import Classify
 Timer = Callable[["Defence", bool], float]
 
 
+class Decision(NamedTuple):
+    """One pass of a defence over a batch.
+
+    Attributes:
+        outputs: The model's own kind of output.
+        seen: The images that the answers come from.
+        score: If the defence screens images, how suspect each is. Above 1 it is flagged.
+        flagged: Likewise, whether each is taken for attacked.
+    """
+
+    outputs: Any
+    seen: Tensor
+    score: Tensor | None = None
+    flagged: Tensor | None = None
+
+
 class Defence(nn.Module):
     """A model with whatever protects it: `(images, key) -> outputs`.
 
     This base class protects nothing, so it is also the bare model. A defence overrides what differs.
+
+    Attributes:
+        screens: Whether its decisions have a score and a flag.
+        tailored_attacks: The attacks made for its kind, without which an evaluation would flatter it.
     """
+
+    screens: ClassVar[bool] = False
+    tailored_attacks: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, classifier: Callable[..., Any]) -> None:
         super().__init__()
@@ -34,7 +58,16 @@ class Defence(nn.Module):
         self.training = getattr(classifier, "training", False)
 
     def forward(self, images: Tensor, key: Key | None = None) -> Any:
-        return self.model_output(self.model_input(images, key), key)
+        return self.decide(images, key).outputs
+
+    def decide(self, images: Tensor, key: Key | None = None) -> Decision:
+        seen = self.model_input(images, key)
+        return Decision(self.model_output(seen, key), seen)
+
+    @property
+    def preprocessor(self) -> Preprocessor | None:
+        """Its part from images to images, if it has one."""
+        return None
 
     def model_input(self, images: Tensor, key: Key | None) -> Tensor:
         """What the model is shown."""
@@ -71,6 +104,10 @@ class Defence(nn.Module):
 
     def surrogate(self, steps: int, *, own: bool) -> "Defence":
         """A version with at most `steps` steps a round or, with `own`, those that its method prescribes."""
+        return self
+
+    def judged_under(self, attack: str) -> "Defence":
+        """What the images of one of its tailored attacks are scored on."""
         return self
 
     @property
@@ -137,5 +174,5 @@ class Votes(NamedTuple):
 def count_votes(logits: Tensor) -> Votes:
     """`logits` is (draws, images, classes)."""
     votes = functional.one_hot(logits.argmax(2), logits.shape[2]).sum(0)
-    probabilities = logits.double().softmax(2).mean(0)
+    probabilities = logits.to(widest_float(logits.device)).softmax(2).mean(0)
     return Votes((votes + probabilities).argmax(1), votes, probabilities)

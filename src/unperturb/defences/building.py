@@ -12,10 +12,12 @@ from unperturb._util.checked import call_checked
 from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.user_code import imported
 from unperturb.defences.adapter import as_module
+from unperturb.defences.base import Defence
 from unperturb.defences.diffusion.purifier import Purifier
 from unperturb.defences.diffusion.rounds import Round
 from unperturb.defences.diffusion.settings import with_settings
-from unperturb.defences.methods import Method
+from unperturb.defences.methods import Method, with_auto_resolved
+from unperturb.defences.preprocessor import Preprocessor, UsersPreprocessor
 from unperturb.defences.registry import BARE
 from unperturb.models.architectures.precision import choose_device
 from unperturb.models.formats.classifiers import load_classifier
@@ -50,7 +52,7 @@ class Builder:
         return Purifier(self._denoisers[denoiser], made).eval()
 
     def parts(self, method: Method, model: Callable[..., Any] | None = None) -> list[Round] | nn.Module:
-        """What the method's function makes of its settings. No denoiser is loaded."""
+        """What the method's function makes of its settings. No denoiser is loaded, but that of a held purifier."""
         if callable(method.source):
             return _made(method.source, method.settings)
         if (entry := method.entry) is None:
@@ -63,13 +65,27 @@ class Builder:
             raise UnperturbError(
                 f"{method.source} gives labels, not images: it is a method of evaluate, attack and load_defence"
             )
+        given: list[Any] = [model] if entry.wraps_model else []
+        if entry.purifier:
+            with explained(
+                f"build the purifier of {method.source} (whose own settings are {', '.join(entry.own)})"
+            ):
+                given.append(method.purifier and self.preprocessor(method.purifier))
         helpers = {name: self._helper(method.settings.get(name) or usual) for name, usual in entry.models.items()}
-        return _made(entry.load(), {**method.settings, **helpers}, *([model] if entry.wraps_model else []))
+        return _made(entry.load(), {**method.own_settings, **helpers}, *given)
+
+    def preprocessor(self, method: Method) -> Preprocessor:
+        made = self.build(with_auto_resolved(method))
+        if made is None or isinstance(made, Defence):
+            raise UnperturbError(f"{method.source} does not turn images into images, so it is no purifier")
+        return made if isinstance(made, Preprocessor) else UsersPreprocessor(made)
 
     def _helper(self, spec: Any) -> Any:
         """A guide takes second derivatives of its classifier, which are too fine for half precision."""
         exact = "float64" if self.precision == "float64" else "float32"
-        return spec if callable(spec) else load_classifier(spec, precision=exact, device=self.device)
+        return (
+            spec if spec is None or callable(spec) else load_classifier(spec, precision=exact, device=self.device)
+        )
 
 
 def _takes_images(function: Callable[..., Any], settings: Mapping[str, Any]) -> bool:

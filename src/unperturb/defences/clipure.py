@@ -16,7 +16,7 @@ from unperturb._util.notices import warn
 from unperturb._util.tensors import device_of
 from unperturb._util.user_code import is_function
 from unperturb.defences.adapter import Adapter
-from unperturb.defences.base import Defence, adapted_model
+from unperturb.defences.base import Decision, Defence, adapted_model
 from unperturb.defences.diffusion.guides import NonNegative
 from unperturb.defences.diffusion.inner_gradient import inner_gradients
 from unperturb.defences.preprocessor import with_identity_gradient
@@ -51,6 +51,12 @@ class CLIPure(Defence):
     def straight_through(self) -> Self:
         """The same, with the identity as the purification's gradient (BPDA)."""
         return self._with(_straight_through=True)
+
+    def decide(self, images: Tensor, key: Key | None = None) -> Decision:
+        return Decision(self(images, key), images)
+
+    def forward(self, images: Tensor, key: Key | None = None) -> Tensor:
+        raise NotImplementedError
 
     def adapted(self, image: Tensor, task: Task) -> Defence:
         views = (adapted_model(model, image, task) for model in (self, self.straight_through(), self.classifier))

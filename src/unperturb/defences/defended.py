@@ -34,6 +34,10 @@ class Defended(Defence):
     def _preprocessor(self) -> Preprocessor:
         return as_preprocessor(self.purifier)
 
+    @property
+    def preprocessor(self) -> Preprocessor | None:
+        return self._preprocessor
+
     def model_input(self, images: Tensor, key: Key | None) -> Tensor:
         if not self._straight_through:
             keyed = key is not None and (
@@ -65,6 +69,10 @@ class Defended(Defence):
 
     def surrogate(self, steps: int, *, own: bool) -> Defence:
         return self._behind(self._preprocessor.surrogate(steps, own=own))
+
+    def _plain(self) -> "Defended":
+        """The purifier before the model, without what a subclass adds to them."""
+        return Defended(self.purifier, self.classifier)._with(_straight_through=self._straight_through)
 
     def _behind(self, preprocessor: Preprocessor) -> Defence:
         """The same with a version of its own preprocessor."""

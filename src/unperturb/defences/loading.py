@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from unperturb._util.errors import UnperturbError
+from unperturb._util.notices import warn
 from unperturb.defences.base import Defence
 from unperturb.defences.building import Builder
 from unperturb.defences.defended import as_defence
@@ -48,10 +48,9 @@ def load_purifier(
 
 @ordinary_modes()
 def build_preprocessor(method: Method, precision: str, device: str | torch.device | None) -> Preprocessor:
-    made = Builder(precision, device).build(with_auto_resolved(method))
-    if made is None or isinstance(made, Defence):
-        raise UnperturbError(f"{method.source} does not turn images into images, so it is no purifier")
-    return made if isinstance(made, Preprocessor) else UsersPreprocessor(made)
+    if held := method.purifier:
+        warn(f"{method.source} gives a model's answers, not images, so its purifier alone runs, on every image")
+    return Builder(precision, device).preprocessor(held or method)
 
 
 @ordinary_modes()
@@ -68,7 +67,7 @@ def load_defence(
     """Load a model with a defence around it, as one module from images in [0, 1] to the model's own output.
 
     Args:
-        method: Anything that `load_purifier` takes, or "clipure", or "none" for no defence.
+        method: Anything that `load_purifier` takes, "gated", "guarded", "clipure", or "none" for no defence.
         model: A spec, as for `load_classifier`, a module, or a plain function of a batch of images.
         denoiser: As for `load_purifier`.
         precision: The denoiser's.
@@ -79,7 +78,14 @@ def load_defence(
     chosen = with_auto_resolved(parse_method(method, settings, denoiser, trust_code=trust_code))
     if not callable(model):
         model = load_classifier(model, device=device, trust_code=trust_code)
-    made = Builder(precision, device).build(chosen, model)
+    return build_defence(chosen, model, precision, device)
+
+
+@ordinary_modes()
+def build_defence(
+    method: Method, model: Callable[..., Any], precision: str, device: str | torch.device | None
+) -> Defence:
+    made = Builder(precision, device).build(with_auto_resolved(method), model)
     if made is not None and not isinstance(made, Preprocessor | Defence):
         made = UsersPreprocessor(made)
     return as_defence(made, model, None)

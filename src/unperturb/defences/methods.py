@@ -38,6 +38,33 @@ class Method:
         return METHODS.get(self.source.lower()) if isinstance(self.source, str) else None
 
     @property
+    def wraps_model(self) -> bool:
+        """Whether it needs the model, and gives the model's outputs instead of images."""
+        return bool(self.entry and self.entry.wraps_model)
+
+    @property
+    def own_settings(self) -> dict[str, Any]:
+        """Its settings, less those of any purifier that it holds."""
+        entry = self.entry
+        return {n: v for n, v in self.settings.items() if not (entry and entry.purifier) or n in entry.own}
+
+    @property
+    def purifier(self) -> "Method | None":
+        """The method that it holds, as gated does."""
+        if self.entry is None or self.entry.purifier is None:
+            return None
+        rest = {name: value for name, value in self.settings.items() if name not in self.entry.own}
+        source = rest.pop("purifier", None) or self.entry.purifier
+        if not callable(source) and not is_function(source):
+            names = [AUTO, BARE, *(name for name, entry in METHODS.items() if not entry.wraps_model)]
+            if (source := str(source).lower()) not in names:
+                raise UnperturbError(f"setting purifier = {source!r}: use {', '.join(names)}")
+        if source == BARE and (unknown := sorted(name for name, value in rest.items() if value is not None)):
+            has = ", ".join([*self.entry.own, "purifier"])
+            raise UnperturbError(f"{self.source} has no setting {unknown[0]!r} without a purifier; it has {has}")
+        return None if source == BARE else replace(self, source=source, settings=rest)
+
+    @property
     def is_users_code(self) -> bool:
         parts = (self.source, self.denoiser, *self.settings.values())
         return any(callable(part) or names_code(part) for part in parts)
@@ -82,6 +109,9 @@ def with_auto_resolved(method: Method) -> Method:
     """A denoiser trained for one level gives `auto` its settings, and `one-shot` its sigma."""
     from unperturb.models.formats.denoisers import suited_settings
 
+    if held := method.purifier:
+        held = with_auto_resolved(held)
+        return replace(method, settings={**method.own_settings, "purifier": held.source, **held.settings})
     name = method.source.lower() if isinstance(method.source, str) else None
     if name not in (AUTO, "one-shot"):
         return method

@@ -41,6 +41,10 @@ class Preprocessor(nn.Module):
     def runs_users_code(self) -> bool:
         return False
 
+    def correction(self, images: Tensor) -> Tensor | None:
+        """Its estimate of the attack in each image, for pixels in [0, 1], if it makes one."""
+        return None
+
     def tile_calls(self, shape: Sequence[int]) -> int:
         """The calls for one image of this shape, counting each tile as one."""
         return self.calls

@@ -20,13 +20,17 @@ class MethodEntry(Entry):
 
     Attributes:
         grid: The values that `tune` tries. Without any, they follow from the method's rounds.
-        models: The settings that name another classifier, each with its default.
+        models: The settings that name another classifier, each with its default if it has one.
         wraps_model: Whether it works inside the user's model, which its target then takes first.
+        purifier: For a method that holds another, the default of its setting `purifier`. Its target takes that
+            one second, and only the settings in `own`. The others are the purifier's.
     """
 
     grid: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    models: Mapping[str, str] = field(default_factory=dict)
+    models: Mapping[str, str | None] = field(default_factory=dict)
     wraps_model: bool = False
+    purifier: str | None = None
+    own: tuple[str, ...] = ()
 
     @property
     def denoises(self) -> bool:
@@ -55,6 +59,23 @@ METHODS = Registry(
             "unperturb.defences.clipure:clipure",
             {"step_size": [0.01, 0.03, 0.1]},
             wraps_model=True,
+        ),
+        "gated": MethodEntry(
+            "the bare model, unless an image looks attacked",
+            "unperturb.defences.gated:gated",
+            {"share": [0, 0.15, 0.3, 0.45, 0.6]},
+            wraps_model=True,
+            purifier=AUTO,
+            own=("max_collapse", "max_correction", "clear_below", "share", "task"),
+        ),
+        "guarded": MethodEntry(
+            "a robust network decides, with a bonus for the model's class",
+            "unperturb.defences.guarded:guarded",
+            {"bonus": [0, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 3, 5]},
+            models={"guard": None},
+            wraps_model=True,
+            purifier=BARE,
+            own=("guard", "bonus"),
         ),
     },
     others=f"{AUTO}, package.module:function or a .toml file",

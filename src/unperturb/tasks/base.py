@@ -22,11 +22,13 @@ class Task(ABC):
         name: Its name in the registry.
         has_classes: Whether each answer is one class index, which `logits` then scores.
         takes_labels: Whether a data set's labels can be the reference.
+        has_logits: Whether its outputs are logits, which can be added and subtracted and then be `written` back.
     """
 
     name: ClassVar[str]
     has_classes: ClassVar[bool] = False
     takes_labels: ClassVar[bool] = False
+    has_logits: ClassVar[bool] = False
 
     @abstractmethod
     def read(self, returned: Any, count: int) -> Tensor:
@@ -47,6 +49,14 @@ class Task(ABC):
     def text(self, answer: Tensor, names: Names = None) -> str:
         """One answer or reference, with no spaces unless `names` has some."""
 
+    def collapse(self, bare: Tensor, purified: Tensor) -> Tensor:
+        """For each image, from 0 up, how much of the answer in the `bare` outputs is gone in the `purified`."""
+        raise NotImplementedError
+
+    def written(self, returned: Any, outputs: Tensor) -> Any:
+        """What the model returned, with `outputs` in place of what `read` finds there."""
+        raise NotImplementedError
+
     def reference(self, outputs: Tensor) -> Tensor:
         """The reference that the outputs on the clean images give, where there are no labels."""
         return self.answers(outputs)
@@ -57,7 +67,7 @@ class Task(ABC):
 
     def majority_agrees(self, answers: Tensor, reference: Tensor) -> float:
         """The chance that a vote among one image's draws is right, with ties broken at random."""
-        share = float(self.agrees(answers, reference.expand(len(answers), *reference.shape)).double().mean())
+        share = float(self.agrees(answers, reference.expand(len(answers), *reference.shape)).cpu().double().mean())
         return 0.5 if share == 0.5 else float(share > 0.5)
 
     def logits(self, outputs: Tensor) -> Tensor:

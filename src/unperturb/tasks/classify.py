@@ -8,7 +8,7 @@ from torch import Tensor
 from unperturb._util.errors import UnperturbError
 from unperturb.tasks.base import Names, Task, class_name
 from unperturb.tasks.losses import LOSSES, LossName
-from unperturb.tasks.outputs import LOGIT_KEYS, pick_rows
+from unperturb.tasks.outputs import LOGIT_KEYS, pick_rows, with_picked
 
 
 class Classify(Task):
@@ -17,11 +17,21 @@ class Classify(Task):
     name = "classify"
     has_classes = True
     takes_labels = True
+    has_logits = True
 
     def read(self, returned: Any, count: int) -> Tensor:
         """A lone logit z becomes the pair (−z/2, z/2), whose softmax is its sigmoid."""
         logits = pick_rows(returned, LOGIT_KEYS, count)
         return torch.cat([-logits, logits], 1) / 2 if logits.shape[1] == 1 else logits
+
+    def written(self, returned: Any, outputs: Tensor) -> Any:
+        is_lone = pick_rows(returned, LOGIT_KEYS, outputs.shape[0]).shape[1] == 1
+        return with_picked(returned, LOGIT_KEYS, outputs[:, 1] - outputs[:, 0] if is_lone else outputs)
+
+    def collapse(self, bare: Tensor, purified: Tensor) -> Tensor:
+        """The largest drop in the log-odds of the bare answer against any class."""
+        gain = purified - bare
+        return gain.amax(1) - gain.gather(1, bare.argmax(1, keepdim=True))[:, 0]
 
     def logits(self, outputs: Tensor) -> Tensor:
         return outputs
@@ -40,7 +50,7 @@ class Classify(Task):
 
     def majority_agrees(self, answers: Tensor, reference: Tensor) -> float:
         classes, votes = answers.unique(return_counts=True)
-        return float((classes[votes == votes.max()] == reference).double().mean())
+        return float((classes[votes == votes.max()] == reference).cpu().double().mean())
 
     def are_probabilities(self, outputs: Tensor) -> bool:
         return bool(outputs.min() >= 0) and torch.allclose(outputs.sum(1), outputs.new_ones(()), atol=1e-3)

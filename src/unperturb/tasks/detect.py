@@ -64,6 +64,10 @@ class Detect(Task):
         of_image = _margin if name == "margin" else _smooth_loss
         return torch.stack([of_image(*pair) for pair in zip(outputs, reference.to(outputs), strict=True)])
 
+    def collapse(self, bare: Tensor, purified: Tensor) -> Tensor:
+        """The share of the found boxes' confidence that the other side lacks. An attack may hide or invent them."""
+        return torch.stack([_unmatched_share(*pair) for pair in zip(bare, purified, strict=True)])
+
     def text(self, answer: Tensor, names: Names = None) -> str:
         found = Counter(class_name(int(box[_CLASS]), names) for box in answer if box[_LOG_ODDS] > 0)
         return "+".join(name if n == 1 else f"{name}×{n}" for name, n in sorted(found.items())) or "nothing"
@@ -79,6 +83,15 @@ def _matches(boxes: Tensor, reference: Tensor) -> Tensor:
     """For each confident clean box, which of the boxes have its class and overlap it."""
     wanted = reference[reference[:, _LOG_ODDS] > 0]
     return (box_iou(wanted[:, _BOX], boxes[:, _BOX]) >= _OVERLAP) & (wanted[:, _CLASS, None] == boxes[:, _CLASS])
+
+
+def _unmatched_share(first: Tensor, second: Tensor) -> Tensor:
+    found, kept = [], []
+    for own, other in ((first, second), (second, first)):
+        found.append(own[own[:, _LOG_ODDS] > 0, _LOG_ODDS].sigmoid())
+        kept.append(torch.where(_matches(other, own), other[:, _LOG_ODDS].sigmoid(), 0).amax(1))
+    # The added 1 keeps a lone box at the border of being found from scoring as high as any attack.
+    return (torch.cat(found) - torch.cat(kept)).clamp_min(0).sum() / (1 + torch.cat(found).sum())
 
 
 def _margin(boxes: Tensor, reference: Tensor) -> Tensor:

@@ -20,12 +20,17 @@ class Embed(Classify):
 
     name = "embed"
     takes_labels = False
+    has_logits = False
 
     def __init__(self, gallery: Tensor | None = None) -> None:
         self._gallery = gallery
 
     def read(self, returned: Any, count: int) -> Tensor:
         return pick_rows(returned, EMBEDDING_KEYS, count)
+
+    def collapse(self, bare: Tensor, purified: Tensor) -> Tensor:
+        """One less the cosine between the two."""
+        return (functional.normalize(bare) - functional.normalize(purified)).square().sum(1) / 2
 
     def fitted(self, outputs: Sequence[Tensor]) -> Self:
         if len(gallery := torch.cat(list(outputs))) < 2:

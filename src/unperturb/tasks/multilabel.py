@@ -8,16 +8,24 @@ from torch.nn import functional
 
 from unperturb.tasks.base import Names, Task, class_name
 from unperturb.tasks.losses import LossName
-from unperturb.tasks.outputs import LOGIT_KEYS, pick_rows
+from unperturb.tasks.outputs import LOGIT_KEYS, pick_rows, with_picked
 
 
 class Multilabel(Task):
     """The answer is the set of labels with a positive logit. One label more or fewer makes it wrong."""
 
     name = "multilabel"
+    has_logits = True
 
     def read(self, returned: Any, count: int) -> Tensor:
         return pick_rows(returned, LOGIT_KEYS, count)
+
+    def written(self, returned: Any, outputs: Tensor) -> Any:
+        return with_picked(returned, LOGIT_KEYS, outputs)
+
+    def collapse(self, bare: Tensor, purified: Tensor) -> Tensor:
+        """The largest move of a logit away from its bare answer."""
+        return torch.where(bare > 0, bare - purified, purified - bare).amax(1).clamp_min(0)
 
     def answers(self, outputs: Tensor) -> Tensor:
         return outputs > 0

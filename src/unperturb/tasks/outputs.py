@@ -1,12 +1,14 @@
 """Finds the tensor that matters in whatever a model returns, and the task that it suggests."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from unperturb._util.errors import UnperturbError
 from unperturb._util.notices import warn
+from unperturb.models.architectures.outputs import map_tensors
 from unperturb.tasks.base import Task
 from unperturb.tasks.registry import TASKS
 
@@ -35,6 +37,21 @@ def pick_rows(returned: Any, keys: Sequence[str], count: int) -> Tensor:
     return output.reshape(count, -1)
 
 
+def with_picked(returned: Any, keys: Sequence[str], rows: Tensor) -> Any:
+    """A copy of what a model returned, with `rows` in place of the tensor that `pick_rows` finds."""
+    old = _pick(returned, keys)
+    return map_outputs(lambda part: rows.reshape(old.shape).to(old) if part is old else part, returned)
+
+
+def map_outputs(function: Callable[..., Tensor], first: Any, *others: Any) -> Any:
+    """`map_tensors`, also for an object whose attributes are the outputs, as a dataclass's are."""
+    if isinstance(first, Mapping | tuple | list) or not fields(first):
+        return map_tensors(function, first, *others)
+    mapped = copy.copy(first)
+    vars(mapped).update(map_tensors(function, vars(first), *map(vars, others)))
+    return mapped
+
+
 def _pick(returned: Any, keys: Sequence[str]) -> Tensor:
     if isinstance(returned, Tensor):
         return returned
@@ -60,19 +77,19 @@ def _candidates(returned: Any) -> list[Tensor]:
     return [part for part in parts if isinstance(part, Tensor) and part.is_floating_point() and part.ndim in (1, 2)]
 
 
-def choose_task(name: str | None, model: object, returned: Any) -> Task:
-    """The task of that name. Otherwise the one that the model states, or that its output on one image suggests."""
+def choose_task(name: str | None, model: object, returned: Any, count: int = 1) -> Task:
+    """The task of that name. Otherwise the one that the model states, or its output on `count` images suggests."""
     if not fields(returned) and len({part.shape for part in _candidates(returned)}) > 1:
         warn("the model returns several outputs, and the first is taken for its answer")
     stated = getattr(model, "task", None)
-    name = name or (stated if isinstance(stated, str) and stated in TASKS else _guess(returned))
+    name = name or (stated if isinstance(stated, str) and stated in TASKS else _guess(returned, count))
     return TASKS.find(name).load()()
 
 
-def _guess(returned: Any) -> str:
+def _guess(returned: Any, count: int) -> str:
     named = fields(returned[0] if isinstance(returned, list) and returned else returned)
     if named.keys() & {"boxes", "pred_boxes"}:
         return "detect"
     if named.keys() & {*EMBEDDING_KEYS} and not _candidates(returned):
         return "embed"
-    return "binary" if pick_rows(returned, LOGIT_KEYS, 1).shape[1] == 1 else "classify"
+    return "binary" if pick_rows(returned, LOGIT_KEYS, count).shape[1] == 1 else "classify"

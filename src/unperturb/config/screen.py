@@ -1,0 +1,125 @@
+"""The config of `screen`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from unperturb._util.errors import UnperturbError
+from unperturb._util.files import check_writable, expand_home, real_path
+from unperturb.config.options import CLASSIFIER_HELP, DEFENCE, MethodOptions, completing, group
+from unperturb.config.runs import DATA, LARGEST_SIDE, RUN, check_count
+from unperturb.data.specs import check_data_spec
+from unperturb.defences.methods import Method
+from unperturb.defences.registry import AUTO, BARE, METHODS
+from unperturb.tasks.registry import TASKS
+
+GATED = "gated"
+THRESHOLDS = ("max_collapse", "max_correction")
+TABLE_NAME, PAGE_NAME, SETTINGS_NAME = OUTPUTS = ("screen.csv", "screen.html", "settings.toml")
+_GATE = group("Thresholds", 3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScreenConfig(MethodOptions):
+    command = "screen"
+
+    classifier: Annotated[str, DATA, Parameter(help=f"The model that may be under attack. {CLASSIFIER_HELP}")]
+
+    out: Annotated[Path | None, RUN]
+    "The folder for screen.csv, a page of the flagged images, and settings.toml."
+
+    clean: Annotated[str | None, _GATE] = None
+    """Images like the honest traffic that are known not to be attacked, as a folder or any --data of evaluate. They
+    set the thresholds, and are required unless --method is a settings.toml from an earlier screen."""
+
+    false_alarms: Annotated[float, _GATE] = 0.02
+    "The most that the chance of flagging an honest image may be. 0.02 needs 99 clean images."
+
+    shortcut: Annotated[float, _GATE] = 0
+    """The share of honest images, from 0 to 1, to clear by the remover alone, with no purifying and no second pass
+    of the model. It saves time, and misses weak attacks."""
+
+    count: Annotated[int | None, _GATE] = None
+    "How many of the clean images to sample. By default 1,000, or more if the rate needs more."
+
+    method: Annotated[str | None, DEFENCE, completing([AUTO, *METHODS]), Parameter(alias="--settings")] = None
+    "The purifier, with any settings as in ddpm,steps=3, or a .toml file. By default auto."
+
+    task: Annotated[
+        str | None, DATA, completing(TASKS), Parameter(help=f"{TASKS.names()}. By default, a guess.")
+    ] = None
+
+    size: Annotated[str, DATA] = "auto"
+    "The size at which images are screened: auto for the model's own, native for each image's, or a side in pixels."
+
+    seed: Annotated[int, RUN] = 0
+    "Seeds the sample and the purifier's noise. An attacker who knows it can look for a lucky draw."
+
+    batch_size: Annotated[int | None, RUN] = None
+    "The images in one network call. By default 16 on a CPU and 128 on a GPU, or fewer if they are large."
+
+    @property
+    def gate(self) -> Method:
+        """The method `gated`, as it was given or around the purifier that was."""
+        method = self.resolve(self.method)
+        if method.entry is METHODS[GATED]:
+            return method
+        if method.wraps_model or method.source == BARE:
+            raise UnperturbError(
+                f"screen needs a purifier or the settings of gated, and {method.source} is neither"
+            )
+        return replace(method, source=GATED, settings={"purifier": method.source, **method.settings})
+
+    def check(self) -> None:
+        super().check()
+        if not (_is_number(self.false_alarms) and 1e-6 <= self.false_alarms <= 0.5):
+            raise UnperturbError(
+                f"--false-alarms is a share from 0.000001 to 0.5, such as 0.02 for 2%, not {self.false_alarms!r}"
+            )
+        if not (_is_number(self.shortcut) and 0 <= self.shortcut <= 1):
+            raise UnperturbError(f"--shortcut is a share from 0 to 1, such as 0.8, not {self.shortcut!r}")
+        if not hasattr(self.seed, "__index__"):
+            raise UnperturbError(f"seed must be a whole number, not {self.seed!r}")
+        for name in ("count", "batch_size"):
+            check_count(name, getattr(self, name))
+        size = str(self.size)
+        if size not in ("auto", "native") and not (size.isdecimal() and 0 < float(size) <= LARGEST_SIDE):
+            raise UnperturbError(f"size must be auto, native or a side of up to {LARGEST_SIDE}, not {self.size!r}")
+        if self.task is not None:
+            TASKS.find(self.task)
+        self.check_model(self.classifier, "classifier")
+        self.check_method(self.method)
+        self._check_clean()
+
+    def _check_clean(self) -> None:
+        has_thresholds = self.gate.settings.keys() & {*THRESHOLDS}
+        if self.clean is None and not has_thresholds:
+            raise UnperturbError("screen needs --clean: images known not to be attacked, which set its thresholds")
+        if self.clean is None and (self.shortcut or self.false_alarms != ScreenConfig.false_alarms):
+            raise UnperturbError("--false-alarms and --shortcut set new thresholds, which needs --clean")
+        if isinstance(self.clean, str | os.PathLike):
+            check_data_spec(self.clean)
+
+    def check_paths(self, paths: Sequence[Any]) -> None:
+        """Those of the images to screen, and the folder to write."""
+        for path in paths:
+            check_data_spec(path)
+        if self.out is None:
+            return
+        if (out := expand_home(self.out)).exists() and not out.is_dir():
+            raise UnperturbError(f"--out must be a folder, and {out} is a file")
+        if (out / SETTINGS_NAME).exists() and not (out / TABLE_NAME).exists():
+            raise UnperturbError(f"{out} holds a {SETTINGS_NAME} that screen did not write: choose another --out")
+        written = {real_path(out / name) for name in OUTPUTS}
+        for given in (*paths, self.clean, self.method):
+            if isinstance(given, str | os.PathLike) and real_path(expand_home(given)) in written:
+                raise UnperturbError(f"{given} is an input, and would be overwritten: choose another --out")
+        check_writable(out)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

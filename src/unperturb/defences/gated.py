@@ -1,0 +1,212 @@
+"""A gate: the bare model answers, unless the image looks attacked."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from unperturb._util.checked import checked
+from unperturb._util.errors import UnperturbError
+from unperturb._util.notices import warn
+from unperturb._util.tensors import at_least_float32, check_images
+from unperturb.defences.base import Decision, Defence, Timer
+from unperturb.defences.defended import Defended
+from unperturb.defences.preprocessor import Preprocessor, not_certifiable
+from unperturb.keys import Key
+from unperturb.tasks.base import Task
+from unperturb.tasks.outputs import choose_task
+from unperturb.tasks.registry import TASKS
+from unperturb.tasks.rows import where_rows, with_rows
+
+Limit = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] | None
+Share = Annotated[float, Field(ge=0, lt=1, strict=True)] | None
+_USUAL_SHARE = 0.3
+
+
+@checked
+class Thresholds:
+    """An image is flagged if either score is above its threshold. A score without one is not used.
+
+    Attributes:
+        max_collapse: For how much of the model's answer is lost on purifying, as the task measures that.
+        max_correction: For the root mean square of the remover's correction, in grey levels.
+        clear_below: An image whose correction is no larger is cleared at once, and is never purified.
+    """
+
+    max_collapse: Limit = None
+    max_correction: Limit = None
+    clear_below: Limit = None
+
+
+_UNCALIBRATED = Thresholds(max_collapse=20, max_correction=1)
+
+
+class Inspection(NamedTuple):
+    """What a gate finds in a batch. `returned` and `again` are the model's own, on the images and on `purified`."""
+
+    returned: Any
+    again: Any
+    purified: Tensor
+    bare: Tensor
+    corrected: Tensor
+    collapse: Tensor
+    correction: Tensor
+
+
+class Gated(Defended):
+    """The bare model's outputs or, for a flagged image, the purified logits less `share` of the bare ones.
+
+    Its gradient is that of the branch which an image takes.
+    """
+
+    screens = True
+    tailored_attacks = ("gate-evade", "gate-trip")
+
+    def __init__(
+        self,
+        purifier: Preprocessor,
+        classifier: Callable[..., Any],
+        thresholds: Thresholds,
+        share: float | None = None,
+        task: str | None = None,
+    ) -> None:
+        super().__init__(purifier, classifier)
+        self.thresholds, self._share, self._task_name = thresholds, share, task
+        self._task: Task | None = None  # until the model's first output shows it
+
+    def fingerprint_settings(self) -> dict[str, Any]:
+        return {"thresholds": self.thresholds, "share": self._share, "task": self._task_name}
+
+    def with_settings(self, thresholds: Thresholds, share: float | None) -> "Gated":
+        return self._with(thresholds=thresholds, _share=share)
+
+    @property
+    def share(self) -> float:
+        """It is known once the task is."""
+        assert self._task is not None
+        return (_USUAL_SHARE if self._share is None else self._share) if self._task.has_logits else 0
+
+    def decide(self, images: Tensor, key: Key | None = None) -> Decision:
+        check_images(images)
+        if not torch.compiler.is_exporting() and len(images) == 0:
+            return Decision(self.model_output(images, key), images, images.new_empty(0), images.new_empty(0).bool())
+        found = self.inspect(images, key, may_skip=not torch.compiler.is_exporting())
+        score = self.score(found)
+        flagged = ~(score <= 1)  # NaN is suspect too
+        assert self._task is not None
+        again = self._task.written(found.again, found.corrected) if self._task.has_logits else found.again
+        seen = where_rows(flagged, found.purified, images)
+        return Decision(where_rows(flagged, again, found.returned), seen, score, flagged)
+
+    def inspect(self, images: Tensor, key: Key | None, *, may_skip: bool = False) -> Inspection:
+        """Both answers and both scores. With `may_skip`, an image that is cleared stands for its purified self."""
+        count, clear_below = images.shape[0], self.thresholds.clear_below
+        returned = self.model_output(images, key)
+        task = self._task = self._task or self._checked(
+            choose_task(self._task_name, self.classifier, returned, count)
+        )
+        bare = at_least_float32(task.read(returned, count))
+        if (estimate := self._preprocessor.correction(images)) is not None:
+            correction = 255 * at_least_float32(estimate).square().mean((1, 2, 3)).clamp_min(1e-20).sqrt().to(bare)
+        elif clear_below is None:
+            correction = bare.new_zeros(count)
+        else:
+            raise UnperturbError("clear_below needs a purifier with a remover, as the bundled default has")
+        if may_skip and clear_below is not None:
+            rows = (correction > clear_below).nonzero()[:, 0].to(images.device)
+            purified, again = self._some_purified(images, key, estimate, rows, returned)
+        else:
+            purified = self._purified(images, key, estimate)
+            again = self.model_output(purified, key)
+        after = at_least_float32(task.read(again, count))
+        corrected = after - self.share * bare if self.share else after
+        return Inspection(returned, again, purified, bare, corrected, task.collapse(bare, after), correction)
+
+    def score(self, found: Inspection) -> Tensor:
+        """The larger of the two scores, each as a multiple of its threshold."""
+        collapse, correction = self.multiples(found)
+        if (clear_below := self.thresholds.clear_below) is not None:
+            collapse = torch.where(found.correction > clear_below, collapse, 0)
+        return torch.maximum(collapse, correction)
+
+    def exposed(self, images: Tensor, key: Key) -> tuple[Tensor, Tensor, Tensor]:
+        """For an attacker: the outputs of both branches, and (images, 2) scores, of which any above 1 flags."""
+        found = self.inspect(images, key)
+        collapse, correction = self.multiples(found)
+        if (clear_below := self.thresholds.clear_below) is not None:
+            collapse = torch.minimum(collapse, found.correction / clear_below)
+        return found.bare, found.corrected, torch.stack([collapse, correction], 1)
+
+    def multiples(self, found: Inspection) -> tuple[Tensor, Tensor]:
+        def multiple(score: Tensor, threshold: float | None) -> Tensor:
+            return torch.zeros_like(score) if threshold is None else score / threshold
+
+        limits = self.thresholds
+        return multiple(found.collapse, limits.max_collapse), multiple(found.correction, limits.max_correction)
+
+    def _purified(self, images: Tensor, key: Key | None, estimate: Tensor | None) -> Tensor:
+        if (purified := self.model_input(images, key)).shape[1:] != images.shape[1:]:
+            raise UnperturbError("gated needs a purifier that keeps the image's shape")
+        return purified.to(images)
+
+    def _some_purified(
+        self, images: Tensor, key: Key | None, estimate: Tensor | None, rows: Tensor, returned: Any
+    ) -> tuple[Tensor, Any]:
+        """The images and the model's outputs, purified in those `rows`. Each keeps the noise of its place."""
+        if len(rows) == 0:
+            return images, returned
+        key = key and key.with_ids([(key.ids or range(len(images)))[row] for row in rows.tolist()])
+        part = self._purified(images[rows], key, None if estimate is None else estimate[rows])
+        return images.index_copy(0, rows, part), with_rows(
+            returned, len(images), rows, self.model_output(part, key)
+        )
+
+    def _checked(self, task: Task) -> Task:
+        stated = TASKS.find(self._task_name or task.name).load()
+        if stated.collapse is not type(task).collapse:
+            raise UnperturbError(
+                f"its thresholds are for the task {stated.name}, and this model was taken for {task.name}: "
+                f"pass --task {stated.name}"
+            )
+        if self._share and not task.has_logits:
+            raise UnperturbError(f"share subtracts logits, which the task {task.name} does not have: leave it out")
+        return task
+
+    def adapted(self, image: Tensor, task: Task) -> Defence:
+        plain = self._plain().adapted(image, task)
+        return self._with(purifier=plain.purifier, classifier=plain.classifier, _task=self._checked(task))
+
+    def smoothing_sigma(self, channels: int) -> float:
+        raise not_certifiable("its model also sees the image without noise")
+
+    def seconds(self, timed: Timer, gradient: bool) -> float:
+        return self._plain().seconds(timed, gradient) + timed(self.bare(), gradient)
+
+
+def gated(
+    classifier: Any,
+    purifier: Preprocessor | None,
+    *,
+    max_collapse: Limit = None,
+    max_correction: Limit = None,
+    clear_below: Limit = None,
+    share: Share = None,
+    task: str | None = None,
+) -> Gated:
+    if purifier is None:
+        raise UnperturbError("gated needs a purifier")
+    thresholds = Thresholds(max_collapse, max_correction, clear_below)
+    if max_collapse is None and max_correction is None:
+        warn(
+            "gated has no thresholds from your clean images, so it takes rough ones, and may flag many honest "
+            "images or few attacked ones. Use the settings.toml that `unperturb screen` writes"
+        )
+        thresholds = dataclasses.replace(_UNCALIBRATED, clear_below=clear_below)
+    if clear_below and thresholds.max_correction and clear_below > thresholds.max_correction:
+        raise UnperturbError("clear_below must not be above max_correction, which flags an image")
+    if task is not None:
+        TASKS.find(task)
+    return Gated(purifier, classifier, thresholds, share, task)

@@ -1,0 +1,1 @@
+"""`unperturb screen`: which images were attacked."""

@@ -1,0 +1,120 @@
+"""The method `guarded`, and its floor."""
+
+import pytest
+import torch
+from gate_toys import Fragile, Guard, WithRemover, attacked, brightness, honest, level
+from torch import nn
+from toys import Function
+
+from unperturb import Key, UnperturbError, attack, certify, evaluate, load_defence, tune
+from unperturb.models.architectures.classifier import Classifier, Preprocessing
+
+LABELS = torch.arange(6) % 2
+LEADS = torch.tensor([0.1, 0.4, 0.7, 1.0, 1.3, 1.6])  # an attack of 8/255 takes 0.31 off each
+IMAGES = (0.5 + (2 * LABELS - 1) * LEADS / 10)[:, None, None, None].repeat(1, 3, 8, 8)
+
+
+def guarded(model=None, guard=None, **settings):
+    return load_defence("guarded", model or Fragile(), guard=guard or Guard(), **settings)
+
+
+def test_the_model_decides_only_where_the_guard_leads_by_less_than_the_bonus():
+    contrary = Function(lambda x: -1000 * Fragile()(x))
+    outputs = guarded(contrary, bonus=0.8)(IMAGES)
+    torch.testing.assert_close(outputs, Guard()(IMAGES) + 0.8 * nn.functional.one_hot(1 - LABELS))
+    assert (outputs.argmax(1) == LABELS).tolist() == (LEADS > 0.8).tolist()
+
+
+def test_the_outputs_keep_the_models_own_form():
+    outputs = guarded(lambda x: {"logit": level(x), "features": x})(IMAGES)
+    torch.testing.assert_close(outputs["logit"], (2 * LABELS - 1) * (LEADS + 0.5))
+    assert torch.equal(outputs["features"], IMAGES)
+
+
+def test_a_purifier_stands_before_the_model_and_not_before_the_guard():
+    x = attacked(IMAGES, LABELS)
+    defence = guarded(bonus=5, purifier="one-shot", sigma=0.001, denoiser=WithRemover())
+    assert guarded(bonus=5)(x).argmax(1).tolist() == (1 - LABELS).tolist()
+    torch.testing.assert_close(defence(x, Key(0)), Guard()(x) + 5 * nn.functional.one_hot(LABELS))
+    assert (guarded().preprocessor, defence.preprocessor.sigma) == (None, 0.001)
+
+
+def test_the_gradient_turns_the_vote_of_a_confident_model():
+    defence = guarded(lambda x: 1e4 * Fragile()(x), bonus=2)
+    x = attack("pgd-eot", defence, IMAGES, LABELS, steps=5, random_start=False, key=Key(0))
+    assert defence(x).argmax(1).tolist() == (1 - LABELS).tolist()
+
+
+def test_the_row_of_guard_margin_is_the_floor_even_behind_a_robust_model():
+    methods = {"it": guarded(Guard(), bonus=0.5)}
+    report = evaluate((IMAGES, LABELS), Guard(), methods, ["pgd-eot", "guard-margin"], steps=4)
+    rows = {row["attack"]: row["accuracy"] for row in report["results"] if row["method"] == "it"}
+    lead = LEADS - 80 / 255
+    assert rows["pgd-eot"] == pytest.approx(float((lead > 0).double().mean()))
+    assert rows["guard-margin"] == rows["worst"] == pytest.approx(float((lead > 0.5).double().mean()))
+
+
+@pytest.mark.parametrize(("rivals", "answer"), [(0, 0), (2, 2)])
+def test_guard_margin_tries_a_class_that_is_not_the_nearest(rivals, answer):
+    def guard(x):
+        level = brightness(x)
+        return torch.stack([0 * level + 3, level + 2, 110 * (level - 0.003)], 1)
+
+    defence = guarded(Function(guard), Function(guard), bonus=0.1)
+    grey = torch.full((2, 3, 8, 8), 0.5)
+    x = attack("guard-margin", defence, grey, steps=4, rivals=rivals, key=Key(0))
+    assert defence(x).argmax(1).tolist() == [answer] * 2
+
+
+def sized(side, labels=None):
+    return Classifier(Guard(), Preprocessing(size=(side, side), resize=side, mean=[0] * 3, std=[1] * 3), labels)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"guard": Function(lambda x: x.flatten(1)[:, :3])}, "has 3 classes and the model has 2"),
+        ({"guard": sized(8, "abc")}, "has 3 classes and the model has 2"),
+        ({"guard": sized(8, Fragile.labels[::-1])}, "in another order"),
+        ({"guard": sized(16)}, "for images of 16×16 pixels, and these have 8×8"),
+        ({"bonus": -1}, "bonus = -1"),
+        ({"sigma": 0.2}, "no setting 'sigma' without a purifier"),
+    ],
+)
+def test_a_guard_that_does_not_fit_is_explained(settings, message):
+    with pytest.raises(UnperturbError, match=message):
+        guarded(**settings)(IMAGES)
+
+
+def test_other_names_for_the_classes_draw_a_warning_and_larger_images_are_shrunk():
+    with pytest.warns(UserWarning, match="'night' where the model has '=dark'"):
+        defence = guarded(guard=sized(4, ["night", "day"]))
+    assert defence(IMAGES).argmax(1).tolist() == LABELS.tolist()
+
+
+def test_the_bundled_guard_is_for_cifar10_alone():
+    defence = load_defence("guarded", lambda x: x.flatten(1)[:, :10])
+    assert defence(torch.rand(1, 3, 32, 32)).shape == (1, 10)
+    with pytest.raises(UnperturbError, match="for images of 32×32 pixels, and these have 64×64"):
+        defence(torch.rand(1, 3, 64, 64))
+
+
+def test_it_needs_one_class_an_image_and_is_not_certified():
+    with pytest.raises(UnperturbError, match="not for the task multilabel"):
+        attack("pgd-eot", guarded(), IMAGES, task="multilabel")
+    with pytest.raises(UnperturbError, match="its guard sees the image without noise"):
+        certify(guarded(), IMAGES)
+
+
+def biased_guard():
+    """Wrong on the dark images that are less than 0.15 from mid-grey."""
+    return Function(lambda x: Guard()(x + 0.15))
+
+
+@pytest.mark.parametrize(("max_drop", "bonus"), [(0, 0.5), (0.2, 0)])
+def test_tune_takes_the_most_robust_bonus_within_the_stated_loss(max_drop, bonus, tmp_path):
+    data, method = honest(40), "guarded,guard=test_guarded:biased_guard"
+    options = {"tries": {"bonus": [0, 0.5, 2]}, "count": 40, "steps": 2, "out": tmp_path}
+    report = tune(data, Fragile(), method, ["guard-margin"], max_drop=max_drop, **options)
+    assert report["settings"]["bonus"] == bonus
+    assert load_defence(tmp_path / "settings.toml", Fragile(), trust_code=True).bonus == bonus

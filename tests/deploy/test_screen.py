@@ -1,0 +1,211 @@
+"""`screen`: its guarantee, its files, and every task."""
+
+import csv
+import itertools
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gate_toys import PATTERN, Flattening, Fragile, WithRemover, attacked, brightness, honest, level
+from PIL import Image
+
+from unperturb import Key, UnperturbError, evaluate, load_defence, screen
+from unperturb.cli.app import run
+from unperturb.deploy.screening.calibration import calibrate, images_needed
+
+CLEAN = honest(40, seed=1)[0]
+HONEST, LABELS = honest(8, seed=2, noise=0.3 / 255)
+MIXED = torch.cat([HONEST[:4], attacked(HONEST, LABELS)[4:]])
+IS_ATTACKED = [False] * 4 + [True] * 4
+METHOD = "one-shot,sigma=0.001"
+FLAGS = ["--classifier", "gate_toys:fragile", "--denoiser", "gate_toys:denoiser", "--method", METHOD]
+pytestmark = pytest.mark.usefixtures("scratch_folder")
+
+
+def screened(images=MIXED, model=None, **options):
+    options = {"clean": CLEAN, "false_alarms": 0.05, "method": METHOD, "denoiser": WithRemover()} | options
+    return screen(images, model or Fragile(), **options)
+
+
+def save(folder, images):
+    Path(folder).mkdir(parents=True)
+    for number, image in enumerate(images):
+        Image.fromarray((255 * image).round().byte().permute(1, 2, 0).numpy()).save(f"{folder}/{number}.png")
+
+
+def command(*arguments, out="out"):
+    return run(["screen", *arguments, "--out", out])
+
+
+def table(folder="out"):
+    with open(f"{folder}/screen.csv", encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize(("count", "rate"), [(40, 0.05), (40, 0.12), (100, 0.02), (100, 0.29), (9, 0.5)])
+@pytest.mark.parametrize("scores", ["opposed", "alike", "heavy-tailed", "tied", "one"])
+def test_of_any_images_at_most_the_rate_are_flagged_by_the_others(scores, count, rate):
+    """That is the guarantee, since an exchangeable image is equally likely to be any one of them."""
+    first = torch.rand(count) + 0.1
+    second = {"opposed": 2 - first, "alike": first, "heavy-tailed": torch.rand(count) ** -5}.get(scores)
+    first, second = ((3 * first).ceil(), torch.ones(count)) if scores == "tied" else (first, second)
+    flagged = 0
+    for left_out in range(count):
+        others = torch.arange(count) != left_out
+        limits = calibrate(first[others], None if second is None else second[others], rate)
+        is_large = second is not None and second[left_out] > limits.max_correction
+        flagged += bool(first[left_out] > limits.max_collapse or is_large)
+    allowed = int(rate * count + 1e-9)
+    assert flagged == allowed if scores in ("opposed", "one") else flagged <= allowed
+
+
+@pytest.mark.parametrize(("denoiser", "needed"), [(WithRemover(), 99), (Flattening(), 49)])
+def test_too_few_clean_images_is_an_error_that_says_how_many(denoiser, needed):
+    with pytest.raises(UnperturbError, match=f"needs at least {needed} clean images, and there are {needed - 1}"):
+        screened(clean=honest(needed - 1)[0], false_alarms=0.02, denoiser=denoiser)
+    assert screened(clean=honest(needed)[0], false_alarms=0.02, denoiser=denoiser).clean_count == needed
+
+
+def test_the_count_that_is_asked_for_is_enough():
+    for rate, scores in itertools.product((0.001, 0.003, 0.01, 0.07, 0.1, 1 / 3), (1, 2)):
+        values = torch.rand(images_needed(rate, scores)) + 1
+        assert calibrate(values, values if scores == 2 else None, rate).max_collapse == values.max()
+
+
+def test_it_finds_the_attacked_images_and_its_settings_make_the_same_gate():
+    found = screened()
+    assert (found.flagged.tolist(), found.answer.tolist()) == (IS_ATTACKED, LABELS.tolist())
+    assert found.text[:2] == list(Fragile.labels)
+    decision = load_defence(model=Fragile(), **found.settings).decide(MIXED, Key(0))
+    torch.testing.assert_close(decision.score, found.score, atol=0.02, rtol=0.02)
+
+
+def test_a_score_does_not_depend_on_the_other_images():
+    noisy = {"method": "one-shot,sigma=0.5", "denoiser": Flattening()}
+    scores = screened(**noisy).score
+    torch.testing.assert_close(screened(MIXED.flip(0)[1:], batch_size=3, **noisy).score, scores.flip(0)[1:])
+    assert not torch.equal(screened(seed=1, **noisy).score, scores)
+
+
+def test_the_shortcut_clears_the_stated_share_of_clean_images():
+    settings = screened(shortcut=0.75).settings
+    load_defence(model=(model := Fragile()), **settings)(CLEAN)
+    assert len(CLEAN) < model.seen <= 1.25 * len(CLEAN)
+    with pytest.raises(UnperturbError, match="needs a purifier with a remover"):
+        screened(shortcut=0.5, denoiser=Flattening())
+
+
+def embedding(images):
+    return torch.stack([brightness(images), 0 * level(images) + 0.2, (images * PATTERN).sum((1, 2, 3))], 1)
+
+
+def detector(images):
+    """One box, which the attack hides."""
+    box, found = torch.tensor([[0.0, 0, 4, 4]]), level(images) * brightness(images).sign()
+    return [{"boxes": box, "labels": torch.tensor([7]), "scores": z.sigmoid()[None]} for z in found]
+
+
+@pytest.mark.parametrize(
+    ("task", "model", "texts"),
+    [
+        ("binary", level, ["0", "1"]),
+        ("multilabel", lambda x: torch.stack([level(x), 0 * level(x) + 3], 1), ["1", "0+1"]),
+        ("detect", detector, ["7", "7"]),
+        ("embed", embedding, None),
+    ],
+)
+def test_the_collapse_alone_finds_an_attack_on_every_task(task, model, texts):
+    found = screened(model=model, task=task, denoiser=Flattening())
+    assert found.flagged.tolist() == IS_ATTACKED
+    if texts is None:  # the nearest clean image has the same brightness
+        assert (brightness(CLEAN[[*map(int, found.text)]]) - brightness(HONEST)).abs().max() < 0.02
+    else:
+        assert found.text == texts * 4
+
+
+def test_probabilities_draw_a_warning_and_are_not_subtracted():
+    with pytest.warns(UserWarning, match="returns probabilities"):
+        assert screened(model=lambda x: Fragile()(x).softmax(1)).settings["share"] == 0
+
+
+def test_the_command_writes_a_table_a_page_and_a_method(capsys):
+    save("clean", CLEAN)
+    save("in/a<i>", MIXED)
+    Path("in/a<i>/2.png").write_bytes(b"no picture")
+    np.savez("more.npz", images=(255 * MIXED[-1:]).round().byte().numpy())
+    assert command("in", "more.npz", "clean/0.png", *FLAGS, "--clean", "clean", "--false-alarms", "0.05") == 1
+    printed, rows = capsys.readouterr(), table()
+    assert "Failed: cannot read in/a<i>/2.png" in printed.err
+    assert "Flagged 5 of 9 images" in printed.out
+    assert list(rows[0]) == ["path", "score", "flagged", "answer"]
+    assert [row["path"] for row in rows[-3:]] == ["in/a<i>/7.png", "more.npz:0", "clean/0.png"]
+    assert [row["flagged"] for row in rows] == ["false"] * 3 + ["true"] * 5 + ["false"]
+    assert all((float(row["score"]) > 1) == (row["flagged"] == "true") for row in rows)
+    assert [row["answer"] for row in rows[:2]] == ["'=dark", "<b>bright"]
+    page = Path("out/screen.html").read_text()
+    assert (page.count("<article>"), "<i>" in page, "<b>" in page, "&lt;b&gt;bright" in page) == (5, 0, 0, 1)
+
+    stored = ["--method", "out/settings.toml", "--trust-code"]
+    assert command("in", "more.npz", "clean/0.png", *FLAGS[:2], *stored, out="again") == 1
+    assert table("again") == rows
+    assert Path("again/settings.toml").read_text() == Path("out/settings.toml").read_text()
+    assert run(["purify", "clean/0.png", "--out", "purified", *stored]) == 0
+
+
+def test_evaluate_takes_the_settings_and_passes_over_the_images_that_set_them():
+    screened(denoiser="gate_toys:denoiser", out="out")
+    assert tomllib.loads(Path("out/settings.toml").read_text())["method"] == "gated"
+    options = {"steps": 3, "draws": 1, "trust_code": True}
+    report = evaluate(torch.cat([CLEAN, HONEST]), Fragile(), ["out/settings.toml"], ["pgd-transfer"], **options)
+    attacked_rows = [row for row in report["results"] if row["attack"] == "pgd-transfer"]
+    assert [(row["count"], row["accuracy"]) for row in attacked_rows] == [(8, 0), (8, 1)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "needs --clean"),
+        (
+            ["--clean", "in"],
+            "needs at least 99 clean images, and there are 8. Give more, or pass --false-alarms 0.223",
+        ),
+        (["--clean", "in", "--false-alarms", "2"], "such as 0.02 for 2%"),
+        (["--clean", "in", "--false-alarms", "nan"], "such as 0.02 for 2%"),
+        (["--clean", "in", "--shortcut", "80"], "a share from 0 to 1"),
+        (["--clean", "nowhere"], "no such file or folder"),
+        (["nowhere", "--clean", "in"], "no such file or folder"),
+        (["empty", "--clean", "in"], "holds no pictures"),
+    ],
+)
+def test_a_mistake_is_explained_and_nothing_is_written(arguments, message, capsys):
+    save("in", MIXED)
+    Path("empty").mkdir()
+    assert command("in", *arguments, *FLAGS) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("out").exists()
+
+
+def test_no_settings_are_lost():
+    screened(denoiser="gate_toys:denoiser", out="out")
+    with pytest.raises(UnperturbError, match="is an input, and would be overwritten"):
+        screened(method="out/settings.toml", denoiser=None, trust_code=True, out="out")
+    Path("out/screen.csv").unlink()
+    with pytest.raises(UnperturbError, match="that screen did not write"):
+        screened(denoiser="gate_toys:denoiser", out="out")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"images": MIXED.numpy()}, "not ndarray"),
+        ({"images": 255 * MIXED}, "pass images / 255"),
+        ({"method": "guarded"}, "guarded is neither"),
+        ({"out": "out"}, "give them as specs"),
+        ({"images": MIXED[..., :5]}, "cannot screen 0"),
+    ],
+)
+def test_a_mistake_in_python_is_explained(options, message):
+    with pytest.raises(UnperturbError, match=message):
+        screened(**options)
