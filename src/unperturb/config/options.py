@@ -86,10 +86,10 @@ class Config:
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Config):
     precision: Annotated[str, DEFENCE, completing(PRECISIONS)] = "auto"
-    "The denoiser's precision: auto, float32, bfloat16, float16 or float64."
+    "The denoiser's precision: auto, int8, float32, bfloat16, float16 or float64."
 
     device: Annotated[str | None, DEFENCE] = None
-    "auto, cpu, cuda or cuda:N. By default, a GPU is used if there is one."
+    "auto, cpu, cuda, cuda:N or mps. By default, a GPU is used if there is one."
 
     trust_code: Annotated[Flag, DEFENCE] = False
     "Allow files to run code: a TorchScript or .pt2 model, or a TOML file that names a package.module:function."

@@ -4,7 +4,7 @@ import re
 
 from unperturb._util.errors import UnperturbError
 
-PRECISIONS = ("auto", "float64", "float32", "bfloat16", "float16")
+PRECISIONS = ("auto", "float64", "float32", "bfloat16", "float16", "int8")
 
 
 def check_precision(precision: str) -> None:
@@ -13,5 +13,5 @@ def check_precision(precision: str) -> None:
 
 
 def check_device(device: object) -> None:
-    if device is not None and not re.fullmatch(r"auto|(cpu|cuda)(:(0|[1-9][0-9]{0,1}))?", str(device)):
-        raise UnperturbError(f"device must be auto, cpu, cuda or cuda:N, not {device}")
+    if device is not None and not re.fullmatch(r"auto|mps(:0)?|(cpu|cuda)(:(0|[1-9][0-9]{0,1}))?", str(device)):
+        raise UnperturbError(f"device must be auto, cpu, cuda, cuda:N or mps, not {device}")

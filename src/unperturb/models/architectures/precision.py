@@ -2,36 +2,47 @@
 
 import itertools
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError
+from unperturb._util.tf32 import call_without_tf32
 from unperturb.models.architectures.digests import digest
 from unperturb.models.architectures.outputs import like
-from unperturb.models.hardware import check_device, check_precision
+from unperturb.models.architectures.replacing import with_parts
+from unperturb.models.devices import choose_device as choose_device
+from unperturb.models.hardware import check_precision
 
 
-def choose_device(device: str | torch.device | None) -> torch.device:
-    """CUDA where there is one, unless a device is named."""
-    if device is None or device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    check_device(device)
-    chosen = torch.device(device)
-    if chosen.type == "cuda" and (chosen.index or 0) >= (found := torch.cuda.device_count()):
-        raise UnperturbError(f"there is no device {device}: torch finds {found} CUDA devices here")
-    return chosen
+def has_int8() -> bool:
+    """Whether torch has fast int8 convolutions for this CPU."""
+    return bool(torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2"))
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """For "auto", half precision only where the hardware multiplies in it: emulated, it is slower."""
+    """For "auto", half precision only where the hardware multiplies in it: emulated, it is slower.
+
+    For "int8" it is float32, from which that is made.
+    """
     check_precision(precision)
+    if precision == "int8":
+        if device.type != "cpu":
+            raise UnperturbError("int8 runs only on a CPU: choose the device cpu, or another precision")
+        if not has_int8():
+            raise UnperturbError("int8 needs an x86 CPU with AVX2: choose another precision")
+        return torch.float32
+    if device.type == "mps" and precision == "float64":
+        raise UnperturbError("Apple's GPUs have no float64: choose the device cpu")
     if precision != "auto":
         return getattr(torch, precision)
     if device.type == "cuda":
         generation = torch.cuda.get_device_capability(device)[0]
         return torch.bfloat16 if generation >= 8 else torch.float16 if generation == 7 else torch.float32
+    if device.type != "cpu":
+        return torch.float32
     features = torch.cpu.get_capabilities()
     native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return torch.bfloat16 if native and torch.backends.mkldnn.is_available() else torch.float32
@@ -66,6 +77,13 @@ class Frozen(nn.Module):
     def dtype(self) -> torch.dtype:
         return self._like.dtype
 
+    @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def float_twin(self) -> "Frozen":
+        return self
+
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
@@ -82,13 +100,20 @@ class Frozen(nn.Module):
         entry, kind = x.view_as(x), self._like.device.type
         autocast = kind != "meta" and torch.is_autocast_enabled(kind)
         lowered = autocast and self.dtype == torch.float32
+        exact = kind == "cuda" and self.dtype == torch.float32
+        run = partial(call_without_tf32, self.network) if exact else self.network
         # Norm layers refuse one half precision in their weights and the other in their input.
         with torch.autocast(kind, enabled=False) if autocast and not lowered else nullcontext():
-            output = like(self.network(entry.to(self._like, memory_format=layout), *conditions), x)
+            output = like(run(entry.to(self._like, memory_format=layout), *conditions), x)
         in_float16 = (torch.get_autocast_dtype(kind) if lowered else self.dtype) == torch.float16
         if in_float16 and isinstance(output, Tensor) and output.requires_grad:
             _rescale_gradient(entry, output)
         return output
+
+
+def float_twin(module: nn.Module) -> Any:
+    """`module` with its int8 networks in float32, on the same weights. Without any, it is `module` itself."""
+    return with_parts(module, lambda part: part.float_twin() if isinstance(part, Frozen) else None)
 
 
 def _survives_cast(network: nn.Module, dtype: torch.dtype) -> bool:

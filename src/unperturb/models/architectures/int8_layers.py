@@ -1,0 +1,128 @@
+"""Convolutions from bytes to bytes, by oneDNN's kernels in torch, and as quantised operators in an ONNX graph."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+# Without VNNI, a CPU adds two products of a byte and a weight in 16 bits. With weights this small, that cannot overflow.
+_LARGEST_WEIGHT = 64
+_MIDDLE = 128
+
+
+class Grid(nn.Module):
+    """What bytes stand for: `value = step * (byte - zero)`, with a step for each channel and one zero."""
+
+    step: Tensor
+
+    def __init__(self, low: Tensor, high: Tensor) -> None:
+        """The finest grid that holds each channel from `low` to `high`."""
+        super().__init__()
+        below, above = (-low).clamp_min(0), high.clamp_min(1e-6)
+        share = (below.sum() / (below + above).sum()).nan_to_num().item()
+        self.zero = min(max(round(255 * share), 1), 254) if share else 0
+        step = torch.maximum(above / (255 - self.zero), below / max(self.zero, 1))
+        self.register_buffer("step", step[:, None, None])
+
+    def encode(self, values: Tensor) -> Tensor:
+        if torch.compiler.is_exporting():
+            return _quantise(values / self.step, self.zero)
+        return _bytes(values.div(self.step).add_(self.zero + 0.5))
+
+    def decode(self, x: Tensor, gain: Tensor | float = 1, shift: Tensor | float = 0) -> Tensor:
+        """`gain * value + shift`."""
+        factor = gain * self.step
+        if torch.compiler.is_exporting():
+            return _dequantise(x, self.zero) * factor + shift
+        return x.float().mul_(factor).add_(shift - self.zero * factor)
+
+
+def _bytes(values: Tensor) -> Tensor:
+    return values.clamp_(0, 255).to(torch.int32).to(torch.uint8)
+
+
+class Int8Conv(nn.Module):
+    """A convolution from bytes on the grid `source` to bytes on `target`, or to floats if there is none.
+
+    Results beyond the grid are clipped, so a target whose zero is 0 applies a ReLU.
+    """
+
+    weight: Tensor
+    scale: Tensor
+    bias: Tensor
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, source: Grid, target: Grid | None, stride: int = 1
+    ) -> None:
+        super().__init__()
+        self._stride, self._padding = stride, (weight.shape[2] - 1) // 2
+        self._source_zero, self._target_zero = source.zero, None if target is None else target.zero
+        # The grids' steps go into the weights, so the kernel needs only one factor for each output channel.
+        weight = weight * source.step
+        unit = weight.abs().amax((1, 2, 3)).clamp_min(1e-12) / _LARGEST_WEIGHT
+        whole = (weight / unit[:, None, None, None]).round().to(torch.int8).contiguous()
+        offset = torch.zeros_like(unit) if bias is None else (bias / unit).round().clamp(-(2**30), 2**30)
+        self.register_buffer("weight", whole)
+        self.register_buffer(
+            "scale", unit if target is None else unit / _repeated(target.step.flatten(), len(unit))
+        )
+        self.register_buffer("bias", offset.int())
+        # The kernel is a sixth faster if it knows of no zeros, so they are in its bias.
+        self._added = self.scale * (offset - source.zero * whole.sum((1, 2, 3)))
+        self._biased = self._added + (self._target_zero or 0)
+        self._geometry = [stride] * 2, [0 if source.zero else self._padding] * 2, [1, 1], 1
+        packed = torch.ops.onednn.qconv_prepack(whole, self.scale, 1.0, 0, *self._geometry)
+        self._kernel: tuple[Any, ...] = (1.0, 0, packed, self.scale, torch.zeros(len(unit), dtype=torch.long))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_exporting():
+            values = self._in_graph(x)
+            return values if self._target_zero is None else _quantise(values, self._target_zero)
+        dtype = torch.float32 if self._target_zero is None else torch.uint8
+        return torch.ops.onednn.qconv_pointwise(
+            self._padded(x), *self._kernel, self._biased, *self._geometry, 1.0, 0, dtype, "none", [], ""
+        )
+
+    def add_to(self, total: Tensor, x: Tensor) -> Tensor:
+        """`total` plus the convolution of `x`. It may overwrite `total`, which is on the target's grid."""
+        assert self._target_zero is not None
+        if torch.compiler.is_exporting():
+            term = _dequantise(_quantise(self._in_graph(x), _MIDDLE), _MIDDLE)
+            return _quantise(_dequantise(total, self._target_zero) + term, self._target_zero)
+        total = total.contiguous(memory_format=torch.channels_last)
+        summed = (1.0, 0, torch.uint8, 1.0, 0, "sum", 1.0, "none", [], "")
+        return torch.ops.onednn.qconv2d_pointwise.binary(
+            self._padded(x), *self._kernel, total, self._added, *self._geometry, *summed
+        )
+
+    def _padded(self, x: Tensor) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)
+        if not (self._source_zero and self._padding):
+            return x
+        return functional.pad(x, [self._padding] * 4, value=self._source_zero)
+
+    def _in_graph(self, x: Tensor) -> Tensor:
+        weight, bias = (
+            _onnx("DequantizeLinear", each, self.scale, None, axis=0) for each in (self.weight, self.bias)
+        )
+        return functional.conv2d(_dequantise(x, self._source_zero), weight, bias, self._stride, self._padding)
+
+
+def _repeated(values: Tensor, length: int) -> Tensor:
+    """A convolution that gives whole cells has each channel of its target several times."""
+    return values.repeat(length // len(values))
+
+
+def _quantise(values: Tensor, zero: int) -> Tensor:
+    return _onnx("QuantizeLinear", values, torch.tensor(1.0), torch.tensor(zero, dtype=torch.uint8))
+
+
+def _dequantise(x: Tensor, zero: int) -> Tensor:
+    return _onnx("DequantizeLinear", x, torch.tensor(1.0), torch.tensor(zero, dtype=torch.uint8))
+
+
+def _onnx(operator: str, x: Tensor, scale: Tensor, zero: Tensor | None, **attributes: int) -> Tensor:
+    dtype = torch.uint8 if operator == "QuantizeLinear" else torch.float32
+    inputs = [x, scale, torch.zeros_like(scale, dtype=x.dtype) if zero is None else zero]
+    return torch.onnx.ops.symbolic(operator, inputs, dict(attributes), dtype=dtype, shape=x.shape)
