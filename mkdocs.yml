@@ -14,9 +14,12 @@ nav:
       - models.md
       - data.md
       - methods.md
+      - screening.md
       - evaluating.md
       - tuning.md
       - deploying.md
+      - serving.md
+      - gpu.md
       - training.md
       - reproducing.md
       - runs.md

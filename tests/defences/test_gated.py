@@ -7,7 +7,7 @@ import pytest
 import torch
 from gate_toys import Flattening, Fragile, WithRemover, attacked, honest, level
 
-from unperturb import Key, UnperturbError, attack, certify, evaluate, load_defence, load_purifier
+from unperturb import Key, UnperturbError, attack, certify, evaluate, load_defence, load_purifier, tune
 from unperturb.models.formats.identity import fingerprint
 
 CLEAN, LABELS = honest(6)
@@ -169,3 +169,13 @@ def test_a_preset_runs_the_attacks_that_know_the_gate():
     assert [rows[name]["accuracy"] for name in ("none", "pgd-transfer", "gate-trip", "worst")] == [1, 1, 0, 0]
     assert [rows[name]["flagged"]["share"] for name in ("none", "pgd-transfer")] == [0, 1]
     assert "gate-evade" in rows
+
+
+def test_tune_chooses_the_share_by_every_attack_that_does_not_know_the_gate(tmp_path):
+    method = "gated,max_collapse=1,sigma=0.01,purifier=one-shot"
+    options = {"denoiser": "gate_toys:denoiser", "tries": {"share": [0, 0.3]}, "steps": 2, "draws": 1}
+    report = tune((CLEAN, LABELS), Fragile(), method, out=tmp_path, **options)
+    assert {each["attack"] for each in report["attacks"].values()} == {"pgd-transfer", "mi-di-transfer"}
+    assert any("target" in each for each in report["attacks"].values())
+    stored = load_defence(tmp_path / "settings.toml", Fragile(), trust_code=True)
+    assert stored(MIXED).argmax(1).tolist() == LABELS.tolist()

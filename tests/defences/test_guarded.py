@@ -58,7 +58,7 @@ def test_the_row_of_guard_margin_is_the_floor_even_behind_a_robust_model():
 def test_guard_margin_tries_a_class_that_is_not_the_nearest(rivals, answer):
     def guard(x):
         level = brightness(x)
-        return torch.stack([0 * level + 3, level + 2, 110 * (level - 0.003)], 1)
+        return torch.stack([0 * level + 3, 2 - level, 110 * (level - 0.003)], 1)
 
     defence = guarded(Function(guard), Function(guard), bonus=0.1)
     grey = torch.full((2, 3, 8, 8), 0.5)

@@ -39,6 +39,10 @@ def command(*arguments, out="out"):
     return run(["screen", *arguments, "--out", out])
 
 
+def settings(folder="out"):
+    return tomllib.loads(Path(folder, "settings.toml").read_text())
+
+
 def table(folder="out"):
     with open(f"{folder}/screen.csv", encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
@@ -150,13 +154,13 @@ def test_the_command_writes_a_table_a_page_and_a_method(capsys):
     stored = ["--method", "out/settings.toml", "--trust-code"]
     assert command("in", "more.npz", "clean/0.png", *FLAGS[:2], *stored, out="again") == 1
     assert table("again") == rows
-    assert Path("again/settings.toml").read_text() == Path("out/settings.toml").read_text()
+    assert settings("again") == settings()
     assert run(["purify", "clean/0.png", "--out", "purified", *stored]) == 0
 
 
 def test_evaluate_takes_the_settings_and_passes_over_the_images_that_set_them():
     screened(denoiser="gate_toys:denoiser", out="out")
-    assert tomllib.loads(Path("out/settings.toml").read_text())["method"] == "gated"
+    assert settings()["method"] == "gated"
     options = {"steps": 3, "draws": 1, "trust_code": True}
     report = evaluate(torch.cat([CLEAN, HONEST]), Fragile(), ["out/settings.toml"], ["pgd-transfer"], **options)
     attacked_rows = [row for row in report["results"] if row["attack"] == "pgd-transfer"]

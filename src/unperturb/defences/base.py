@@ -61,6 +61,7 @@ class Defence(nn.Module):
         return self.decide(images, key).outputs
 
     def decide(self, images: Tensor, key: Key | None = None) -> Decision:
+        """The outputs, with any score and flag, from one pass."""
         seen = self.model_input(images, key)
         return Decision(self.model_output(seen, key), seen)
 

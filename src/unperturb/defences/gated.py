@@ -105,9 +105,8 @@ class Gated(Defended):
         """Both answers and both scores. With `may_skip`, an image that is cleared stands for its purified self."""
         count, clear_below = images.shape[0], self.thresholds.clear_below
         returned = self.model_output(images, key)
-        task = self._task = self._task or self._checked(
-            choose_task(self._task_name, self.classifier, returned, count)
-        )
+        if (task := self._task) is None:
+            task = self._task = self._checked(choose_task(self._task_name, self.classifier, returned, count))
         bare = at_least_float32(task.read(returned, count))
         if (estimate := self._preprocessor.correction(images)) is not None:
             correction = 255 * at_least_float32(estimate).square().mean((1, 2, 3)).clamp_min(1e-20).sqrt().to(bare)
@@ -160,9 +159,8 @@ class Gated(Defended):
             return images, returned
         key = key and key.with_ids([(key.ids or range(len(images)))[row] for row in rows.tolist()])
         part = self._purified(images[rows], key, None if estimate is None else estimate[rows])
-        return images.index_copy(0, rows, part), with_rows(
-            returned, len(images), rows, self.model_output(part, key)
-        )
+        again = with_rows(returned, len(images), rows, self.model_output(part, key))
+        return images.index_copy(0, rows, part), again
 
     def _checked(self, task: Task) -> Task:
         stated = TASKS.find(self._task_name or task.name).load()

@@ -20,6 +20,7 @@ class MethodEntry(Entry):
 
     Attributes:
         grid: The values that `tune` tries. Without any, they follow from the method's rounds.
+        tuning_preset: The attacks by which `tune` chooses, if not its usual ones.
         models: The settings that name another classifier, each with its default if it has one.
         wraps_model: Whether it works inside the user's model, which its target then takes first.
         purifier: For a method that holds another, the default of its setting `purifier`. Its target takes that
@@ -27,6 +28,7 @@ class MethodEntry(Entry):
     """
 
     grid: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    tuning_preset: str | None = None
     models: Mapping[str, str | None] = field(default_factory=dict)
     wraps_model: bool = False
     purifier: str | None = None
@@ -64,6 +66,7 @@ METHODS = Registry(
             "the bare model, unless an image looks attacked",
             "unperturb.defences.gated:gated",
             {"share": [0, 0.15, 0.3, 0.45, 0.6]},
+            tuning_preset="unaware",  # PGD alone marks the true class by pushing it down, and favours any share
             wraps_model=True,
             purifier=AUTO,
             own=("max_collapse", "max_correction", "clear_below", "share", "task"),

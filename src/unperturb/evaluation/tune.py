@@ -3,6 +3,8 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from unperturb._util.choices import parse_choice
@@ -50,6 +52,12 @@ class Tuning(Evaluation):
     config: TuneConfig
     outputs = (SETTINGS_NAME, FIGURE_NAME, *Evaluation.outputs)
 
+    def __init__(self, config: TuneConfig, scratch: Path | None = None) -> None:
+        entry = config.resolve(config.method).entry
+        if entry and entry.tuning_preset and not (config.preset or config.attack):
+            config = replace(config, preset=entry.tuning_preset)
+        super().__init__(config, scratch)
+
     def _methods(self, conventions: Conventions) -> Mapping[str, Method]:
         config = self.config
         start = with_auto_resolved(config.resolve(config.method, conventions.bundled))
@@ -68,7 +76,8 @@ class Tuning(Evaluation):
             return [" ".join(remarks), *verdict(report, [], advise=False)]
         method = self.setup.specs.methods[chosen]
         settings = {name: value for name, value in method.settings.items() if value is not None}
-        denoiser = self.setup.methods[chosen].get("denoiser") if method.denoiser is None else method.denoiser
+        purifier = self.setup.models.defences[chosen].preprocessor
+        denoiser = method.denoiser_for(purifier.rounds) if purifier and purifier.rounds else method.denoiser
         named = {"denoiser": denoiser} if isinstance(denoiser, str) else {}
         report["settings"] = {"method": method.source, **named, **settings}
         if self.config.out is not None:
@@ -119,11 +128,12 @@ def choose(report: Mapping[str, Any], max_drop: float, *, always: bool = False) 
     weakest defence. They are then ranked by the attacks made on the bare model, if any holds against those.
     With `always`, one is chosen even if none does, as a run of format 1 was promised a file.
     """
-    bare, attacked = (row for row in report["results"] if row["method"] == BARE and row["attack"] in (CLEAN, WORST))
+    bare = {row["attack"]: row["accuracy"] for row in report["results"] if row["method"] == BARE}
+    attacked = bare.get(WORST, 0)  # an attack made for a defence does not run on the bare model
     # A few images resist any attack, with or without a defence.
-    floor = _LUCK + attacked["accuracy"] * (attacked["accuracy"] < _BROKEN * bare["accuracy"])
+    floor = _LUCK + attacked * (attacked < _BROKEN * bare[CLEAN])
     everyone, remarks = _candidates(report), []
-    allowed = [each for each in everyone if each.clean["accuracy"] >= bare["accuracy"] - max_drop - 1e-9]
+    allowed = [each for each in everyone if each.clean["accuracy"] >= bare[CLEAN] - max_drop - 1e-9]
     if not allowed:
         least = max(each.clean["accuracy"] for each in everyone)
         allowed = [each for each in everyone if each.clean["accuracy"] == least]
@@ -145,7 +155,7 @@ def choose(report: Mapping[str, Any], max_drop: float, *, always: bool = False) 
         return robust, each.clean["accuracy"], -report["methods"][each.name].get("calls", 0)
 
     best = max(allowed, key=merit)
-    if holds and best.robust["accuracy"] <= attacked["accuracy"]:
+    if holds and best.robust["accuracy"] <= attacked:
         remarks.append("Under attack it does no better than no defence at all.")
     return Choice(best.name, [f"Chose {best.name}.", *remarks])
 

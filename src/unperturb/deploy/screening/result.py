@@ -41,6 +41,6 @@ class Screening:
             return f"{flagged}, at the thresholds that were given."
         return (
             f"{flagged}. If all were honest, and like the {self.clean_count:,} clean ones, at most "
-            f"{100 * self.false_alarms:g}% would be flagged on average, which is "
-            f"{round(self.false_alarms * len(self.path), 1):,g}."
+            f"{100 * self.false_alarms:g}% would be flagged on average: "
+            f"{self.false_alarms * len(self.path):,.1f} of these."
         )
