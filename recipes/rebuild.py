@@ -27,6 +27,17 @@ def needs(recipe: Recipe) -> list[str]:
     return [spec.removeprefix("out/") for spec in specs if spec.startswith("out/")]
 
 
+def kind(recipe: Recipe) -> str:
+    architecture = recipe.get("architecture", USUAL_DENOISER)
+    return (
+        "denoiser"
+        if architecture in DENOISER_ARCHITECTURES
+        else "guard"
+        if architecture == "guard"
+        else "classifier"
+    )
+
+
 def in_order(recipes: Mapping[str, Recipe], names: Sequence[str]) -> list[str]:
     """These models and all that they need, each after what it needs."""
     graph, waiting = {}, list(names)
@@ -51,8 +62,7 @@ def main(arguments: Sequence[str], folder: Path = Path(__file__).parent) -> int:
         if (out / "config.json").exists() and not (out / "checkpoint.pt").exists():
             print(f"{name} is finished.")
             continue
-        is_denoiser = recipes[name].get("architecture", USUAL_DENOISER) in DENOISER_ARCHITECTURES
-        command = ["train", "denoiser" if is_denoiser else "classifier", "--recipe", str(folder / f"{name}.toml")]
+        command = ["train", kind(recipes[name]), "--recipe", str(folder / f"{name}.toml")]
         print(f"Building {name}.", flush=True)
         if (status := run([*command, "--out", str(out), *arguments[len(names) :]])) == INTERRUPTED:
             return status

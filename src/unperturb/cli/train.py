@@ -7,13 +7,13 @@ from cyclopts import App
 
 from unperturb._util.words import duration
 from unperturb.cli.terminal import note, progress_bar, result, table
-from unperturb.config.training import TrainClassifierConfig, TrainConfig, TrainDenoiserConfig
+from unperturb.config.training import TrainClassifierConfig, TrainConfig, TrainDenoiserConfig, TrainGuardConfig
 
 if TYPE_CHECKING:
     from unperturb.training.job import Training
     from unperturb.training.record import TrainingRecord
 
-train = App(name="train", help="Train a denoiser or a classifier on your own images.")
+train = App(name="train", help="Train a denoiser, a classifier or a guard on your own images.")
 
 
 @train.command(sort_key=0)
@@ -29,6 +29,12 @@ def denoiser(*, config: TrainDenoiserConfig) -> None:
 @train.command(sort_key=1)
 def classifier(*, config: TrainClassifierConfig) -> None:
     """Train a small classifier on the images that have labels. Other commands take its folder as --classifier."""
+    _train(config)
+
+
+@train.command(sort_key=2)
+def guard(*, config: TrainGuardConfig) -> None:
+    """Train a small classifier on attacked images. The method guarded takes its folder as the setting guard."""
     _train(config)
 
 

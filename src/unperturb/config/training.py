@@ -1,4 +1,4 @@
-"""The configs of `train denoiser` and `train classifier`.
+"""The configs of `train denoiser`, `train classifier` and `train guard`.
 
 A setting that is None was not given. It is left to the recipe, then to the model that training starts from,
 and then to its default.
@@ -21,6 +21,8 @@ from unperturb.models.hardware import check_device
 
 Switch = Annotated[bool | None, Parameter(show_default=False)]
 _TRAINING, _DENOISER, _CLASSIFIER = group("Training", 1), group("Denoiser", 2), group("Classifier", 2)
+_REMOVER = group("Remover", 2)
+_IN_RECIPES = {"data": "path", "classifier": "classifiers", "victim": "victims"}
 _PRECISIONS = ("auto", "float32", "bfloat16")  # never float16, whose gradients would need scaling
 
 
@@ -93,7 +95,7 @@ class TrainConfig(TrainingRunOptions):
     "Mirror half of the images. That is good for photos, and wrong for text."
 
     learning_rate: Annotated[float | None, _TRAINING] = None
-    "The peak learning rate. The default is 0.015 for a denoiser and 0.03 for a classifier."
+    "The peak learning rate. The default is 0.015 for a denoiser, 0.03 for a classifier and 0.02 for a guard."
 
     weight_decay: Annotated[float | None, _TRAINING] = None
     "The weight decay of the hidden convolutions. The default is 0.02."
@@ -111,7 +113,7 @@ class TrainConfig(TrainingRunOptions):
     "The attack's budget, for pixels in [0, 1]. The default is 8/255, or 0.5 in l2."
 
     attack_steps: Annotated[int | None, ATTACK] = None
-    "The attack's steps. The default is 1 for a denoiser and 7 for a classifier."
+    "The attack's steps. The default is 7 for a classifier, 10 in fine-tuning a remover, and otherwise 1."
 
     def given(self) -> dict[str, Any]:
         """The settings that were given, under the names that they have in a recipe."""
@@ -121,9 +123,9 @@ class TrainConfig(TrainingRunOptions):
         for name in sorted(names):
             if (value := getattr(self, name)) is None or (isinstance(value, tuple) and not value):
                 continue
-            if name in ("widths", "blocks") and isinstance(value, str):
+            if name in ("widths", "blocks", "remover") and isinstance(value, str) and value != "none":
                 value = value.replace(",", " ").split()
-            given[{"data": "path", "classifier": "classifiers"}.get(name, name)] = value
+            given[_IN_RECIPES.get(name, name)] = value
         return given
 
 
@@ -187,6 +189,22 @@ class TrainDenoiserConfig(TrainConfig):
     attacked: Annotated[float | None, ATTACK] = None
     "The share of the classifier's images that are attacked. The default is 0.5."
 
+    remover: Annotated[str | None, _REMOVER] = None
+    """Also train a remover, which estimates the attack before any noise is added. Give its channels at each level,
+    such as 32,64, or none. It needs --classifier and --attack transfer."""
+
+    remover_weight: Annotated[float | None, _REMOVER] = None
+    "The weight of the remover's squared error in the loss. The default is 0.5."
+
+    reuse: Annotated[int | None, _REMOVER] = None
+    "About how many times each attacked image is trained on. The default is 8."
+
+    victim: Annotated[Repeated, _REMOVER] = ()
+    "A further classifier to make attacks on, which does not guide. It may be repeated."
+
+    attack_size: Annotated[int | None, _REMOVER] = None
+    "The side of the squares that are cut from photos, shrunk at random and attacked. Crops come from those."
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainClassifierConfig(TrainConfig):
@@ -204,3 +222,18 @@ class TrainClassifierConfig(TrainConfig):
 
     adversarial: Annotated[Switch, ATTACK] = None
     "Train on attacked images alone."
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainGuardConfig(TrainConfig):
+    command, kind = "train guard", "classifier"
+
+    classifier: Annotated[Repeated, _CLASSIFIER] = ()
+    """The model that it will guard. The guard takes that model's classes, and its answers for the images that have
+    no label."""
+
+    architecture: Annotated[str | None, _CLASSIFIER] = None
+    "The network: guard, which is the default, or any that train classifier takes."
+
+    shift: Annotated[int | None, _CLASSIFIER] = None
+    "The most pixels that an image is moved by. The default is 2."

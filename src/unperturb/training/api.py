@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from tqdm import tqdm
 
 from unperturb._util.errors import UnperturbError
-from unperturb.config.training import TrainClassifierConfig, TrainDenoiserConfig
+from unperturb.config.training import TrainClassifierConfig, TrainDenoiserConfig, TrainGuardConfig
 from unperturb.models.formats.specs import Spec
 from unperturb.training.inputs import resolve_inputs
 
@@ -17,21 +17,21 @@ if TYPE_CHECKING:
 
     from unperturb.training.job import Training
 
-_CONFIGS = {config.kind: config for config in (TrainDenoiserConfig, TrainClassifierConfig)}
+_CONFIGS = {"denoiser": TrainDenoiserConfig, "classifier": TrainClassifierConfig, "guard": TrainGuardConfig}
 
 
 def train(
-    kind: Literal["denoiser", "classifier"],
+    kind: Literal["denoiser", "classifier", "guard"],
     data: "Spec | Tensor | tuple[Tensor, Any] | None" = None,
     *,
     out: Spec,
     progress: bool | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Train a denoiser or a classifier into a folder, as `unperturb train` does.
+    """Train a denoiser, a classifier or a guard into a folder, as `unperturb train` does.
 
     Args:
-        kind: "denoiser" or "classifier".
+        kind: "denoiser", "classifier" or "guard".
         data: A data set's path or name, a float NCHW batch in [0, 1], or a pair of such a batch and its labels.
             It may be left out if a `recipe` names the data.
         out: The folder for the model. If the run is stopped, the same call resumes it.
@@ -46,7 +46,7 @@ def train(
         process but the first gets an empty dict.
     """
     if kind not in _CONFIGS:
-        raise UnperturbError(f"kind must be 'denoiser' or 'classifier', not {kind!r}")
+        raise UnperturbError(f"kind must be 'denoiser', 'classifier' or 'guard', not {kind!r}")
     inputs = resolve_inputs(_CONFIGS[kind](**_fields({**options, "data": data, "out": out})))
     from unperturb.training.job import carry_out
 
@@ -59,8 +59,9 @@ def train(
 def _fields(options: dict[str, Any]) -> dict[str, Any]:
     """Python's values in the form that flags give."""
     fields = {"batch" if name == "batch_size" else name: _text(value) for name, value in options.items()}
-    if (given := fields.pop("classifier", None)) is not None:
-        fields["classifier"] = tuple(map(_text, given if isinstance(given, list | tuple) else [given]))
+    for role in ("classifier", "victim"):
+        if (given := fields.pop(role, None)) is not None:
+            fields[role] = tuple(map(_text, given if isinstance(given, list | tuple) else [given]))
     return fields | {name: Path(fields[name]) for name in ("out", "recipe", "snapshot") if fields.get(name)}
 
 

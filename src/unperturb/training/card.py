@@ -32,6 +32,7 @@ def write_card(
     colour = "grey" if config.channels == 1 else "colour"
     if isinstance(config, DenoiserConfig):
         what = f"A convolutional denoiser of {colour} images, with {config.preconditioning.upper()} preconditioning"
+        what += " and a remover" if config.remover else ""
         limits = "It has seen only the data above. On other images, or at other noise levels, it may do worse."
     else:
         images = f"{config.size}-pixel {colour} images"

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,14 @@ _LARGEST_SIZE = 64
 _MOST_CLASSES = 100_000
 
 
+class Classes(NamedTuple):
+    """Each image's class index, the number of classes, and their names if there are any."""
+
+    labels: Tensor
+    number: int
+    names: tuple[str, ...] | None
+
+
 class ClassifierObjective:
     def __init__(
         self,
@@ -41,9 +50,9 @@ class ClassifierObjective:
         assert isinstance(settings, ClassifierSettings)
         self._settings, self._data, self._group, self._dtype = settings, settings.data[0], group, dtype
         self.frozen_models: Mapping[str, ModelIdentity] = {}
-        labelled = _labelled(source)
+        self._inputs = inputs
+        labelled, (self._labels, classes, names) = self._labelled(source)
         self.unlabelled = len(source) - len(labelled)
-        self._labels, classes, names = _classes(labelled.labels or (), source.class_names)
         size = self._data.size or min(_LARGEST_SIZE, statistics.median_low(min(shape[1:]) for shape in shapes))
         self.config = ClassifierConfig(
             channels=image_channels(inputs, shapes),
@@ -69,6 +78,10 @@ class ClassifierObjective:
         self.samplers, (self._held_out, self._held_out_indices) = [sampler], sampler.read_held_out()
         self.scored = len(self._held_out)
 
+    def _labelled(self, source: Source) -> tuple[Source, Classes]:
+        labelled = _with_labels(source)
+        return labelled, _classes(labelled.labels or (), source.class_names)
+
     def _wrapped(self, network: nn.Module) -> Classifier:
         return Classifier(MixedPrecision(network, self._dtype), self.config.preprocessing(), self.config.labels)
 
@@ -77,18 +90,17 @@ class ClassifierObjective:
         images, indices = self.samplers[0].draw(step, rows)
         images, labels = images.to(device), self._labels[indices].to(device)
         if self._settings.adversarial:
-            self.network.eval()  # the attack's steps must not enter the batch statistics
-            images = training_attack(
-                lambda x: log_odds(self._classifier(x), labels),
-                images,
-                self._data.threat,
-                self._settings.attack_steps,
-                Key(self._settings.seed, rows, (step,)),
-            )
-            self.network.train()
+            # The attack must not enter the batch statistics, and needs no gradient of the weights.
+            self.network.eval().requires_grad_(False)
+            images = self._attacked(images, labels, self._inputs.key(rows, step))
+            self.network.train().requires_grad_(True)
         logits, smoothing = self._classifier(images), self._settings.label_smoothing
         total = functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
         return total / self._data.batch
+
+    def _attacked(self, images: Tensor, labels: Tensor, key: Key) -> Tensor:
+        steps, threat = self._settings.attack_steps, self._data.threat
+        return training_attack(lambda x: log_odds(self._classifier(x), labels), images, threat, steps, key)
 
     @torch.no_grad()
     def score(self, network: nn.Module) -> dict[str, float]:
@@ -97,7 +109,7 @@ class ClassifierObjective:
         return {"Accuracy, %": 100 * float(right.float().mean())}
 
 
-def _labelled(source: Source) -> Source:
+def _with_labels(source: Source) -> Source:
     if not (indices := [index for index, label in enumerate(source.labels or ()) if label != NO_LABEL]):
         raise UnperturbError(
             "a classifier needs a label for each image that it learns from, and the data has none: sort the "
@@ -109,10 +121,7 @@ def _labelled(source: Source) -> Source:
     return Subset(source, indices, source.labels)
 
 
-def _classes(
-    labels: Sequence[int | str], class_names: Sequence[str] | None
-) -> tuple[Tensor, int, tuple[str, ...] | None]:
-    """Each image's class index, the number of classes, and their names if the data has any."""
+def _classes(labels: Sequence[int | str], class_names: Sequence[str] | None) -> Classes:
     if len(set(labels)) < 2:
         raise UnperturbError("the data has one class, and a classifier needs two or more")
     if any(isinstance(label, str) for label in labels):
@@ -120,10 +129,10 @@ def _classes(
         found = {str(label) for label in labels}
         names = tuple(sorted(found, key=lambda name: (len(name) if name.isdecimal() else math.inf, name)))
         index_of = {name: index for index, name in enumerate(names)}
-        return torch.tensor([index_of[str(label)] for label in labels]), len(names), names
+        return Classes(torch.tensor([index_of[str(label)] for label in labels]), len(names), names)
     numbers = [int(label) for label in labels]
     given = tuple(class_names) if class_names else None
     classes = len(given) if given else max(numbers) + 1
     if min(numbers) < 0 or max(numbers) >= min(classes, _MOST_CLASSES):
         raise UnperturbError(f"class numbers must be from 0 to {min(classes, _MOST_CLASSES) - 1:,}")
-    return torch.tensor(numbers), classes, given
+    return Classes(torch.tensor(numbers), classes, given)

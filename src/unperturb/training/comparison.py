@@ -16,6 +16,7 @@ from unperturb.defences.registry import BARE
 from unperturb.evaluation.evaluate import Evaluation
 from unperturb.evaluation.reports.tables import measure, threat_text
 from unperturb.models.architectures.classifier import Classifier, class_names
+from unperturb.models.formats.denoisers import suited_settings
 from unperturb.training.denoising import DenoiserObjective, TrainingSet
 from unperturb.training.inputs import TrainingInputs
 from unperturb.training.record import Comparison, Estimate
@@ -36,7 +37,11 @@ def compare(inputs: TrainingInputs, objective: DenoiserObjective, device: torch.
     used |= {"precision": inputs.config.precision, "device": device}
     try:
         denoisers = {"before": inputs.model(inputs.settings.init), "after": inputs.out}
-        methods = {name: load_purifier("one-shot", denoiser, **used) for name, denoiser in denoisers.items()}
+        methods = {
+            # The model that it started from may have had no remover.
+            name: load_purifier("one-shot", each, **used | {"remover": "remover" in suited_settings(each)})
+            for name, each in denoisers.items()
+        }
         report = _evaluate(inputs, guided, methods, device)
     except UnperturbError as error:  # the model is whole, and must not be lost over this
         warn(f"the denoiser was not compared with the one that it started from: {error}")

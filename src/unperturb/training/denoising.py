@@ -15,7 +15,7 @@ from unperturb._util.errors import UnperturbError
 from unperturb.attacks.threat import Threat
 from unperturb.data.source import Source
 from unperturb.diffusion.denoisers import per_image
-from unperturb.keys import Key
+from unperturb.keys import FIRST_GENERATOR, Key
 from unperturb.models.architectures.unet import UNet
 from unperturb.models.formats.trained import DenoiserConfig
 from unperturb.tasks.losses import log_odds
@@ -37,11 +37,12 @@ _ATTACK_RISE = 0.25
 
 
 class TrainingSet(NamedTuple):
-    """One data set, ready to draw from. `shapes` are those of a few of its images."""
+    """One data set, ready to draw from. `shapes` are those of a few of its images, and `size` is a crop's side."""
 
     settings: DataSettings
     source: Source
     shapes: Sequence[torch.Size]
+    size: int
     sampler: CropSampler
     classifiers: list[GuidingClassifier]
     held_out: Tensor
@@ -82,7 +83,7 @@ class DenoiserObjective:
         self.config = DenoiserConfig(
             channels=image_channels(inputs, (shape for each in shapes for shape in each)),
             **settings.model_dump(
-                include={"architecture", "widths", "blocks", "preconditioning", "sigma", "copies"}
+                include={"architecture", "widths", "blocks", "preconditioning", "sigma", "copies", "remover"}
             ),
         )
         self.network = initial_network(self.config, inputs.start, settings.seed, group.device)
@@ -100,9 +101,10 @@ class DenoiserObjective:
         return self.config.preconditioned(MixedPrecision(network, self._dtype))
 
     def _training_set(self, data: DataSettings, source: Source, shapes: Sequence[torch.Size]) -> TrainingSet:
+        size = data.size or min(_LARGEST_CROP, statistics.median_low(min(shape[1:]) for shape in shapes))
         sampler = CropSampler(
             source,
-            size=data.size or min(_LARGEST_CROP, statistics.median_low(min(shape[1:]) for shape in shapes)),
+            size=data.attack_size or size,
             values=self.config.channels * statistics.mean(shape[1:].numel() for shape in shapes),
             transform=partial(with_channels, channels=self.config.channels),
             batch=data.batch,
@@ -124,7 +126,7 @@ class DenoiserObjective:
                 )
             self.frozen_models.setdefault(name, classifier.identity)
             classifiers.append(classifier)
-        return TrainingSet(data, source, shapes, sampler, classifiers, held_out, indices)
+        return TrainingSet(data, source, shapes, size, sampler, classifiers, held_out, indices)
 
     def loss(self, step: int, spent: float) -> Tensor:
         """Each data set counts by its share of the batch's pixels."""
@@ -132,14 +134,14 @@ class DenoiserObjective:
             total_loss(self._terms, self._forward(number, step, spent)) / each.settings.batch
             for number, each in enumerate(self.sets)
         ]
-        pixels = losses[0].new_tensor([each.settings.batch * each.held_out[0].numel() for each in self.sets])
+        pixels = losses[0].new_tensor([each.settings.batch * each.size**2 for each in self.sets])
         return torch.stack(losses) @ pixels / pixels.sum()
 
     def _forward(self, number: int, step: int, spent: float) -> StepOutputs:
         settings, data, classifiers = self._settings, self.sets[number].settings, self.sets[number].classifiers
         rows = self._group.rows(data.batch)
         images = self.sets[number].sampler.draw(step, rows)[0].to(self._group.device)
-        key = Key(settings.seed, rows, (number, step))
+        key = self._inputs.key(rows, number, step)
         batch = _Batch(images, images, self._levels(number, step, rows), key.normal(images))
         warm = spent >= settings.warm_up
         focused = sum(row < settings.focus * data.batch for row in rows)
@@ -147,14 +149,14 @@ class DenoiserObjective:
             return self._denoise(batch)
 
         classifier = classifiers[step % len(classifiers)]
-        its_key = Key(settings.seed, rows[:focused], (number, step, "classifier"))
+        its_key = self._inputs.key(rows[:focused], number, step, "classifier")
         with torch.no_grad():
             clean = classifier.activations(images[:focused], its_key)
         count = sum(row < settings.attacked * settings.focus * data.batch for row in rows)
         if settings.attack and count:
             # The recognition needs attacks of its own, or it would lose what it learnt in the warm-up.
             victim = None if settings.class_weight and (not warm or step % 3 == 0) else classifier
-            start = Key(settings.seed, rows[:count], (number, step, "attack"))
+            start = self._inputs.key(rows[:count], number, step, "attack")
             attacked = self._attack(batch.rows(slice(count)), victim, clean.logits[:count], data.threat, start)
             attacked = torch.lerp(images[:count], attacked, self._attack_strength(spent))
             batch = batch._replace(inputs=torch.cat([attacked, images[count:]]))
@@ -166,7 +168,7 @@ class DenoiserObjective:
         with ExitStack() as stack:
             found = stack.enter_context(recognised(unet, classifier.classes)) if settings.class_weight else []
             outputs = self._denoise(batch)
-        denoised = classifier.activations(_to_image(outputs.estimate[:focused]), its_key)
+        denoised = classifier.activations(to_image(outputs.estimate[:focused]), its_key)
         return replace(outputs, clean=clean, denoised=denoised, recognised=found[0][:focused] if found else None)
 
     def _denoise(self, batch: _Batch) -> StepOutputs:
@@ -191,7 +193,7 @@ class DenoiserObjective:
             if victim is None:
                 return self._recognise(batch._replace(inputs=x), clean.shape[1])
             exact = self._settings.attack == "exact"
-            seen = _to_image(self._denoiser(batch.noisy(x), batch.sigma)) if exact else x
+            seen = to_image(self._denoiser(batch.noisy(x), batch.sigma)) if exact else x
             return victim.logits(seen, key.fold("classifier"))
 
         labels = clean.argmax(1)
@@ -219,9 +221,9 @@ class DenoiserObjective:
     def examples(self, network: nn.Module, sigma: float, most: int) -> tuple[Tensor, Tensor, Tensor]:
         """Held-out images of the first data set in [0, 1]: clean, noisy and denoised."""
         clean = self.sets[0].held_out[:most].to(self._group.device)
-        noisy = 2 * clean - 1 + sigma * Key(0).fold("held out").normal(clean)
+        noisy = 2 * clean - 1 + sigma * Key(0, generator=FIRST_GENERATOR).fold("held out").normal(clean)
         denoised = torch.cat([self.denoiser(network)(x, sigma) for x in noisy.split(self.sets[0].settings.batch)])
-        return clean, _to_image(noisy), _to_image(denoised)
+        return clean, to_image(noisy), to_image(denoised)
 
     def score(self, network: nn.Module) -> dict[str, float]:
         scores = {}
@@ -232,5 +234,5 @@ class DenoiserObjective:
         return scores
 
 
-def _to_image(x: Tensor) -> Tensor:
+def to_image(x: Tensor) -> Tensor:
     return ((x + 1) / 2).clamp(0, 1)

@@ -57,6 +57,11 @@ def _try_teacher(teacher: Callable[..., Tensor], x: Tensor) -> Tensor:
         return teacher(x, sigma)
 
 
+def _see_at_own_size(model: Any, arguments: tuple[Tensor, ...]) -> None:
+    height, width = arguments[0].shape[2:]
+    model.preprocessing = dataclasses.replace(model.preprocessing, size=(height, width))
+
+
 class GuidingClassifier:
     """A classifier in whatever form its outputs take, as a function from crops to logits and features.
 
@@ -66,9 +71,12 @@ class GuidingClassifier:
         classes: How many logits it gives.
     """
 
-    def __init__(self, inputs: TrainingInputs, name: str, precision: str, trial: Tensor, *, resize: bool) -> None:
+    def __init__(
+        self, inputs: TrainingInputs, name: str, precision: str, trial: Tensor, *, resize: bool, guides: bool = True
+    ) -> None:
+        """One that only gives labels, and does not guide, needs no gradient."""
         self._inputs, self._name, self._trial, self._resize = inputs, name, trial, resize
-        self._precision = precision
+        self._precision, self._guides = precision, guides
         self.model = self._load(precision)
         with explained(f"run {name} on {trial.shape[2]}-pixel crops"):
             self.logits = self._adapted(self.model)
@@ -82,8 +90,8 @@ class GuidingClassifier:
         trust_code = self._inputs.config.trust_code
         model: Any = load_classifier(given, precision=precision, device=self._trial.device, trust_code=trust_code)
         if not self._resize and isinstance(model, Classifier):
-            size = self._trial.shape[2]
-            model.preprocessing = dataclasses.replace(model.preprocessing, size=(size, size))
+            _see_at_own_size(model, (self._trial,))
+            model.register_forward_pre_hook(_see_at_own_size)
         if hasattr(model, "checked_on"):  # a converted model is compared with its original
             with explained(f"run {self._name}"):
                 model = model.checked_on(self._trial)
@@ -99,7 +107,7 @@ class GuidingClassifier:
 
     def _check(self) -> int:
         logits = self.logits(self._trial.clone().requires_grad_(), Key(0))
-        if not logits.requires_grad:
+        if self._guides and not logits.requires_grad:
             if getattr(self._inputs.settings, "attack", None):
                 raise UnperturbError("it has no gradient, which training on attacks needs")
             warn(f"{self._name} has no gradient, so it can guide training only through --class-weight")

@@ -20,6 +20,7 @@ from unperturb.training.inputs import TrainingInputs
 
 # The settings that a folder of format 1 may lack, and the values that they then had.
 _LATER_SETTINGS = {"weight_decay": 0.02, "label_smoothing": 0.0, "architecture": "unet"}
+_REMOVER_SETTINGS = ("remover", "remover_weight", "reuse", "victims", "attack_size")
 
 
 class ModelIdentity(NamedTuple):
@@ -41,7 +42,7 @@ class RunIdentity:
     Args:
         network: With its first weights.
         data: The identity of each data set.
-        sizes: The side of each data set's crops.
+        sizes: The side of the squares that are drawn from each data set.
         models: The teacher and the classifiers, by their names in the settings.
     """
 
@@ -56,7 +57,8 @@ class RunIdentity:
         self._inputs, self._network, self._data = inputs, network, data
         self._settings = self._described(lambda name: models[name].fingerprint)
         for number, size in enumerate(sizes, 1):
-            self._settings[f"data {number}"]["size"] = size
+            described = self._settings[f"data {number}"]
+            described["attack_size" if described.get("attack_size") else "size"] = size
         if inputs.settings.init:
             snapshot = inputs.snapshot
             self._settings["init"] = snapshot.identity.get("init") if snapshot else fingerprint(network)
@@ -97,17 +99,21 @@ class RunIdentity:
 
     def _roles(self) -> dict[str, str]:
         settings = self._inputs.settings
-        names = (name for data in settings.data for name in data.classifiers)
+        names = (name for data in settings.data for name in (*data.classifiers, *data.victims))
         roles = {f"classifier {number}": name for number, name in enumerate(names, 1)}
         return roles | ({"the teacher": teacher} if (teacher := getattr(settings, "teacher", None)) else {})
 
     def _described(self, known_by: Callable[[str], str]) -> dict[str, Any]:
         described = self._inputs.settings.model_dump(mode="json")
+        if not described.get("remover"):  # runs from before there were removers lack these
+            for table in (described, *described["data"]):
+                for name in _REMOVER_SETTINGS:
+                    table.pop(name, None)
         if described.get("teacher"):
             described["teacher"] = known_by(described["teacher"])
         for number, (data, identity) in enumerate(zip(described.pop("data"), self._data, strict=True), 1):
-            classifiers = list(map(known_by, data["classifiers"]))
-            described[f"data {number}"] = data | {"path": identity, "classifiers": classifiers}
+            models = {role: list(map(known_by, data[role])) for role in ("classifiers", "victims") if role in data}
+            described[f"data {number}"] = data | {"path": identity} | models
         return described
 
     def _in_format_1(self, stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,23 +1,33 @@
 """From a training's config to what it runs on. It imports no torch, so that a mistake is reported at once."""
 
-from collections.abc import Mapping
+import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.files import expand_home
 from unperturb.config.training import TrainConfig
 from unperturb.data.specs import check_data_spec
 from unperturb.evaluation.runner.folder import Conventions, refuse_inside_data, stored_conventions
-from unperturb.models.formats.bundled import ONE_STEP, pinned
+from unperturb.models.formats.bundled import ONE_STEP, is_bundled, pinned
+from unperturb.models.formats.pairs import by_size
 from unperturb.models.formats.registry import check_spec
 from unperturb.models.formats.specs import Repository, locate
 from unperturb.training.recipes import training_settings
 from unperturb.training.record import TrainingRecord, read_record
-from unperturb.training.settings import ClassifierSettings, DenoiserSettings
+from unperturb.training.settings import ClassifierSettings, DenoiserSettings, GuardSettings
+
+if TYPE_CHECKING:
+    from unperturb.keys import Key
 
 _NONE = "none"
+_SETTINGS = {
+    "train denoiser": DenoiserSettings,
+    "train classifier": ClassifierSettings,
+    "train guard": GuardSettings,
+}
 _NETWORK = ("architecture", "widths", "blocks", "preconditioning")
 # As in the last stage of the bundled model's own training. Without attacks, it would unlearn what they taught it.
 _FINE_TUNING = {
@@ -28,6 +38,9 @@ _FINE_TUNING = {
     "attack": "transfer",
     "attacked": 0.8,
 }
+_WITH_REMOVER = {"learning_rate": 0.002, "attack_steps": 10, "attacked": 0.7, "sigma_max": 0.6}
+# A classifier resizes what it is shown, so it should be shown about as much of a photo as it will be in use.
+_PHOTO_CROP, _PHOTO_BATCH = 224, 4
 
 
 @dataclass(frozen=True)
@@ -64,20 +77,34 @@ class TrainingInputs:
         """What a model's name in the settings stands for: a module, or a spec with its version."""
         return self.objects[name] if name in self.objects else pinned(name, self.conventions.bundled)
 
+    def key(self, rows: Sequence[int] | None, *path: int | str) -> "Key":
+        """The noise for these rows. A run of format 1 keeps the generator that it began with."""
+        from unperturb.keys import FIRST_GENERATOR, GENERATOR, Key
 
-def resolve_inputs(config: TrainConfig, conventions: Conventions | None = None) -> TrainingInputs:
-    """Raises for any mistake that shows without loading a model."""
+        generator = FIRST_GENERATOR if self.conventions.version == 1 else GENERATOR
+        return Key(self.settings.seed, rows, path, generator=generator)
+
+    def fitted_to(self, shapes: Sequence[Sequence[int]]) -> "TrainingInputs":
+        """Which bundled model to start from depends on the images, which are read only once torch is loaded."""
+        shorter, longer = (statistics.median_low(map(side, shapes)) for side in (min, max))
+        return resolve_inputs(self.config, self.conventions, (shorter, longer))
+
+
+def resolve_inputs(
+    config: TrainConfig, conventions: Conventions | None = None, sides: tuple[int, int] | None = None
+) -> TrainingInputs:
+    """Raises for any mistake that shows without loading a model. `sides` are a usual image's, the shorter first."""
     config.check()
     conventions = conventions or stored_conventions(expand_home(config.out))
     snapshot = _read_snapshot(config.continue_from) if config.continue_from else None
     flags, objects = _named(config.given())
-    kind: Any = DenoiserSettings if config.kind == "denoiser" else ClassifierSettings
+    kind: Any = _SETTINGS[config.command]
     settings = training_settings(
         kind,
         config.recipe,
         flags,
         trust_code=config.trust_code,
-        complete=lambda table: _with_init(table, config, conventions, snapshot),
+        complete=lambda table: _with_init(table, config, conventions, snapshot, sides),
     )
     inputs = TrainingInputs(config, settings, conventions, objects, snapshot)
     _check_paths(inputs)
@@ -126,7 +153,11 @@ def _named(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _with_init(
-    table: dict[str, Any], config: TrainConfig, conventions: Conventions, snapshot: TrainingRecord | None
+    table: dict[str, Any],
+    config: TrainConfig,
+    conventions: Conventions,
+    snapshot: TrainingRecord | None,
+    sides: tuple[int, int] | None,
 ) -> dict[str, Any]:
     """Chooses the model to start from, and takes from it the settings that were not given."""
     guided = config.kind == "denoiser" and any(each.get("classifiers") for each in table["data"])
@@ -134,16 +165,28 @@ def _with_init(
     may_fine_tune = conventions.version > 1 and (snapshot is None or snapshot.identity.get("init"))
     fine_tunes = may_fine_tune and guided and not table.keys() & {"init", *_NETWORK}
     if fine_tunes:
-        table = _FINE_TUNING | table | {"init": pinned(ONE_STEP, conventions.bundled)}
-    table = table | {name: None for name in ("init", "attack") if table.get(name) == _NONE}
+        table = table | {"init": pinned(ONE_STEP, conventions.bundled)}
+    table = table | {name: None for name in ("init", "attack", "remover") if table.get(name) == _NONE}
     if conventions.version == 1 or not isinstance(table.get("init"), str):
         return table
+    init, pair = pinned(table["init"], conventions.bundled), None
+    if is_bundled(init) and (pair := by_size(locate_trained(init))):
+        table = table | {"init": (init := pair.name_for(sides and sides[1]))}
 
     # A snapshot has the same architecture, and the model that its run started from may be lost too.
-    stored = stored_config(config.continue_from or pinned(table["init"], conventions.bundled), config.kind)
+    stored = stored_config(config.continue_from or init, config.kind)
     names = list(_NETWORK)
     if fine_tunes or (guided and "sigma" not in table):
         names += ["sigma", "copies"]
+    # What a remover cannot be trained with leaves it out.
+    plain = table.get("attack", "transfer") != "transfer" or table.get("teacher") or table.get("class_weight")
+    if guided and not plain and stored.get("remover") and table.get("remover", True):
+        table = {"remover": stored["remover"], "attack": "transfer"} | _WITH_REMOVER | table
+    if fine_tunes:
+        table = _FINE_TUNING | table
+        if pair and sides and sides[1] > pair.largest_small:
+            crops = {"size": max(4, min(_PHOTO_CROP, sides[0])), "batch": _PHOTO_BATCH}
+            table = table | {"data": [crops | each for each in table["data"]]}
     if config.kind == "classifier":
         table = table | {"data": [{"size": stored.get("size")} | each for each in table["data"]]}
     return {name: stored[name] for name in names if name in stored} | table
@@ -165,7 +208,7 @@ def _check_paths(inputs: TrainingInputs) -> None:
         if data.path not in inputs.objects:
             check_data_spec(data.path)
             refuse_inside_data(inputs.written, data.path)
-        for name in data.classifiers:
+        for name in (*data.classifiers, *data.victims):
             if name not in inputs.objects:
                 check_spec(inputs.model(name), "classifier", inputs.config.trust_code)
     if teacher and teacher not in inputs.objects:

@@ -23,12 +23,14 @@ from unperturb.training.card import CARD, SAMPLES, write_card, write_samples
 from unperturb.training.classifying import ClassifierObjective
 from unperturb.training.comparison import compare
 from unperturb.training.denoising import DenoiserObjective
+from unperturb.training.guarding import GuardObjective
 from unperturb.training.identity import RunIdentity
 from unperturb.training.inputs import TrainingInputs, resolve_inputs
 from unperturb.training.loop import Objective, Trainer
 from unperturb.training.processes import ProcessGroup, join_group
+from unperturb.training.purifying import PurifierObjective
 from unperturb.training.record import TrainingRecord, read_record
-from unperturb.training.settings import DenoiserSettings
+from unperturb.training.settings import DenoiserSettings, GuardSettings
 
 _REPORTS = 10
 _SECONDS_BETWEEN_SAMPLES = 30  # in a very short run, drawing them would take longer than the training
@@ -62,17 +64,20 @@ class Training:
     """
 
     def __init__(self, inputs: TrainingInputs, group: ProcessGroup) -> None:
-        self.inputs, self._group, self._out = inputs, group, inputs.out
-        settings = inputs.settings
+        self._group, self._out = group, inputs.out
         lowered = choose_dtype(inputs.config.precision, group.device) == torch.bfloat16
         dtype = torch.bfloat16 if lowered else torch.float32
-        sources = [_open(inputs.objects.get(data.path, data.path)) for data in settings.data]
+        sources = [_open(inputs.objects.get(data.path, data.path)) for data in inputs.settings.data]
         shapes, self._trained_on = zip(*map(survey, sources), strict=True)
-        self._objective: Objective = (
-            DenoiserObjective(inputs, sources, shapes, group, dtype)
-            if isinstance(settings, DenoiserSettings)
-            else ClassifierObjective(inputs, sources[0], shapes[0], group, dtype)
-        )
+        self.inputs = inputs = inputs.fitted_to([shape[1:] for shape in shapes[0]])
+        settings = inputs.settings
+        self._objective: Objective
+        if isinstance(settings, DenoiserSettings):
+            denoising = PurifierObjective if settings.remover else DenoiserObjective
+            self._objective = denoising(inputs, sources, shapes, group, dtype)
+        else:
+            classifying = GuardObjective if isinstance(settings, GuardSettings) else ClassifierObjective
+            self._objective = classifying(inputs, sources[0], shapes[0], group, dtype)
         objective, sizes = self._objective, [sampler.size for sampler in self._objective.samplers]
         self._identity = RunIdentity(inputs, objective.network, self._trained_on, sizes, objective.frozen_models)
         self._identity.check_snapshot()

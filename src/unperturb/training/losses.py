@@ -22,6 +22,7 @@ class StepOutputs:
         clean: The classifier's activations on the clean images.
         denoised: Its activations on the estimates. The warm-up has none.
         recognised: The class logits that the denoiser's lowest level gives.
+        missed: The attack less the remover's estimate of it, in budgets, for every row.
     """
 
     estimate: Tensor
@@ -30,6 +31,7 @@ class StepOutputs:
     clean: Activations | None = None
     denoised: Activations | None = None
     recognised: Tensor | None = None
+    missed: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -79,12 +81,20 @@ class RecognitionLoss(LossTerm):
         return label_distance(outputs.recognised, outputs.clean.logits)
 
 
+class RemovalLoss(LossTerm):
+    """The remover must find the attack, and nothing in an honest image."""
+
+    def __call__(self, outputs: StepOutputs) -> Tensor | None:
+        return None if outputs.missed is None else outputs.missed.square().mean((1, 2, 3))
+
+
 def loss_terms(settings: DenoiserSettings) -> list[LossTerm]:
     terms = [
         SquaredError(1.0),
         FeatureLoss(settings.feature_weight),
         LabelLoss(settings.label_weight),
         RecognitionLoss(settings.class_weight),
+        RemovalLoss(settings.remover_weight),
     ]
     return [term for term in terms if term.weight]
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _MOMENTUM = 0.9
+_STEPS = 5
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 
 
@@ -19,9 +20,19 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     x = matrix.T if tall else matrix
     x = x / x.norm().clamp_min(1e-12)
     a, b, c = _QUINTIC
-    for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    if x.dtype == torch.float32 and x.shape[1] > 2 * len(x):
+        # The same steps on the small Gram matrix, at under half the cost. Half precision is too coarse for it.
+        gram, total = x @ x.T, None
+        for step in range(_STEPS):
+            factor = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+            factor.diagonal().add_(a)
+            total = factor if total is None else factor @ total
+            gram = factor @ gram @ factor if step < _STEPS - 1 else gram
+        x = total @ x
+    else:
+        for _ in range(_STEPS):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.T if tall else x
 
 

@@ -9,9 +9,12 @@ from torch import Tensor, nn
 from unperturb._util.errors import UnperturbError, explained
 from unperturb.attacks.threat import Threat
 from unperturb.keys import Key, global_noise
+from unperturb.models.architectures.remover import WithRemover
 from unperturb.models.formats.trained import WEIGHTS, Config, read_config, read_network
 from unperturb.training.inputs import TrainingInputs, locate_trained, stored_config
 from unperturb.training.winograd import Winograd
+
+_MAY_DIFFER = ("sigma", "copies", "blocks", "remover")
 
 
 def image_channels(inputs: TrainingInputs, shapes: Iterable[torch.Size]) -> Literal[1, 3]:
@@ -29,10 +32,21 @@ def initial_network(config: Config, init: str | None, seed: int, device: torch.d
             found = locate_trained(init)
             theirs = read_config(found.folder, type(config))
             for name, value in config:
-                if name not in ("sigma", "copies") and value != getattr(theirs, name):
+                if name not in _MAY_DIFFER and value != getattr(theirs, name):
                     raise UnperturbError(f"it has {name} {getattr(theirs, name)}, and this run has {value}")
-            network.load_state_dict(read_network(found.folder_with(WEIGHTS), theirs).state_dict())
+            _take_weights(network, read_network(found.folder_with(WEIGHTS), theirs))
     return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def _take_weights(network: nn.Module, source: nn.Module) -> None:
+    """A denoiser may drop some of its source's residual blocks, and may gain or drop a remover."""
+    if isinstance(network, WithRemover) and isinstance(source, WithRemover):
+        _take_weights(network.remover, source.remover)
+    ours, theirs = (each.denoising if isinstance(each, WithRemover) else each for each in (network, source))
+    wanted, stored = ours.state_dict(), theirs.state_dict()
+    if any(name not in stored or stored[name].shape != weight.shape for name, weight in wanted.items()):
+        raise UnperturbError("it has fewer blocks than this run, or a remover of other widths")
+    ours.load_state_dict({name: stored[name] for name in wanted})
 
 
 class MixedPrecision(nn.Module):

@@ -63,6 +63,7 @@ def _read(path: Path, *, trust_code: bool) -> dict[str, Any]:
             raise UnperturbError("each data set is a [[data]] table with a path")
         for each in (table, *sets):
             each.update({name: resolved(each[name]) for name in each.keys() & {"path", "init", "teacher"}})
-            if isinstance(each.get("classifiers"), list):
-                each["classifiers"] = list(map(resolved, each["classifiers"]))
+            for role in ("classifiers", "victims"):
+                if isinstance(each.get(role), list):
+                    each[role] = list(map(resolved, each[role]))
         return table | {"data": sets}

@@ -34,6 +34,8 @@ class DataSettings(pydantic.BaseModel, frozen=True, extra="forbid", title="a [[d
     size: Side | None = None
     flip: bool = False
     classifiers: tuple[str, ...] = ()
+    victims: tuple[str, ...] = ()
+    attack_size: Side | None = None
     resize: bool = True
     norm: str = "linf"
     eps: str | float | None = None
@@ -62,6 +64,8 @@ class TrainingSettings(pydantic.BaseModel, frozen=True, extra="forbid"):
             raise UnperturbError("give one budget: --minutes or --images")
         for data in self.data:
             parse_budget(data.norm, data.eps)
+            if (data.victims or data.attack_size) and not getattr(self, "remover", None):
+                raise UnperturbError("victims and an attack size are for a denoiser with a --remover")
         return self
 
     @property
@@ -91,6 +95,9 @@ class DenoiserSettings(TrainingSettings, frozen=True, title="a denoiser's traini
     attack: Literal["transfer", "exact"] | None = None
     attack_steps: Annotated[int, Field(ge=1, le=1000)] = 1
     attacked: Share = 0.5
+    remover: Widths | None = None
+    remover_weight: Weight = 0.5
+    reuse: Annotated[int, Field(ge=1, le=10_000)] = 8
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -99,6 +106,10 @@ class DenoiserSettings(TrainingSettings, frozen=True, title="a denoiser's traini
             raise UnperturbError("widths and blocks must each have one number a level")
         if self.attack and not guided:
             raise UnperturbError("an attack needs a --classifier to attack")
+        if self.remover and (self.attack != "transfer" or not all(data.classifiers for data in self.data)):
+            raise UnperturbError("a remover learns from attacks: give --attack transfer, and a --classifier")
+        if self.remover and (self.teacher or self.class_weight):
+            raise UnperturbError("--teacher and --class-weight are for a denoiser alone: pass --remover none")
         if self.class_weight and not guided:
             raise UnperturbError("--class-weight needs a --classifier to learn the classes from")
         if guided and not self.focus:
@@ -124,6 +135,20 @@ class ClassifierSettings(TrainingSettings, frozen=True, title="a classifier's tr
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
         parse_classifier(self.architecture)
-        if self.data[0].classifiers:
-            raise UnperturbError("classifiers guide a denoiser's training, not a classifier's")
+        self._check_classifiers(self.data[0].classifiers)
         return self
+
+    def _check_classifiers(self, classifiers: tuple[str, ...]) -> None:
+        if classifiers:
+            raise UnperturbError("classifiers guide a denoiser's training, not a classifier's")
+
+
+class GuardSettings(ClassifierSettings, frozen=True, title="a guard's training"):
+    learning_rate: Positive = 0.02
+    architecture: str = "guard"
+    adversarial: Literal[True] = True
+    attack_steps: Annotated[int, Field(ge=1, le=1000)] = 1
+
+    def _check_classifiers(self, classifiers: tuple[str, ...]) -> None:
+        if len(classifiers) > 1:
+            raise UnperturbError("a guard learns the classes of one classifier")

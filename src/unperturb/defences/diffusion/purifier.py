@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,8 @@ class Purifier(Preprocessor):
 
     Args:
         denoiser: Any `(x, sigma) -> estimate`. If it has `channels`, grey images are widened to that
-            many before noise is added, and averaged back at the end.
+            many before noise is added, and averaged back at the end. If it has a `remover`, that is
+            `x -> estimated attack`.
         rounds: What a recipe returns.
     """
 
@@ -44,6 +45,8 @@ class Purifier(Preprocessor):
         super().__init__()
         if not (isinstance(rounds, Sequence) and rounds and all(isinstance(r, Round) for r in rounds)):
             raise UnperturbError(f"a purifier needs a list of one or more Rounds, not {rounds!r}")
+        if any(each.remover for each in rounds) and getattr(denoiser, "remover", None) is None:
+            raise UnperturbError("this denoiser has no remover: use one that has, such as default")
         self.denoiser = denoiser
         self.rounds = tuple(rounds)
         # So that `.to()` reaches a guide's own network.
@@ -76,7 +79,7 @@ class Purifier(Preprocessor):
         return not all(map(is_ours, [self, self.denoiser, self.network, *parts, *held]))
 
     def tile_calls(self, shape: Sequence[int]) -> int:
-        return self.calls * (self.denoiser.tile_count(*shape) if isinstance(self.denoiser, Tiled) else 1)
+        return self.calls * getattr(self.denoiser, "tile_count", lambda *_: 1)(*shape)
 
     def one_call(self) -> "Purifier":
         return Purifier(self.denoiser, [replace(self.rounds[0], sigmas=(0.3, 0), copies=1)])
@@ -93,6 +96,8 @@ class Purifier(Preprocessor):
             return super().smoothing_sigma(channels)
         if type(self.rounds[0].noise) is not WhiteNoise:
             raise not_certifiable("its noise may depend on the image")
+        if self.rounds[0].remover:
+            raise not_certifiable("its remover sees the image without noise")
         if any(round_.copies > 1 for round_ in self.rounds):
             raise not_certifiable("its noisy copies together give the image away")
         if any(round_.guides for round_ in self.rounds):
@@ -105,7 +110,7 @@ class Purifier(Preprocessor):
 
     def describe(self) -> dict[str, Any]:
         frozen = next((part for part in self.modules() if isinstance(part, Frozen)), None)
-        precision = {"precision": str(frozen.dtype).removeprefix("torch.")} if frozen else {}
+        precision = {"precision": frozen.precision} if frozen else {}
         return {"sigma": round(self.sigma, 9), "calls": self.calls, **precision}
 
     def weighted_parts(self) -> dict[str, Any]:
@@ -113,8 +118,10 @@ class Purifier(Preprocessor):
         return guides | {"weights": self.denoiser if isinstance(self.denoiser, nn.Module) else self}
 
     def caption(self, name: str) -> str:
-        copies = self.rounds[-1].copies
-        return f"{name} at sigma {self.sigma:.3g}" + (f", as the mean of {copies} copies" if copies > 1 else "")
+        copies, removal = self.rounds[-1].copies, " after the remover" if self.rounds[0].remover else ""
+        return f"{name} at sigma {self.sigma:.3g}{removal}" + (
+            f", as the mean of {copies} copies" if copies > 1 else ""
+        )
 
     def check_exportable(self) -> None:
         if any(isinstance(guide, Contrast) for each in self.rounds for guide in each.guides):
@@ -125,6 +132,13 @@ class Purifier(Preprocessor):
 
     def extra_repr(self) -> str:
         return f"sigma={self.sigma:.4g}, calls={self.calls}"
+
+    def correction(self, images: Tensor) -> Tensor | None:
+        """The attack that the denoiser's remover finds in images in [0, 1], in those units. None without one."""
+        if (remover := getattr(self.denoiser, "remover", None)) is None:
+            return None
+        check_images(images)
+        return (remover(2 * at_least_float32(images) - 1) / 2).to(images)
 
     def forward(self, images: Tensor, key: Key | None = None) -> Tensor:
         """Purify a float NCHW batch in [0, 1]. Without a key, each call draws fresh noise."""
@@ -154,10 +168,14 @@ class Purifier(Preprocessor):
     def _round(self, round_: Round, key: Key, start: Tensor | None, image: Tensor, *, is_last: bool) -> Tensor:
         """The first round has no `start`: it is made from `image` as needed, which saves a photo's memory."""
         total, rerun = None, partial(recomputed, global_noise=self.runs_users_code)
+        if round_.remover:
+            start = self._removed((2 * image).sub_(1) if start is None else start)
         for copy in range(round_.copies):
             pair_key = key if copy < 2 else key.fold("pair").fold(copy // 2)
             add_noise = partial(self._add_noise, round_, pair_key.fold("noise"), (-1) ** copy)
             (x,) = rerun(add_noise, (2 * image).sub_(1) if start is None else start)
+            if copy == round_.copies - 1:
+                start = None
             steps_key = key.fold("copy").fold(copy) if copy else key
             memories = [x.new_empty(0) for _ in round_.guides]
             for index in range(len(round_.sigmas) - 1):
@@ -169,6 +187,9 @@ class Purifier(Preprocessor):
             del x
         assert total is not None
         return total
+
+    def _removed(self, x: Tensor) -> Tensor:
+        return x - cast(Any, self.denoiser).remover(x)
 
     def _add_noise(self, round_: Round, key: Key, sign: int, x: Tensor) -> Tensors:
         return (x.add(round_.noise(x, key), alpha=sign * round_.sigmas[0]),)

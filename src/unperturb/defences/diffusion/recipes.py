@@ -27,8 +27,8 @@ _PROCESSES: dict[str, Process] = {"edm": EDM(), "ve": VE(), "vp": VP()}
 _T100 = ddpm_sigma(100)
 
 
-def one_shot(*, sigma: Sigma = None, t: DdpmStep = None) -> list[Round]:
-    return [Round([_level(sigma, t, default=0.25), 0])]
+def one_shot(*, sigma: Sigma = None, t: DdpmStep = None, remover: bool = False) -> list[Round]:
+    return [Round([_level(sigma, t, default=0.25), 0], remover=remover)]
 
 
 def diffpure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps | None = None) -> list[Round]:

@@ -27,6 +27,7 @@ class Round:
             which cancels most of its effect. That also takes away randomness that an attacker would face.
         surrogate_steps: The steps that a surrogate attack takes through this round, if the method prescribes
             them. 0 leaves the round out.
+        remover: Whether the denoiser's remover first takes out what it can of an attack, before the noise.
     """
 
     sigmas: Sequence[float]
@@ -35,6 +36,7 @@ class Round:
     guides: Sequence[Guide] = ()
     copies: int = 1
     surrogate_steps: int | None = None
+    remover: bool = False
 
     def __post_init__(self) -> None:
         sigmas = tuple(float(sigma) for sigma in self.sigmas)

@@ -15,12 +15,15 @@ if TYPE_CHECKING:
 # Each target takes the images' channels, the widths, the blocks, and the factor that brings `time` near one.
 DENOISER_ARCHITECTURES = Registry(
     "denoiser architecture",
-    {"unet": Entry("a convolutional U-Net that takes images of any size", f"{__package__}.unet:UNet")},
+    {
+        "unet": Entry("a convolutional U-Net that takes images of any size", f"{__package__}.unet:UNet"),
+        "light": Entry("a cheaper U-Net for photos, at one noise level", f"{__package__}.light_unet:LightDenoiser"),
+    },
 )
 USUAL_DENOISER = "unet"
 
 _CLASSIFIER = re.compile(
-    r"lenet|airbench(?P<mirror>-mirror)?|resnet-?(?P<layers>\d{1,3})|wrn-?(?P<depth>\d{1,3})-(?P<widening>[1-9]|[12]\d)"
+    r"guard|lenet|airbench(?P<mirror>-mirror)?|resnet-?(?P<layers>\d{1,3})|wrn-?(?P<depth>\d{1,3})-(?P<widening>[1-9]|[12]\d)"
 )
 
 
@@ -47,7 +50,8 @@ def build_denoiser(
 def parse_classifier(name: str) -> re.Match[str]:
     if not (found := _CLASSIFIER.fullmatch(name.lower())):
         raise UnperturbError(
-            f"architecture must be lenet, airbench, airbench-mirror, resnet-DEPTH or wrn-DEPTH-WIDTH, not {name!r}"
+            "architecture must be lenet, airbench, airbench-mirror, guard, resnet-DEPTH or wrn-DEPTH-WIDTH, "
+            f"not {name!r}"
         )
     if found["layers"] and ((layers := int(found["layers"])) % 6 != 2 or layers < 8):
         raise UnperturbError(f"a CIFAR ResNet has a depth of 8, 14, 20, 26, …, not {layers}")
@@ -59,6 +63,7 @@ def parse_classifier(name: str) -> re.Match[str]:
 def build_classifier(name: str, *, classes: int, channels: int, size: int) -> "nn.Module":
     from unperturb.models.architectures.airbench import AirbenchNet
     from unperturb.models.architectures.cifar_resnet import CifarResNet
+    from unperturb.models.architectures.guard import GuardNet
     from unperturb.models.architectures.lenet import LeNet
     from unperturb.models.architectures.wide_resnet import WideResNet
 
@@ -67,6 +72,8 @@ def build_classifier(name: str, *, classes: int, channels: int, size: int) -> "n
         return CifarResNet(int(found["layers"]) // 6, classes, channels)
     if found["depth"]:
         return WideResNet(int(found["depth"]), int(found["widening"]), classes, channels)
+    if found[0] == "guard":
+        return GuardNet(classes, channels)
     if found[0] == "lenet":
         return LeNet(classes, channels, size)
     return AirbenchNet(classes, channels, mirror=bool(found["mirror"]))

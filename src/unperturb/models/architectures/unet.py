@@ -64,12 +64,15 @@ class UNet(nn.Module):
         for weight in (*self.head.parameters(), *self.log_gain.parameters()):
             nn.init.zeros_(weight)
 
-    def encode(self, x: Tensor, time: Tensor) -> tuple[list[Tensor], Tensor]:
-        """Each level's activations on the way down, and the embedding of `time`."""
+    def embed(self, time: Tensor) -> Tensor:
         frequencies = torch.logspace(0, 5, _FREQUENCIES, base=2, device=time.device, dtype=time.dtype)
         angles = self.time_scale * time[:, None] * frequencies
-        embedding = self.embedding(torch.cat([angles.cos(), angles.sin()], 1).to(x))
-        x = _mirrored(x, 2 ** len(self.encoders)) * self.log_gain(embedding).exp()[:, :, None, None]
+        return self.embedding(torch.cat([angles.cos(), angles.sin()], 1).to(self.log_gain.weight))
+
+    def encode(self, x: Tensor, time: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Each level's activations on the way down, and the embedding of `time`."""
+        embedding = self.embed(time)
+        x = mirrored(x, 2 ** len(self.encoders)) * self.log_gain(embedding).exp()[:, :, None, None]
         levels = [_run(self.encoders[0], self.stem(functional.pixel_unshuffle(x, 2)), embedding)]
         for level, down in enumerate(self.downs):
             levels.append(_run(self.encoders[level + 1], down(levels[-1]), embedding))
@@ -84,7 +87,7 @@ class UNet(nn.Module):
         return functional.pixel_shuffle(self.head(x), 2)[:, :, :height, :width]
 
 
-def _mirrored(x: Tensor, multiple: int) -> Tensor:
+def mirrored(x: Tensor, multiple: int) -> Tensor:
     """Extended to sides that are multiples. Torch's own reflection refuses to add more than the side."""
     for axis in (2, 3):
         length = x.shape[axis]

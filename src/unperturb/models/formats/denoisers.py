@@ -1,6 +1,7 @@
 """`load_denoiser`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,17 @@ from torch import nn
 
 from unperturb._util.errors import explained
 from unperturb._util.user_code import is_function
+from unperturb.diffusion.by_size import BySize
+from unperturb.models.architectures.int8 import in_int8
+from unperturb.models.architectures.precision import has_int8
+from unperturb.models.formats.bundled import FOLDER
+from unperturb.models.formats.pairs import by_size
 from unperturb.models.formats.request import ModelRequest, load_model
 from unperturb.models.formats.specs import Repository, Spec, locate
 from unperturb.models.formats.trained import DenoiserConfig, is_trained, load_trained_denoiser, read_config
 
 DEFAULT_DENOISER = "default"
+_MADE_FOR_INT8 = (FOLDER / "small@1", FOLDER / "photo@1")
 
 
 def load_denoiser(
@@ -27,7 +34,8 @@ def load_denoiser(
         spec: A bundled model, such as "default" or "robust"; a folder from `unperturb train`; the hub id or
             folder of a diffusers pixel-space UNet; a checkpoint file of EDM, score-SDE or guided-diffusion;
             or `package.module:function` for a factory of such a module.
-        precision: "auto" is the fastest that the hardware has; or "float32", "bfloat16", "float16", "float64".
+        precision: "auto" is the fastest that suits the model and the hardware. The others are "int8", "float32",
+            "bfloat16", "float16" and "float64".
         device: By default CUDA where there is one, otherwise the CPU.
     """
     return load_model(DEFAULT_DENOISER if spec is None else spec, "denoiser", precision, device)
@@ -35,6 +43,12 @@ def load_denoiser(
 
 def load_trained(request: ModelRequest[Repository]) -> nn.Module:
     is_trained(request.source)  # which refuses a model whose training has not finished
+    if pair := by_size(request.source):
+        small, large = (load_trained(replace(request, source=each)) for each in (pair.small, pair.large))
+        return BySize(small, large, pair.largest_small)
+    suits_int8 = request.source.folder in _MADE_FOR_INT8 and request.device.type == "cpu" and has_int8()
+    if request.precision == "auto" and suits_int8:
+        return in_int8(load_trained_denoiser(request.source, torch.float32, request.device))
     return load_trained_denoiser(request.source, request.dtype, request.device)
 
 
@@ -47,4 +61,6 @@ def suited_settings(denoiser: object) -> dict[str, Any]:
         found = locate(spec)
         if isinstance(found, Path) or not is_trained(found):
             return {}
+        if pair := by_size(found):
+            found = pair.large
         return read_config(found.folder, DenoiserConfig).suited_settings()

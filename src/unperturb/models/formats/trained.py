@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -9,7 +10,7 @@ import pydantic
 import safetensors.torch
 import torch
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from unperturb._util.checked import setting_error
 from unperturb._util.errors import UnperturbError, explained, foreign_code
@@ -29,6 +30,7 @@ from unperturb.models.architectures.by_name import (
 )
 from unperturb.models.architectures.classifier import Preprocessing
 from unperturb.models.architectures.precision import Frozen
+from unperturb.models.architectures.remover import Remover, WithRemover
 from unperturb.models.formats.bundled import is_bundled
 from unperturb.models.formats.pretrained import Pretrained
 from unperturb.models.formats.specs import Repository
@@ -48,7 +50,10 @@ class _Config(pydantic.BaseModel, frozen=True):
 
 
 class DenoiserConfig(_Config, frozen=True):
-    """`sigma` is the level that it was trained to be used at, in one step, and `copies` how many to average."""
+    """`sigma` is the level that it was trained to be used at, in one step, and `copies` how many to average.
+
+    `remover` has the widths of its remover, if it has one.
+    """
 
     kind: str = "denoiser"
     architecture: DenoiserArchitecture = USUAL_DENOISER
@@ -57,9 +62,11 @@ class DenoiserConfig(_Config, frozen=True):
     preconditioning: Preconditioning
     sigma: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     copies: Copies = 1
+    remover: Widths | None = None
 
     def suited_settings(self) -> dict[str, Any]:
-        return {} if self.sigma is None else {"sigma": self.sigma, "copies": self.copies}
+        removal = {"remover": True} if self.remover else {}
+        return {} if self.sigma is None else {"sigma": self.sigma, "copies": self.copies, **removal}
 
     @pydantic.model_validator(mode="after")
     def _blocks_for_each_width(self) -> Self:
@@ -69,7 +76,8 @@ class DenoiserConfig(_Config, frozen=True):
 
     def network(self) -> nn.Module:
         sizes = self.model_dump(include={"channels", "widths", "blocks"})
-        return build_denoiser(self.architecture, time_scale=_TIME_SCALES[self.preconditioning], **sizes)
+        network = build_denoiser(self.architecture, time_scale=_TIME_SCALES[self.preconditioning], **sizes)
+        return WithRemover(network, Remover(self.channels, self.remover)) if self.remover else network
 
     def preconditioned(self, network: nn.Module) -> Preconditioned:
         if self.preconditioning == "edm":
@@ -103,10 +111,30 @@ class ClassifierConfig(_Config, frozen=True):
 Config = TypeVar("Config", DenoiserConfig, ClassifierConfig)
 
 
+class _Noiseless(nn.Module):
+    """A network of images alone, in the form that tiling takes."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, x: Tensor, _sigma: Tensor) -> Tensor:
+        return self.network(x)
+
+
+class _TrainedRemover(Windowed):
+    def __init__(self, network: nn.Module, channels: int) -> None:
+        super().__init__(_Noiseless(network), _LARGEST_TILE, channels)
+
+    def forward(self, x: Tensor, sigma: float | Tensor = 0.0) -> Tensor:
+        return super().forward(x, sigma)
+
+
 class _TrainedDenoiser(Windowed):
-    def __init__(self, config: DenoiserConfig, network: nn.Module) -> None:
+    def __init__(self, config: DenoiserConfig, network: nn.Module, remover: nn.Module | None) -> None:
         super().__init__(config.preconditioned(network), _LARGEST_TILE, config.channels)
         self.suited_settings = config.suited_settings()
+        self.remover = None if remover is None else _TrainedRemover(remover, config.channels)
 
 
 def is_trained(repository: Repository) -> bool:
@@ -151,7 +179,10 @@ def save_trained(folder: Path, config: DenoiserConfig | ClassifierConfig, networ
 def load_trained_denoiser(repository: Repository, dtype: torch.dtype, device: torch.device) -> nn.Module:
     config = read_config(repository.folder, DenoiserConfig)
     network = read_network(repository.folder_with(WEIGHTS), config)
-    return _TrainedDenoiser(config, Frozen(network, dtype, device, channels_last=device.type == "cpu"))
+    frozen = partial(Frozen, dtype=dtype, device=device, channels_last=device.type == "cpu")
+    if isinstance(network, WithRemover):
+        return _TrainedDenoiser(config, frozen(network.denoising), frozen(network.remover))
+    return _TrainedDenoiser(config, frozen(network), None)
 
 
 def load_trained_classifier(repository: Repository) -> Pretrained:

@@ -1,0 +1,128 @@
+"""What a denoiser with a remover learns. An image goes through both and then a classifier, as it does in use.
+
+The squared error alone leaves the part of an attack that looks like the image, and that part still fools the
+classifier. The classifier's features reach the remover too, and make it take out more (Liao et al. 2018).
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from unperturb._util.errors import UnperturbError
+from unperturb.data.source import Source
+from unperturb.diffusion.denoisers import per_image
+from unperturb.models.architectures.remover import WithRemover
+from unperturb.training.bank import AttackBank, mixed_attack
+from unperturb.training.denoising import DenoiserObjective, to_image
+from unperturb.training.guidance import GuidingClassifier
+from unperturb.training.inputs import TrainingInputs
+from unperturb.training.losses import StepOutputs
+from unperturb.training.networks import MixedPrecision
+from unperturb.training.processes import ProcessGroup
+from unperturb.training.variations import varied, zoomed
+
+_VARIED = 0.5
+_SCORED_PIXELS = 1 << 18
+
+
+class PurifierObjective(DenoiserObjective):
+    """The attacked rows come from a bank. The others are honest, and the remover must find nothing in them."""
+
+    def __init__(
+        self,
+        inputs: TrainingInputs,
+        sources: Sequence[Source],
+        shapes: Sequence[Sequence[torch.Size]],
+        group: ProcessGroup,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(inputs, sources, shapes, group, dtype)
+        self._remover = MixedPrecision(cast(WithRemover, self.network).remover, dtype)
+        self._banks = [self._bank(number) for number in range(len(self.sets))]
+
+    def _bank(self, number: int) -> AttackBank:
+        each, settings = self.sets[number], self._settings
+        victims, trial = list(each.classifiers), each.held_out[:2].to(self._group.device)
+        for name in each.settings.victims:
+            precision = str(self._dtype).removeprefix("torch.")
+            victims.append(GuidingClassifier(self._inputs, name, precision, trial, resize=True))
+            self.frozen_models.setdefault(name, victims[-1].identity)
+        if each.size > each.sampler.size:
+            raise UnperturbError(f"--attack-size must be at least the side of a crop, which is {each.size}")
+        return AttackBank(
+            each.sampler,
+            [victim.logits for victim in victims],
+            each.settings.threat,
+            size=each.size,
+            rows=self._attacked_rows(number),
+            reuse=settings.reuse,
+            most_steps=settings.attack_steps,
+            seed=(settings.seed, number),
+            device=self._group.device,
+        )
+
+    def _attacked_rows(self, number: int) -> int:
+        settings = self._settings
+        return max(1, round(settings.attacked * settings.focus * self.sets[number].settings.batch))
+
+    def _crops(self, number: int, step: int, rows: Sequence[int], offset: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The clean crops, and the same with the first rows attacked."""
+        each, attacked = self.sets[number], sum(row < self._attacked_rows(number) for row in rows)
+        pairs = self._banks[number].draw(step, rows[:attacked], offset)
+        if honest := rows[attacked:]:
+            for row, square in zip(honest, each.sampler.draw(step, honest)[0].split(1), strict=True):
+                random = np.random.default_rng([self._settings.seed, number, 7, step, row])
+                image = varied(zoomed(square, each.size, random)[0], _VARIED, random).to(self._group.device)
+                pairs.append((image, image))
+        clean, inputs = zip(*pairs, strict=True)
+        return torch.stack(clean), torch.stack(inputs)
+
+    def _forward(self, number: int, step: int, spent: float) -> StepOutputs:
+        settings, each, slack = self._settings, self.sets[number], self._banks[number].slack
+        rows = self._group.rows(each.settings.batch)
+        random = np.random.default_rng([settings.seed, number, 8, step])
+        top, left = random.integers(max(1, slack), size=2).tolist()
+        images, inputs = self._crops(number, step, rows, (top, left))
+        # An attack holds for the classifier only as it was made, so the networks alone see the mirror image.
+        axes = [3] if each.settings.flip and random.random() < 0.5 else []
+
+        x, sigma = 2 * inputs - 1, self._levels(number, step, rows)
+        correction = self._remover(x.flip(axes)).flip(axes)
+        noisy = torch.addcmul(x - correction, per_image(sigma, x), self._inputs.key(rows, number, step).normal(x))
+        estimate = self._denoiser(noisy.flip(axes), sigma).flip(axes)
+        budget = 2 * each.settings.threat.per_pixel(each.held_out[0].numel())
+        c_out = self.config.preconditioned(self.network).scalings(sigma).c_out
+        outputs = StepOutputs(estimate, 2 * images - 1, c_out, missed=(2 * (inputs - images) - correction) / budget)
+
+        focused = sum(row < settings.focus * each.settings.batch for row in rows)
+        if not focused or spent < settings.warm_up:
+            return outputs
+        turns = len(each.classifiers) + len(each.settings.victims)
+        guide = step % turns if step % turns < len(each.classifiers) else step // turns % len(each.classifiers)
+        classifier, key = each.classifiers[guide], self._inputs.key(rows[:focused], number, step, "classifier")
+        # The classifier's grid then moves against the networks', so a pattern on theirs cannot please it.
+        side = each.size - slack
+        window = np.s_[:focused, :, top : top + side, left : left + side]
+        with torch.no_grad():
+            clean = classifier.activations(images[window], key)
+        return replace(outputs, clean=clean, denoised=classifier.activations(to_image(estimate[window]), key))
+
+    def score(self, network: nn.Module) -> dict[str, float]:
+        each, device = self.sets[0], self._group.device
+        images = each.held_out[: max(1, _SCORED_PIXELS // each.sampler.size**2)].to(device)
+        random, key = np.random.default_rng(0), self._inputs.key(None, "held out")
+        attacks = [
+            mixed_attack(each.classifiers[0].logits, part, each.settings.threat, 10, random, key) - part
+            for part in images.chunk(8)
+        ]
+        attack, remover = 2 * torch.cat(attacks), MixedPrecision(cast(WithRemover, network).remover, self._dtype)
+        with torch.no_grad():
+            left, alarm = attack - remover(2 * images - 1 + attack), remover(2 * images - 1)
+        return super().score(network) | {
+            "Attacks' energy removed, %": 100 * float(1 - left.square().sum() / attack.square().sum()),
+            "Change to clean images, grey levels": 127.5 * float(alarm.square().mean().sqrt()),
+        }
