@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from unperturb._util.errors import UnperturbError
 from unperturb._util.words import duration
-from unperturb.attacks.registry import CLEAN
+from unperturb.attacks.registry import CLEAN, AttackChoice
 from unperturb.config.evaluation import EvaluateConfig, TuneConfig
 from unperturb.config.runs import AttackOptions
 from unperturb.data.in_memory import InMemory
@@ -30,6 +30,7 @@ from unperturb.models.formats.specs import Spec
 
 Data = Spec | Tensor | tuple[Tensor, Any]
 Model = Spec | Callable[..., Any]
+Attacks = Sequence[AttackChoice] | Mapping[str, AttackChoice]
 Function = TypeVar("Function", bound=Callable[..., Any])
 _NOT_KEYWORDS = ("method", "attack", "dry_run")
 
@@ -56,7 +57,7 @@ def evaluate(
     data: Data,
     classifier: Model,
     methods: Sequence[Spec] | Mapping[str, Model] = (AUTO,),
-    attacks: Sequence[str] | None = None,
+    attacks: Attacks | None = None,
     *,
     out: Spec | None = None,
     progress: bool | None = None,
@@ -70,11 +71,13 @@ def evaluate(
         classifier: A spec, a module, or a plain function of a batch of images.
         methods: As `--method` takes them, or in a mapping from names of your choice. With a name, a method may be
             a module or function from images to images, to go before the model, or from images to outputs.
-        attacks: As `--attack` takes them. By default, the preset's.
-        out: A folder for the report, in which a stopped run resumes. Without one, nothing is kept on disk.
+        attacks: As `--attack` takes them, or in a mapping from names of your choice. An attack may also be a
+            function `(model, images, labels, eps)` that returns the attacked images. By default, the preset's.
+        out: A folder for the report, where a stopped run resumes and a finished one grows. Without one, nothing is
+            kept on disk.
         progress: Whether to show a progress bar. By default one is shown in a notebook or a terminal.
         **options: The command's other flags, with underscores, such as `eps="4/255"`, `preset="quick"`,
-            `count=64` or `task="embed"`.
+            `count=64` or `task="embed"`. `eps` may be a list, and `transfer_from` a module or a function.
 
     Returns:
         The contents of report.json. Its `verdict` is the answer in words, and `results` has the figures.
@@ -90,7 +93,7 @@ def tune(
     data: Data,
     classifier: Model,
     method: Spec = AUTO,
-    attacks: Sequence[str] | None = None,
+    attacks: Attacks | None = None,
     *,
     tries: Mapping[str, Sequence[Any]] | Sequence[str] = (),
     out: Spec | None = None,
@@ -132,7 +135,7 @@ def _fields(
     else:
         kind = type(data).__name__
         raise UnperturbError(f"data must be a path, a name, images, or a pair of images and labels, not {kind}")
-    attack = () if attacks is None else _listed(attacks) or (CLEAN,)
+    attack = () if attacks is None else (attacks if isinstance(attacks, Mapping) else _listed(attacks)) or (CLEAN,)
     fields = {**options, **more, "data": source, "classifier": classifier, "attack": attack}
     return fields | {"out": None if out is None else Path(out), "set": _listed(options.get("set", ()))}
 

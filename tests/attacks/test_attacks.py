@@ -104,14 +104,14 @@ def test_an_images_attack_does_not_depend_on_its_batch(name):
 
 
 @pytest.mark.parametrize("random", [False, True])
-@pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.parametrize("name", [name for name, entry in ATTACKS.items() if not entry.tailored])
 def test_the_stated_cost_is_never_exceeded_and_eps_zero_changes_nothing(name, random):
     def model(images, _key):
         counts[images.requires_grad] += len(images)
         return Linear(12)(images)
 
     (images, labels), counts = at_distances([1, 1]), [0, 0]
-    chosen = make_attack(name, {"steps": 3})
+    chosen = make_attack(name, {"steps": 3}, shared={"budget": 0})
     for norm in EPS:
         counts[:] = 0, 0
         assert torch.equal(

@@ -89,18 +89,17 @@ def test_a_shard_cut_short_is_made_again(expected):
 
 def test_other_settings_and_other_data_are_refused(expected, capsys):
     changes = {
-        "--eps 4/255": "threat was ℓ∞ 8/255, and is now ℓ∞ 4/255",
+        "--eps 4/255": "budgets was ℓ∞ 8/255, and is now ℓ∞ 4/255",
         "--seed 1": "seed was 0",
-        "--count 5": "count was 24",
-        "--attack spsa": "attacks was",
-        "--method one-shot": "methods was",
+        "--count 5": "images was 24, and is now 5",
+        "--precision float64": "precision was auto",
     }
     for options, message in changes.items():
         assert evaluate(options, out="whole") == 2
         assert message in capsys.readouterr().err
     save_data(count=25)
     assert evaluate("--count 24", out="whole") == 2
-    assert "images was" in capsys.readouterr().err
+    assert "holds a run with other settings (images" in capsys.readouterr().err
     assert reports("whole") == expected
 
 

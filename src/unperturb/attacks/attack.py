@@ -3,86 +3,191 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, get_args
 
+import torch
 from torch import Tensor
 
-from unperturb._util.choices import parse_choice
-from unperturb._util.errors import UnperturbError
+from unperturb._util.choices import choice_name, parse_choice
+from unperturb._util.errors import UnperturbError, explained
+from unperturb._util.user_code import names_code
 from unperturb.attacks.presets import Preset
-from unperturb.attacks.registry import ATTACKS, CLEAN, View
-from unperturb.attacks.target import Algorithm, Target
+from unperturb.attacks.registry import ATTACKS, CLEAN, USERS, AttackChoice, AttackEntry, View
+from unperturb.attacks.target import Algorithm, Passes, Target
+from unperturb.attacks.targeted import Aim, Targeted, target_classes
 from unperturb.attacks.threat import Threat
+from unperturb.attacks.users_attack import UsersAttack, opened
 from unperturb.keys import Key
 from unperturb.tasks.base import Task
+
+_MOST_RESTARTS = 1000
 
 
 @dataclass(frozen=True)
 class Attack:
-    """An optimiser, and the view of the defence that it works on."""
+    """An optimiser, and the view of the defence that it works on.
+
+    Attributes:
+        restarts: How many times it runs, each with other noise. Each image keeps its most harmful result.
+        target: The class to aim for, if any wrong one will not do.
+        word: What the user called it, which unlike its row's name does not depend on the other attacks.
+    """
 
     name: str
     view: View
     algorithm: Algorithm
     surrogate_steps: int = 2
     own_surrogate: bool = True
+    restarts: int = 1
+    target: Aim | None = None
+    word: str = field(default="", compare=False)
+
+    @property
+    def entry(self) -> AttackEntry:
+        return USERS if self.is_users else ATTACKS[self.name]
+
+    @property
+    def is_users(self) -> bool:
+        return isinstance(self.algorithm, UsersAttack)
 
     @property
     def settings(self) -> dict[str, Any]:
+        """`restarts` and `target` appear only if they are used, since stored runs are known by these."""
         algorithm: Any = self.algorithm
+        own = algorithm.settings | {"view": self.view} if self.is_users else dataclasses.asdict(algorithm)
         surrogate = {"surrogate_steps": self.surrogate_steps, "own_surrogate": self.own_surrogate}
-        return dataclasses.asdict(algorithm) | (surrogate if self.view == "surrogate" else {})
+        own |= surrogate if self.view == "surrogate" else {}
+        own |= {"restarts": self.restarts} if self.restarts > 1 else {}
+        return own | ({} if self.target is None else {"target": self.target})
 
     @property
-    def on_a_bare_model(self) -> Algorithm:
-        """Its optimiser, for a model without noise, on which more draws change nothing."""
+    def own_threat(self) -> Threat | None:
+        """Its budget, if that is not the run's."""
+        return getattr(self.algorithm, "own_threat", None)
+
+    @property
+    def on_a_bare_model(self) -> tuple[Any, ...]:
+        """What it comes to on a model without a defence or noise, where views and more draws change nothing."""
         algorithm: Any = self.algorithm
-        return dataclasses.replace(algorithm, eot=1) if "eot" in self.settings else algorithm
+        algorithm = replace(algorithm, eot=1) if hasattr(algorithm, "eot") else algorithm
+        return algorithm, self.restarts, self.target, self.entry.on_other_model
+
+    def passes(self, random: bool) -> Passes:
+        """The most that one image can cost."""
+        forward, backward = self.algorithm.passes(random)
+        comparing = 2 * (self.restarts - 1) * (self._eot if random else 1)
+        return Passes(self.restarts * forward + comparing + (self.target is not None), self.restarts * backward)
 
     def obstacle(self, task: Task, *, differentiable: bool) -> str | None:
         """Why it does not apply to such a model, if it does not."""
-        entry = ATTACKS[self.name]
-        if entry.needs_classes and not task.has_classes:
-            return f"{self.name} needs one class an image, so it does not apply to the task {task.name}"
-        if entry.needs_gradient and not differentiable:
+        if (self.entry.needs_classes or self.target is not None) and not task.has_classes:
+            subject = self.name if self.target is None else f"{self.name} with a target"
+            return f"{subject} needs one class an image, so it does not apply to the task {task.name}"
+        if self.entry.needs_gradient and not (differentiable or self.entry.on_other_model):
             return f"{self.name} needs the model's gradient, which this model does not give"
         return None
 
     def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
         """The attacked images. No optimiser is trusted, so its result is checked and projected here."""
+        target, threat = self._aimed(target, images, key), self.own_threat or threat
+        x = self._once(target, images, threat, key)
+        for restart in range(1, self.restarts):
+            if len(target.open_rows()):
+                own = key.fold("restart").fold(restart)
+                other = self._once(replace(target, trace=[]), images, threat, own)  # the curve is the first run's
+                x = target.more_harmful(x, other, own.fold("choice"), self._eot)
+                x = target.wins.in_place_of(x) if target.wins else x
+        return x
+
+    def _once(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
         x = self.algorithm(target, images, threat, key).detach()
         if not x.isfinite().all():
             raise UnperturbError("the attack gave NaN or infinity")
         return threat.project(target.wins.in_place_of(x) if target.wins else x, images)
 
+    @torch.no_grad()
+    def _aimed(self, target: Target, images: Tensor, key: Key) -> Target:
+        if self.target is None:
+            return target
+        classes = target.task.logits(target.model(images[:1], key.with_ids(None))).shape[1]
+        # Not this attack's own key, so that all of a run's attacks aim an image at the same class.
+        shared = Key(key.seed, key.ids, ["target"], generator=key.generator)
+        target.notes["target"] = target_classes(self.target, target.reference, classes, shared)
+        return replace(target, task=Targeted(target.task), reference=target.notes["target"])
 
-def make_attack(choice: str, settings: Mapping[str, Any] = {}, shared: Mapping[str, Any] = {}) -> Attack:
-    """The attack of a name, or of a word such as "square,steps=100".
+    @property
+    def _eot(self) -> int:
+        return getattr(self.algorithm, "eot", 8)
+
+
+def make_attack(choice: AttackChoice, settings: Mapping[str, Any] = {}, shared: Mapping[str, Any] = {}) -> Attack:
+    """The attack of a name, of a word such as "square,steps=100", or of the user's function.
 
     The word's settings replace `settings`, and those the `shared` ones, which are for any attack that has them.
     """
-    name, own = parse_choice(choice)
-    entry, name, own = ATTACKS.find(name), name.lower(), {**settings, **own}
+    if not (callable(choice) or isinstance(choice, str)):
+        raise UnperturbError(f"there is no attack {choice!r}: use {ATTACKS.names()}")
+    source, own = (choice, {}) if callable(choice) else parse_choice(choice)
+    name, own = attack_name(choice), {**settings, **own}
+    restarts, target = own.pop("restarts", shared.get("restarts", 1)), own.pop("target", None)
+    if type(restarts) is not int or not 1 <= restarts <= _MOST_RESTARTS:
+        raise UnperturbError(f"restarts must be a whole number from 1 to {_MOST_RESTARTS:,}, not {restarts!r}")
+    if target not in (None, "random") and (type(target) is not int or target < 0):
+        raise UnperturbError(f"target must be random or the index of a class, not {target!r}")
+    attack = _users(name, source, own) if callable(choice) or names_code(choice) else _built_in(name, own, shared)
+    if target is not None and (attack.entry.needs_classes or attack.entry.tailored or attack.is_users):
+        raise UnperturbError(f"{name} takes no target")
+    return replace(attack, restarts=restarts, target=target)
+
+
+def _built_in(name: str, own: Mapping[str, Any], shared: Mapping[str, Any]) -> Attack:
+    entry = ATTACKS.find(name)
     usual = Attack(name, entry.view, entry.load()(**entry.settings))
     if unknown := sorted(own.keys() - usual.settings.keys()):
-        raise UnperturbError(f"{name} has no setting {unknown[0]!r}; it has {', '.join(usual.settings)}")
-    chosen = {setting: value for setting, value in shared.items() if setting in usual.settings} | own
+        raise UnperturbError(f"{name} has no setting {unknown[0]!r}; it has {', '.join(usual.settings)}, restarts")
+    chosen = {setting: value for setting, value in shared.items() if setting in usual.settings} | dict(own)
     surrogate_steps = chosen.pop("surrogate_steps", usual.surrogate_steps)
     if not isinstance(own_surrogate := chosen.pop("own_surrogate", True), bool):
         raise UnperturbError(f"own_surrogate must be true or false, not {own_surrogate!r}")
     if not isinstance(surrogate_steps, int) or surrogate_steps < 1:
         raise UnperturbError(f"surrogate_steps must be a whole number from 1 up, not {surrogate_steps!r}")
     algorithm: Any = usual.algorithm
-    return Attack(name, entry.view, dataclasses.replace(algorithm, **chosen), surrogate_steps, own_surrogate)
+    return Attack(name, entry.view, replace(algorithm, **chosen), surrogate_steps, own_surrogate)
 
 
-def choose_attacks(choices: Sequence[str], preset: Preset, shared: Mapping[str, int | None]) -> dict[str, Attack]:
+def _users(name: str, function: AttackChoice, options: dict[str, Any]) -> Attack:
+    with explained(f"use the attack {name}"), opened(function) as loaded:
+        if (view := options.pop("view", getattr(loaded, "view", USERS.view))) not in get_args(View):
+            raise UnperturbError(f"view must be one of {', '.join(get_args(View))}, not {view!r}")
+        return Attack(name, view, UsersAttack.checked(function, options))
+
+
+def attack_name(choice: AttackChoice) -> str:
+    if callable(choice):
+        function = getattr(choice, "func", choice)  # of a partial
+        return getattr(function, "__name__", type(function).__name__)
+    return choice_name(choice) if names_code(choice) else choice_name(choice).lower()
+
+
+def choose_attacks(
+    choices: Sequence[AttackChoice] | Mapping[str, AttackChoice], preset: Preset, shared: Mapping[str, int | None]
+) -> dict[str, Attack]:
     """The attacks by the names of their rows. A choice's settings replace `shared`, and those the preset's."""
-    names = {choice: parse_choice(choice)[0].lower() for choice in choices if choice != CLEAN}
-    uses = Counter(names.values())
     given = {setting: value for setting, value in shared.items() if value is not None}
-    return {
-        name if uses[name] == 1 else choice: make_attack(choice, shared={**preset.attacks.get(name, {}), **given})
-        for choice, name in names.items()
-    }
+    words = choices if isinstance(choices, Mapping) else _by_word(choices)
+    uses, attacks = Counter(map(attack_name, words.values())), {}
+    for word, choice in words.items():
+        name = attack_name(choice)
+        attack = make_attack(choice, shared={**preset.attacks.get(word, preset.attacks.get(name, {})), **given})
+        attacks[word if isinstance(choices, Mapping) or uses[name] > 1 else name] = replace(attack, word=word)
+    return attacks
+
+
+def _by_word(choices: Sequence[AttackChoice]) -> dict[str, AttackChoice]:
+    words: dict[str, AttackChoice] = {}
+    for choice in (each for each in choices if each != CLEAN):
+        word = attack_name(choice) if callable(choice) else choice
+        if words.setdefault(word, choice) != choice:
+            raise UnperturbError(f"two attacks are called {word}: name each, as in attacks={{'mine': function}}")
+    return words

@@ -57,7 +57,7 @@ class APGD:
         with private_noise(key):
             highest = apgd.attack_single_run(images, images.new_zeros(len(images)).long(), x_init=start)[0].detach()
         # The highest of many noisy losses may be an early point's luck.
-        return _more_harmful(target, highest, last, key.fold("choice"), self.eot)
+        return target.more_harmful(highest, last, key.fold("choice"), self.eot)
 
     def passes(self, random: bool) -> Passes:
         draws = self.eot if random else 1
@@ -126,7 +126,7 @@ class StandardAutoAttack:
 
         def model(x: Tensor) -> Tensor:
             # It drops images as it goes, so their ids are unknown. The last term is for a model that detaches.
-            fresh = Key(key.seed, path=(*key.path, *(key.ids or ()), next(calls)))
+            fresh = Key(key.seed, path=(*key.path, *(key.ids or ()), next(calls)), generator=key.generator)
             return target.task.logits(target.model(x, fresh)) + 0 * x.flatten(1)[:, :1]
 
         with torch.no_grad():
@@ -163,23 +163,17 @@ class AutoAttack:
             return StandardAutoAttack(self.steps)(target, images, threat, key)
         first = APGD(self.steps, self.eot, "ce")(target, images, threat, key.fold("ce"))
         with torch.no_grad():
-            if target.task.logits(target.model(images[:1], Key(key.seed, path=key.path))).shape[1] < 3:
+            if target.task.logits(target.model(images[:1], key.with_ids(None))).shape[1] < 3:
                 return first
         trace = list(target.trace)
         second = APGD(self.steps, self.eot, "dlr")(target, images, threat, key.fold("dlr"))
         target.trace = trace  # the two losses do not belong on one curve
-        return _more_harmful(target, first, second, key.fold("choice"), self.eot)
+        return target.more_harmful(first, second, key.fold("choice"), self.eot)
 
     def passes(self, random: bool) -> Passes:
         if not random:
             return StandardAutoAttack(self.steps).passes(random)
         return Passes(6 * self.eot + 1, 2 * (self.steps + 1) * self.eot)
-
-
-def _more_harmful(target: Target, first: Tensor, second: Tensor, key: Key, eot: int) -> Tensor:
-    """For each image, the better of two points on the same fresh draws."""
-    a, b = (target.read(x, key, "log-odds", eot) for x in (first, second))
-    return torch.where(b.beats(a)[:, None, None, None], second, first)
 
 
 def _set_steps(apgd: Any, steps: int) -> None:

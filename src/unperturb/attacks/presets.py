@@ -16,10 +16,11 @@ class Preset:
     Attributes:
         count: The images to sample.
         draws: The draws on which each is scored.
-        attacks: The settings of each attack, by its name.
+        attacks: The settings of each attack, by its name or by a word with settings.
         black_box: The attacks to run in their place, on a model that has no gradient.
         shortcuts: Whether to save time in two ways that can change a random defence's figures a little. An attack
             leaves an image after a few wrong steps in a row, and the worst attack is chosen once for all images.
+        tailored: The settings of the attacks that a defence brings with it. With None, those are left out.
     """
 
     count: int
@@ -27,9 +28,10 @@ class Preset:
     attacks: Suite
     black_box: Suite = field(default_factory=lambda: {"square-transfer": {}, "square": {}, "spsa": {}})
     shortcuts: bool = False
+    tailored: Mapping[str, Any] | None = None
 
     def without_gradients(self) -> "Preset":
-        return replace(self, attacks=self.black_box)
+        return replace(self, attacks=self.black_box, tailored=None)
 
 
 _DIFFPURE_BPDA = {"steps": 50, "eot": 15, "loss": "ce", "step_size": 2 / 255, "random_start": False}
@@ -48,6 +50,7 @@ PRESETS = {
             "apgd-eot": {},
             "square": {"steps": 500},
         },
+        tailored={},
     ),
     "quick": Preset(
         count=16,
@@ -55,6 +58,19 @@ PRESETS = {
         attacks={"pgd-transfer": {"steps": 10}, "pgd-surrogate": {"steps": 10, "eot": 1, "surrogate_steps": 1}},
         black_box={"square-transfer": {"steps": 200}, "square": {"steps": 40}},
         shortcuts=True,
+        tailored={"steps": 10, "eot": 1},
+    ),
+    "unaware": Preset(
+        count=256,
+        draws=4,
+        attacks={
+            "pgd-transfer": {},
+            "mi-di-transfer": {},
+            "pgd-transfer,target=random": {},
+            "mi-di-transfer,target=random": {},
+            "pgd-transfer,loss=margin": {},
+        },
+        black_box={"square-transfer": {}},
     ),
     "purify++": Preset(
         count=512,
@@ -76,6 +92,7 @@ TUNING = Preset(
     draws=4,
     attacks={"pgd-transfer": {}, "pgd-eot": {"steps": 20, "eot": 1}},
     black_box={"square-transfer": {"steps": 500}, "square": {"steps": 100}},
+    tailored={"steps": 20, "eot": 1},
 )
 
 

@@ -18,7 +18,7 @@ from unperturb.tasks.losses import LossName
 Model = Callable[[Tensor, Key], Tensor]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-_CLEAR_MARGIN = 1e-2  # a smaller win might be undone by rounding, in a batch of another size
+CLEAR_MARGIN = 1e-2  # a smaller win might be undone by rounding, in a batch of another size
 
 
 def batched_draws(key: Key, images: int, draws: int, batch: int) -> Iterator[tuple[Tensor, Key]]:
@@ -27,7 +27,7 @@ def batched_draws(key: Key, images: int, draws: int, batch: int) -> Iterator[tup
     for start in range(0, images * draws, batch):
         pairs = [divmod(index, draws) for index in range(start, min(start + batch, images * draws))]
         rows = torch.tensor([row for row, _ in pairs])
-        yield rows, Key(key.seed, [f"{draw}/{ids[row]}" for row, draw in pairs], key.path)
+        yield rows, key.with_ids(f"{draw}/{ids[row]}" for row, draw in pairs)
 
 
 class Reading(NamedTuple):
@@ -62,6 +62,7 @@ class Target:
         trace: A reading for each step, which the attack adds.
         zero: For each gradient taken, the images on which it was zero.
         non_finite: Likewise, those on which it held NaN or infinity.
+        notes: Anything else that the attack records, with one value an image.
     """
 
     model: Model
@@ -73,6 +74,7 @@ class Target:
     trace: list[Reading] = field(default_factory=list)
     zero: list[Tensor] = field(default_factory=list)
     non_finite: list[Tensor] = field(default_factory=list)
+    notes: dict[str, Tensor] = field(default_factory=dict)
 
     def open_rows(self) -> Tensor:
         """The images that are still to be won."""
@@ -109,14 +111,19 @@ class Target:
         self.non_finite.append(non_finite > 0)
         return reading, total / draws
 
+    def more_harmful(self, first: Tensor, second: Tensor, key: Key, eot: int) -> Tensor:
+        """For each image, the better of two points on the same fresh draws."""
+        a, b = (self.read(x, key, "log-odds", eot) for x in (first, second))
+        return torch.where(b.beats(a)[:, None, None, None], second, first)
+
     def draws(self, key: Key, rows: Tensor, draws: int) -> Iterator[tuple[Tensor, Key]]:
         """`batched_draws` for some of the images, each of which keeps the noise that it has in the whole batch."""
         ids = key.ids or range(len(self.reference))
-        own = Key(key.seed, [ids[row] for row in rows.tolist()], key.path)
+        own = key.with_ids(ids[row] for row in rows.tolist())
         return ((part.to(rows.device), k) for part, k in batched_draws(own, len(rows), draws, self.batch))
 
     def _is_wrong(self, outputs: Tensor, rows: Tensor) -> Tensor:
-        return self.task.loss("margin", outputs, self.reference[rows]) > _CLEAR_MARGIN
+        return self.task.loss("margin", outputs, self.reference[rows]) > CLEAR_MARGIN
 
     def _reading(self, outputs: list[Tensor], rows: Tensor, loss: LossName) -> Reading:
         joined = torch.cat(outputs)

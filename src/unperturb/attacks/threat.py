@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from unperturb._util.tensors import widest_float
 from unperturb.attacks.budget import parse_budget
 from unperturb.keys import Key
 
@@ -40,7 +41,7 @@ class Threat:
 
     def distance(self, x: Tensor, images: Tensor) -> Tensor:
         order = math.inf if self.norm == "linf" else 2
-        return torch.linalg.vector_norm((x - images).flatten(1), order, dim=1, dtype=torch.float64)
+        return torch.linalg.vector_norm((x - images).flatten(1), order, dim=1, dtype=widest_float(x.device))
 
     def direction(self, gradient: Tensor) -> Tensor:
         """The steepest way up in this norm, with a root mean square of one."""
@@ -60,7 +61,7 @@ class Threat:
     def to_8_bits(self, x: Tensor, images: Tensor) -> Tensor:
         """A point near `x` that a PNG holds exactly, and that is still allowed if any is."""
         if self.norm == "l2":
-            return self._shrunk(x, images, lambda point: (255 * point).round().clamp(0, 255) / 255)
+            return self._shrunk(x, images, whole_levels)
         low, high = (255 * (images - self.eps) - 1e-4).ceil(), (255 * (images + self.eps) + 1e-4).floor()
         return (255 * x).round().clamp(low, high).clamp(0, 255) / 255
 
@@ -73,6 +74,10 @@ class Threat:
             inside = self.distance(snap(torch.lerp(images, x, more)), images) <= self.eps
             share = torch.where(inside[:, None, None, None], more, share)
         return snap(torch.where(fits[:, None, None, None], x, torch.lerp(images, x, share)))
+
+
+def whole_levels(x: Tensor) -> Tensor:
+    return (255 * x).round().clamp(0, 255) / 255
 
 
 def unit_rms(x: Tensor) -> Tensor:

@@ -80,7 +80,14 @@ def certify(*, config: CertifyConfig) -> None:
 
 def _print_report(report: Mapping[str, Any]) -> None:
     """The verdict comes last, where a terminal leaves it in view."""
-    from unperturb.evaluation.reports.tables import UPPER_BOUND, measure, percent, threat_text
+    from unperturb.evaluation.reports.tables import (
+        UPPER_BOUND,
+        budget_rows,
+        footnotes,
+        measure,
+        percent,
+        threat_text,
+    )
 
     print_warnings(report["warnings"], result)
     images = plural(report["data"]["count"], "image")
@@ -98,6 +105,11 @@ def _print_report(report: Mapping[str, Any]) -> None:
         for row in report["results"]
     ]
     table(("method", "attack", "sees", "one draw", "vote", f"worst of {tries}", ""), rows, numbers=(3, 4, 5))
+    for line in footnotes(report):
+        result(line)
+    if report["budgets"]:
+        result(f"{measure(report).capitalize()} in % in the worst case, by budget")
+        table(("eps", *report["methods"]), budget_rows(report), numbers=range(len(report["methods"]) + 1))
     if any(row["warnings"] for row in report["results"]):
         result("(!) marks a row that a warning concerns.")
     result(UPPER_BOUND)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from unperturb._util.files import expand_home
 from unperturb._util.words import duration, plural
-from unperturb.cli.terminal import note, progress_bar, result
+from unperturb.cli.terminal import note, note_hardware, progress_bar, result
 from unperturb.config.runs import DataOptions
 
 if TYPE_CHECKING:
@@ -23,6 +23,9 @@ def carry_out(job: "Job", command: str, *, hint: str) -> dict[str, Any] | None:
     from unperturb.evaluation.scoring.cost import total
 
     print_warnings((finding._asdict() for finding in job.findings), note)
+    note_hardware(job.setup.models.networks)
+    if job.setup.config.scheduler:
+        note("That is this process alone. The report says what the scheduler's workers ran on.")
     prices = job.price()
     cost = total(price.cost for price in prices.values())
     resuming = "Left to do" if (job.folder.path / "run.json").exists() else "Cost"
@@ -31,6 +34,8 @@ def carry_out(job: "Job", command: str, *, hint: str) -> dict[str, Any] | None:
         f"{cost.gradient_calls:,} with a gradient. About {duration(cost.seconds)} for one process here"
         f"{', and less if attacks win early' if cost.gradient_calls else ''}."
     )
+    if job.unpriced:
+        note(f"That leaves out the calls that {', '.join(job.unpriced)} will make.")
     if cost.seconds > _LONG_RUN:
         note(f"For a first answer sooner, pass {hint} or a lower --count. A stopped run resumes.")
     if job.setup.config.dry_run:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from unperturb._util.choices import parse_value
+from unperturb._util.choices import choice_name, parse_value
 from unperturb._util.errors import UnperturbError
 from unperturb.attacks.presets import TUNING, Preset
 from unperturb.attacks.registry import ATTACKS, CLEAN
@@ -21,7 +21,7 @@ from unperturb.config.options import (
     completing,
     group,
 )
-from unperturb.config.runs import ATTACK, AttackOptions, RunOptions
+from unperturb.config.runs import ATTACK, ON_OTHER_MODEL, AttackOptions, RunOptions
 from unperturb.data.specs import check_data_spec
 from unperturb.defences.methods import MethodChoice
 from unperturb.defences.registry import AUTO, BARE, METHODS
@@ -33,6 +33,7 @@ _SEARCH, _PROOF = group("Search", 4), group("Certificate", 4)
 @dataclass(frozen=True, kw_only=True)
 class EvaluateConfig(AttackOptions, MethodOptions):
     command = "evaluate"
+    sweeps = True
 
     method: Annotated[
         Repeated,
@@ -53,14 +54,17 @@ class EvaluateConfig(AttackOptions, MethodOptions):
             raise UnperturbError("give each module a name other than 'none': methods={'mine': module}")
         return {BARE: BARE, **given}
 
-    def attack_names(self, suite: Preset) -> tuple[str, ...]:
+    @property
+    def takes_suite(self) -> bool:
         """Saved attacks are scored alone, unless an attack or a preset is named too."""
-        return self.attack if self.adversarial and self.preset is None else super().attack_names(suite)
+        return super().takes_suite and not (self.adversarial and self.preset is None)
 
     def check(self) -> None:
         super().check()
         for choice in self.methods.values():
             self.check_method(choice)
+        if self.adversarial and len(self.budgets) > 1:
+            raise UnperturbError("saved attacks have one budget, so --adversarial takes one --eps")
         for spec in self.adversarial:
             check_data_spec(spec)
 
@@ -73,9 +77,15 @@ class AttackConfig(AttackOptions, MethodOptions):
         str, *_METHOD, Parameter(help=f"The defence to attack, or none for the bare model: {METHOD_HELP}")
     ] = BARE
 
+    @property
+    def takes_suite(self) -> bool:
+        return False
+
     def attack_names(self, suite: Preset) -> tuple[str, ...]:
         """Without gradients, a suite's first attack is a transferred one."""
-        if any(ATTACKS[name].needs_gradient for name in suite.attacks):
+        if self.transfer_from is not None:
+            return self.attack or (ON_OTHER_MODEL,)
+        if any(ATTACKS[choice_name(word)].needs_gradient for word in suite.attacks):
             return self.attack or ("pgd-transfer" if self.method == BARE else "pgd-eot",)
         return self.attack or ("square-transfer" if self.method == BARE else "square",)
 

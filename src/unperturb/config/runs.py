@@ -1,9 +1,10 @@
 """The options of the commands that work through a data set into a run folder."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
 from cyclopts import Parameter
 
@@ -11,16 +12,19 @@ from unperturb._util.choices import parse_choice
 from unperturb._util.errors import UnperturbError
 from unperturb._util.extras import require_extra
 from unperturb._util.files import check_writable, expand_home
-from unperturb.attacks.budget import USUAL_EPS, parse_budget
+from unperturb._util.user_code import names_code
+from unperturb.attacks.budget import USUAL_EPS, parse_budgets
 from unperturb.attacks.presets import PRESETS, Preset, find_preset
-from unperturb.attacks.registry import ATTACKS, CLEAN
+from unperturb.attacks.registry import ATTACKS, CLEAN, AttackChoice
 from unperturb.config.options import CLASSIFIER_HELP, Flag, ModelOptions, Repeated, completing, group
 from unperturb.data.specs import check_data_spec
 from unperturb.tasks.registry import TASKS
 
 DATA, ATTACK, RUN = group("Model and data", 1), group("Attack", 3), group("Run", 5)
 LARGEST_SIDE = 4096
-_MOST = {"batch_size": 1_000_000, "workers": 256, "draws": 10_000}
+_MOST = {"batch_size": 1_000_000, "workers": 256, "draws": 10_000, "restarts": 1000}
+ON_OTHER_MODEL = "mi-di-other-model"
+_RESERVED = (CLEAN, "worst", "unbounded")  # rows of every report
 
 
 def check_count(name: str, value: int | None) -> None:
@@ -141,7 +145,8 @@ class AttackOptions(RunOptions):
     "How the attack's size is measured: linf for the largest change to a pixel, or l2."
 
     eps: Annotated[str | None, ATTACK] = None
-    "The attack's budget, for pixels in [0, 1]. By default 8/255, or 0.5 in l2."
+    """The attack's budget, for pixels in [0, 1]. By default 8/255, or 0.5 in l2. For a chart of accuracy
+    against eps, evaluate takes several, as in 1/255,2/255,4/255."""
 
     steps: Annotated[int | None, ATTACK] = None
     "Each attack's steps. To set the method's steps, use --set steps=N."
@@ -149,23 +154,64 @@ class AttackOptions(RunOptions):
     eot: Annotated[int | None, ATTACK] = None
     "How many draws of the defence's noise an attack averages in each step."
 
+    restarts: Annotated[int | None, ATTACK] = None
+    "How many times each attack runs, from other starting points. Each image keeps its most harmful result."
+
+    transfer_from: Annotated[str | None, ATTACK] = None
+    "A second model with the same classes, on which mi-di-other-model is made. A preset then gains that attack."
+
     draws: Annotated[int | None, ATTACK] = None
     "How many fresh draws of that noise each image is scored on."
+
+    sweeps: ClassVar[bool] = False
 
     @property
     def suite(self) -> Preset:
         return find_preset(self.preset or "standard")
 
-    def attack_names(self, suite: Preset) -> tuple[str, ...]:
-        return self.attack or tuple(suite.attacks)
+    @property
+    def takes_suite(self) -> bool:
+        """Whether the preset chooses the attacks."""
+        return not self.attack
+
+    @property
+    def budgets(self) -> list[tuple[str, float]]:
+        return parse_budgets(self.norm, self.eps)
+
+    @property
+    def shared_settings(self) -> dict[str, int]:
+        """Those that are for every attack that has them."""
+        return {name: int(value) for name in ("steps", "eot", "restarts") if (value := getattr(self, name))}
+
+    def attack_names(self, suite: Preset) -> Sequence[AttackChoice] | Mapping[str, AttackChoice]:
+        """In Python, `attack` may hold functions, and may be a mapping from the names of their rows."""
+        if not self.takes_suite:
+            return self.attack
+        return (*suite.attacks, *([] if self.transfer_from is None else [ON_OTHER_MODEL]))
+
+    def _check_attacks(self) -> None:
+        given: Any = self.attack_names(self.suite)
+        if isinstance(given, Mapping) and not all(
+            isinstance(name, str) and name not in _RESERVED for name in given
+        ):
+            raise UnperturbError(f"give each attack a name other than {', '.join(_RESERVED)}")
+        on_other = []
+        for choice in given.values() if isinstance(given, Mapping) else given:
+            if not (isinstance(choice, str) or callable(choice)):
+                raise UnperturbError(f"there is no attack {choice!r}: use {ATTACKS.names()}")
+            if isinstance(choice, str) and choice != CLEAN and not names_code(choice):
+                name = parse_choice(choice)[0]
+                on_other += [name] if ATTACKS.find(name).on_other_model else []
+        if on_other and self.transfer_from is None:
+            raise UnperturbError(f"{on_other[0]} is made on a second model: name one with --transfer-from")
+        if self.transfer_from is not None and not on_other:
+            raise UnperturbError(f"no attack here uses --transfer-from: add --attack {ON_OTHER_MODEL}")
+        self.check_model(self.transfer_from, "classifier")
 
     def check(self) -> None:
-        parse_budget(self.norm, self.eps)
-        for choice in self.attack_names(self.suite):
-            if not isinstance(choice, str):
-                raise UnperturbError(f"there is no attack {choice!r}: use {ATTACKS.names()}")
-            if choice != CLEAN:
-                ATTACKS.find(parse_choice(choice)[0])
-        for name in ("steps", "eot", "draws"):
+        if len(self.budgets) > 1 and not self.sweeps:
+            raise UnperturbError(f"{self.command} takes one --eps; evaluate takes several")
+        self._check_attacks()
+        for name in ("steps", "eot", "draws", "restarts"):
             check_count(name, getattr(self, name))
         super().check()

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from unperturb._util.files import atomic_write
 from unperturb._util.spreadsheets import write_csv
+from unperturb.attacks.threat import Threat
 from unperturb.config.evaluation import AttackConfig
 from unperturb.data.pictures.picture import Picture
 from unperturb.data.pictures.writing import write_picture
@@ -46,7 +46,11 @@ class AttackExport(Evaluation):
 
     @property
     def _png_plan(self) -> Plan:
-        return replace(self.plan, attacks={}, saved=(_PNG,))
+        return replace(self.plan, attacks={}, saved=(_PNG,), only={}, threat=self._threat)
+
+    @property
+    def _threat(self) -> Threat:
+        return self.plan.attacks[self.plan.rows[-1]].own_threat or self.plan.threat
 
     def _scoring_pngs(self) -> Phase:
         def with_pngs(shard: Shard) -> Shard:
@@ -70,11 +74,10 @@ class AttackExport(Evaluation):
         return [*super()._conclude(report), rounding_sentence(report)]
 
     def _attacked(self, shard: int) -> Tensor:
-        name = self.plan.unit_name(shard, Stage(self.plan.rows[-1], self.plan.methods))
-        return torch.from_numpy(self.folder.load(name, adversarial=True)["adversarial"])
+        return self.budgets[-1].attacked(self.plan.rows[-1], self.plan.methods[0], shard)
 
     def _rounded(self, shard: Shard) -> Tensor:
-        return self.plan.threat.to_8_bits(self._attacked(shard.number), shard.images)
+        return self._threat.to_8_bits(self._attacked(shard.number), shard.images)
 
     def _write_pngs(self) -> None:
         sample, out = self.setup.sample, self.folder.path

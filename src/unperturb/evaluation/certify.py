@@ -54,7 +54,8 @@ class Certification(Job):
     def phases(self) -> Iterator[Phase]:
         setup, smoothing = self.setup, self._smoothing
         work = [Work(self._defence, Passes(smoothing.draws + smoothing.guess_draws, 0))]
-        run = partial(_certify, smoothing, self._method, self._task, setup.seed, setup.batch)
+        key = Key(setup.seed, generator=setup.conventions.generator)
+        run = partial(_certify, smoothing, self._method, self._task, key, setup.batch)
         units = [
             Unit(name=f"{position:06}", kind="certify", shard=number, rows=[row], work=work, run=run)
             for number, batch in enumerate(setup.sample.batches)
@@ -80,6 +81,7 @@ class Certification(Job):
             "largest_radius": self._smoothing.largest_radius(self._sigma),
             **dataclasses.asdict(self._smoothing),
             **self.setup.description,
+            **self.hardware(),
             "command": command,
         }
         predictions = ["abstain" if found == ABSTAIN else found for found in classes.tolist()]
@@ -93,10 +95,10 @@ class Certification(Job):
 
 
 def _certify(
-    smoothing: Smoothing, method: str, task: Task, seed: int, batch: int, shard: Shard, models: LoadedModels
+    smoothing: Smoothing, method: str, task: Task, key: Key, batch: int, shard: Shard, models: LoadedModels
 ) -> Arrays:
     with explained(f"certify {method}"):
         found = smoothing(
-            models.defences[method], task, shard.images.to(models.device), Key(seed, shard.ids), batch
+            models.defences[method], task, shard.images.to(models.device), key.with_ids(shard.ids), batch
         )
     return {name: values.numpy() for name, values in found._asdict().items()}

@@ -19,7 +19,7 @@ from unperturb.defences.adapter import as_module, try_on
 from unperturb.defences.base import Defence
 from unperturb.defences.defended import as_defence
 from unperturb.evaluation.runner.sample import usual_batch
-from unperturb.evaluation.scoring.checks import check_gradients
+from unperturb.evaluation.scoring.checks import check_gradients, check_proposals
 from unperturb.evaluation.scoring.judge import attack_record
 from unperturb.evaluation.scoring.reference import with_clean_answers
 from unperturb.evaluation.scoring.views import seen_by
@@ -31,7 +31,7 @@ from unperturb.tasks.outputs import choose_task
 
 @torch.inference_mode(False)
 def attack(
-    name: str,
+    name: str | Callable[..., Tensor],
     model: Callable[..., Any],
     images: Tensor,
     labels: Tensor | None = None,
@@ -43,10 +43,10 @@ def attack(
     task: str | None = None,
     **settings: Any,
 ) -> Tensor:
-    """Make adversarial images, within `eps` of `images` and within [0, 1].
+    """Make adversarial images, within [0, 1] and within `eps` of `images`, or the attack's own budget.
 
     Args:
-        name: An attack, such as "pgd-eot", "bpda-eot" or "pgd-transfer".
+        name: An attack, such as "pgd-eot", "bpda-eot" or "pgd-transfer", or a function of your own.
         model: What `load_defence` returns, a `Defended`, or any module or function of a batch of images. The
             transfer, BPDA and surrogate attacks need one of the first two, to take it apart.
         images: A float NCHW batch in [0, 1].
@@ -56,9 +56,13 @@ def attack(
         key: Makes the attack repeatable.
         batch_size: The most images in one call of the model.
         task: "classify", "binary", "multilabel", "embed" or "detect". By default it is guessed from the output.
-        **settings: The attack's own, such as `steps` and `eot`.
+        **settings: The attack's own, such as `steps`, `eot`, `restarts` and `target`.
     """
     chosen, threat = make_attack(name, settings), Threat.parse(norm, eps)
+    if chosen.entry.on_other_model:
+        raise UnperturbError(
+            f"{chosen.name} is for evaluate: here, pass the other model itself to a transfer attack"
+        )
     labels = checked_labels(images, labels)
     if len(images) == 0:
         return images.clone()
@@ -67,12 +71,15 @@ def attack(
     batch = _batch(batch_size, x)
     if obstacle := chosen.obstacle(meaning, differentiable=differentiable):
         raise UnperturbError(obstacle)
+    if chosen.entry.tailored and chosen.name not in defence.tailored_attacks:
+        raise UnperturbError(f"{chosen.name} {chosen.entry.summary}, so it does not apply to this defence")
     meaning, reference = _reference(defence.bare(), meaning, x, labels.to(x.device), key, batch)
     seen = seen_by(defence, chosen)
     target = Target(seen, reference, seen.random, batch, meaning)
     # The caller may well score with the same key.
     adversarial = chosen(target, x, threat, key.fold("attack").fold(chosen.name))
-    for finding in check_gradients(attack_record(target, chosen.algorithm.steps)):
+    record = attack_record(target, chosen.algorithm.steps)
+    for finding in (*check_gradients(record), *check_proposals(record)):
         warn(finding.message)
     return adversarial.to(images.device)
 
@@ -138,7 +145,7 @@ def _checked_key(key: Key | None, images: Tensor) -> Key:
     key = Key() if key is None else key
     if not isinstance(key, Key) or (key.ids is not None and len(key.ids) != len(images)):
         raise UnperturbError("key must be an unperturb.Key, with one id an image if it has any")
-    return Key(key.seed, key.ids or range(len(images)), key.path)
+    return key.with_ids(key.ids or range(len(images)))
 
 
 def _on_device_of(model: Callable[..., Any], images: Tensor) -> Tensor:

@@ -12,7 +12,9 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
 from unperturb._util.files import atomic_write
-from unperturb.evaluation.reports.tables import measure, threat_text
+from unperturb.defences.registry import BARE
+from unperturb.evaluation.reports.tables import budget_curve, measure, threat_text
+from unperturb.evaluation.reports.verdict import standing
 from unperturb.evaluation.scoring.statistics import interval
 
 Report = Mapping[str, Any]
@@ -24,9 +26,41 @@ def png(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def save_figure(figure: Figure, path: Path) -> bytes:
     with atomic_write(path) as file:
-        file.write(png(figure))
+        file.write(content := png(figure))
+    return content
+
+
+def budget_figure(report: Report) -> Figure:
+    """Each method's worst case against eps and, where stronger attacks ran too, its lowest transferred one."""
+    figure = Figure(figsize=(8, 4.4), layout="constrained")
+    axes, budgets = figure.subplots(), report["budgets"]
+    for number, method in enumerate(report["methods"]):
+        eps, rows = zip(*budget_curve(report, method), strict=True)
+        colour, label = ("dimgrey", "no defence") if method == BARE else (f"C{number - 1}", plain(method))
+        axes.plot(eps, [row["accuracy"] for row in rows], "o-", color=colour, label=f" {label}", clip_on=False)
+        axes.fill_between(
+            eps, *np.transpose([row["interval"] for row in rows]), color=colour, alpha=0.12, linewidth=0
+        )
+        own = [standing({"results": budget["results"]}, method) for budget in budgets]
+        if method != BARE and own[0].unaware and (own[0].aware or own[0].querying):
+            unaware = [rows[0], *(each.unaware for each in own)]
+            dotted = f" {label}, to an attacker\n who does not know it"
+            axes.plot(eps, [row["accuracy"] for row in unaware], ".:", color=colour, label=dotted, clip_on=False)
+    largest, ticks = budgets[-1]["eps_value"], {0.0: "0"}
+    for budget in budgets:
+        if budget["eps_value"] - max(ticks) > largest / 15:  # or the labels would overlap
+            ticks[budget["eps_value"]] = budget["eps"]
+    axes.set_xticks(list(ticks), list(ticks.values()))
+    axes.set(
+        xlabel=f"eps in {threat_text(report).split()[0]}", ylabel=measure(report), xlim=(0, largest), ylim=(0, 1)
+    )
+    axes.set_title(f"The worst case at each budget: {report['data']['count']:,} images, 95% intervals", fontsize=10)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    tidy(axes)
+    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
+    return figure
 
 
 def tradeoff_figure(report: Report, candidates: Sequence[tuple[str, Any, Any, Any]], best: str | None) -> Figure:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
@@ -16,7 +15,17 @@ from unperturb._util.files import atomic_write
 from unperturb._util.words import duration
 from unperturb.attacks.registry import CLEAN
 from unperturb.defences.registry import BARE
-from unperturb.evaluation.reports.tables import UPPER_BOUND, measure, percent, subject, threat_text
+from unperturb.evaluation.reports.markup import render
+from unperturb.evaluation.reports.tables import (
+    UPPER_BOUND,
+    budget_rows,
+    footnotes,
+    hardware_text,
+    measure,
+    percent,
+    subject,
+    threat_text,
+)
 from unperturb.evaluation.reports.verdict import standing
 
 _THUMBNAIL = 112
@@ -53,9 +62,14 @@ class Gallery:
             cells.append(Thumbnail(_thumbnail(before), _thumbnail(after) if changed else None, answer, is_right))
 
 
-def write_page(path: Path, report: Mapping[str, Any], gallery: Gallery, seconds: float) -> None:
+def write_page(
+    path: Path, report: Mapping[str, Any], gallery: Gallery, seconds: float, chart: bytes | None
+) -> None:
+    """`chart` is the PNG of accuracy against eps, if the run has several budgets."""
     bars = {method: _bars(report, method) for method in report["methods"]}
-    page = _render("report", report, bars=bars, gallery=gallery, time=duration(seconds))
+    page = _render(
+        "report", report, bars=bars, gallery=gallery, time=duration(seconds), chart=chart and data_url(chart)
+    )
     with atomic_write(path) as file:
         file.write(page.encode(errors="backslashreplace"))
 
@@ -82,17 +96,15 @@ def _bars(report: Mapping[str, Any], method: str) -> list[tuple[str, str, Any]]:
 
 
 def _render(name: str, report: Mapping[str, Any], **more: Any) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__ or "", "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"percent": percent, "subject": subject}
-    return environment.get_template(f"{name}.html.jinja").render(
-        report=report, threat=threat_text(report), measure=measure(report), upper_bound=UPPER_BOUND, **more
-    )
+    contents = {
+        "report": report,
+        "threat": threat_text(report),
+        "measure": measure(report),
+        "upper_bound": UPPER_BOUND,
+    }
+    contents |= {"footnotes": list(footnotes(report)), "budget_rows": budget_rows(report), **more}
+    filters = {"percent": percent, "subject": subject, "hardware": hardware_text}
+    return render("unperturb.evaluation.reports", f"{name}.html", contents, filters)
 
 
 def _thumbnail(image: NDArray[Any]) -> str:

@@ -1,13 +1,15 @@
 """A report as rows, and how its figures read in any table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from unperturb._util.spreadsheets import write_csv
+from unperturb.attacks.registry import CLEAN
 from unperturb.evaluation.scoring.reference import Reference
+from unperturb.evaluation.scoring.summary import WORST
 
 UPPER_BOUND = "Each figure under attack is an upper bound: a better attack can only lower it."
 
@@ -25,9 +27,18 @@ def threat_text(report: Mapping[str, Any]) -> str:
     return f"{'ℓ∞' if report['threat']['norm'] == 'linf' else 'ℓ2'} {report['threat']['eps']}"
 
 
-def percent(estimate: Mapping[str, Any]) -> str:
+def hardware_text(hardware: Mapping[str, Any]) -> str:
+    name = f" ({hardware['name']})" if hardware["name"] else ""
+    return (
+        hardware["device"]
+        + name
+        + (f", in {' and '.join(hardware['precisions'])}" if hardware["precisions"] else "")
+    )
+
+
+def percent(estimate: Mapping[str, Any], name: str = "accuracy") -> str:
     low, high = estimate["interval"]
-    return f"{100 * estimate['accuracy']:.1f} ({100 * low:.0f}–{100 * high:.0f})"
+    return f"{100 * estimate[name]:.1f} ({100 * low:.0f}–{100 * high:.0f})"
 
 
 def subject(warning: Mapping[str, Any]) -> str:
@@ -36,17 +47,55 @@ def subject(warning: Mapping[str, Any]) -> str:
     return ", ".join(filter(None, names))
 
 
+def footnotes(report: Mapping[str, Any]) -> Iterator[str]:
+    """What a table of accuracies leaves unsaid about its rows."""
+    for attack, budget in {
+        row["attack"]: row["own_budget"] for row in report["results"] if "own_budget" in row
+    }.items():
+        yield f"{attack} has its own budget, {budget}, and is no part of the worst case."
+    hits: dict[str, list[str]] = {}
+    for row in (row for row in report["results"] if row.get("target_hit")):
+        hits.setdefault(row["attack"], []).append(f"{percent(row['target_hit'], 'share')} behind {row['method']}")
+    for attack, shares in hits.items():
+        yield f"{attack} reached its target, in % of the answers: {'; '.join(shares)}."
+    if report["attacks"] and any("int8" in each["precisions"] for each in report["workers"]):
+        yield "Networks in int8 are scored as they are, and attacks follow the gradients of their float twins."
+
+
+def budget_curve(report: Mapping[str, Any], method: str) -> list[tuple[float, Mapping[str, Any]]]:
+    """A method's clean row at eps 0, and its worst case at each budget."""
+    clean = [(0.0, row) for row in report["results"] if (row["method"], row["attack"]) == (method, CLEAN)]
+    rows = ((budget["eps_value"], row) for budget in report["budgets"] for row in budget["results"])
+    return clean + [(eps, row) for eps, row in rows if (row["method"], row["attack"]) == (method, WORST)]
+
+
+def budget_rows(report: Mapping[str, Any]) -> list[list[str]]:
+    """For each budget, its eps and each method's worst case."""
+    lines = []
+    for budget in report["budgets"]:
+        worst = {row["method"]: row for row in budget["results"] if row["attack"] == WORST}
+        cells = {name: percent(row) + " (!)" * bool(row["warnings"]) for name, row in worst.items()}
+        lines.append([budget["eps"], *(cells.get(name, "") for name in report["methods"])])
+    return lines
+
+
 def flat_results(report: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The rows of every budget. The last two columns are there only if some row needs them."""
+    budgets = report["budgets"] or [{**report["threat"], "results": report["results"]}]
+    targeted, perceptual = (any(name in row for row in report["results"]) for name in ("target_hit", "own_budget"))
     return [
         {name: row[name] for name in ("method", "attack", "view")}
-        | {"norm": report["threat"]["norm"], "eps": report["threat"]["eps_value"]}
+        | {"norm": budget["norm"], "eps": budget["eps_value"]}
         | {name: row[name] for name in ("count", "draws")}
         | {measure(report): row["accuracy"]}
         | dict(zip(("low", "high"), row["interval"], strict=True))
         | {"majority_vote": row["majority_vote"]["accuracy"], "tries": row["worst_of"]["tries"]}
         | {"worst_of_tries": row["worst_of"]["accuracy"], "psnr": row["psnr"], "ssim": row["ssim"]}
         | {"warnings": " ".join(row["warnings"])}
-        for row in report["results"]
+        | ({"target_hit": (row.get("target_hit") or {}).get("share")} if targeted else {})
+        | ({"own_budget": row.get("own_budget")} if perceptual else {})
+        for budget in budgets
+        for row in budget["results"]
     ]
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from unperturb._util.words import plural
 from unperturb.attacks.registry import CLEAN
 from unperturb.defences.registry import BARE
-from unperturb.evaluation.reports.tables import measure, threat_text
+from unperturb.evaluation.reports.tables import budget_curve, measure, threat_text
 from unperturb.evaluation.scoring.summary import WORST
 from unperturb.tasks.registry import TASKS
 
@@ -32,7 +32,7 @@ class Standing(NamedTuple):
 
 
 def standing(report: Report, method: str) -> Standing:
-    rows = {row["attack"]: row for row in report["results"] if row["method"] == method}
+    rows = {row["attack"]: row for row in report["results"] if row["method"] == method and "own_budget" not in row}
     clean, worst = rows.pop(CLEAN), rows.pop(WORST, None)
 
     def lowest(kind: str) -> Result | None:
@@ -60,6 +60,9 @@ def verdict(report: Report, methods: Sequence[str] | None = None, *, advise: boo
     for name in ranked[:_MOST_METHODS] if methods is None else methods:
         own = standings[name]
         paragraphs.append([*_defended(report, name, own, bare), *_cost(report, name, own, bare)])
+    spoken = [name for name in report["methods"] if name == BARE or name in (methods or ranked[:_MOST_METHODS])]
+    if other_budgets := [*_sweep(report, spoken), *_perceptual(report, spoken)]:
+        paragraphs.append(other_budgets)
     if advise:
         paragraphs.append(_advice(report, bare, standings[ranked[0]] if ranked else None))
     return [" ".join(sentences) for sentences in (*paragraphs, _scope(report))]
@@ -67,11 +70,34 @@ def verdict(report: Report, methods: Sequence[str] | None = None, *, advise: boo
 
 def rounding_sentence(report: Report) -> str:
     """What the PNGs of `attack` kept of it."""
-    floats = next(row for row in report["results"] if row["attack"] == WORST)
+    floats = report["results"][-1]
     return (
         f"Rounded to whole grey levels, the PNG files leave {_share(report['pngs'])} {measure(report)}, "
         f"where the exact floats leave {floats['accuracy']:.0%}."
     )
+
+
+def _sweep(report: Report, methods: Sequence[str]) -> Iterator[str]:
+    """Where each method loses half of its clean accuracy."""
+    parts = []
+    for name in methods:
+        (_, clean), *attacked = budget_curve(report, name)
+        budgets = zip(report["budgets"], attacked, strict=False)
+        fallen = next((each["eps"] for each, (_, row) in budgets if row["accuracy"] < clean["accuracy"] / 2), None)
+        parts += [f"at {fallen or 'no budget tried'} {_behind(name)}"] if attacked else []
+    if parts:
+        yield f"Attacks first take over half of the clean {measure(report)} {', and '.join(parts)}."
+
+
+def _perceptual(report: Report, methods: Sequence[str]) -> Iterator[str]:
+    rows = [row for row in report["results"] if "own_budget" in row and row["method"] in methods]
+    for attack, budget in {row["attack"]: row["own_budget"] for row in rows}.items():
+        parts = [f"{_share(row)} {_behind(row['method'])}" for row in rows if row["attack"] == attack]
+        yield f"Within its own budget of {budget}, {attack} leaves {', and '.join(parts)}."
+
+
+def _behind(method: str) -> str:
+    return "without a defence" if method == BARE else f"behind {method}"
 
 
 def _by_weight(own: Standing) -> list[Result]:
@@ -85,7 +111,9 @@ def _share(row: Result) -> str:
 
 def _scope(report: Report) -> Iterator[str]:
     data = report["data"]
-    attacked = f", attacked at {threat_text(report)}" if len(report["results"]) > len(report["methods"]) else ""
+    attacked = (
+        f", attacked at {threat_text(report)}" if any(row["attack"] == WORST for row in report["results"]) else ""
+    )
     yield f"These figures are for {plural(data['count'], 'image')}{attacked}, with 95% intervals in brackets."
     if report["task"] != "classify":
         yield f"The task is {report['task']}, for {TASKS[report['task']].summary}."
@@ -152,7 +180,10 @@ def _advice(report: Report, bare: Standing | None, best: Standing | None) -> Ite
     if codes.intersection(_BROKEN_MODEL):
         yield "Next, deal with the warnings: the model or a defence is not working even before any attack."
     elif subject is None or subject.worst is None:
-        yield "No attack ran, so this says nothing about safety: next, run --preset quick."
+        if report["attacks"]:
+            yield f"No attack kept to {threat_text(report)}: next, run --preset quick."
+        else:
+            yield "No attack ran, so this says nothing about safety: next, run --preset quick."
     elif codes.intersection(_BROKEN_ATTACK):
         yield "Next, deal with the warnings: an attack did not work as it should, so these figures are too high."
     elif bare and not _is_vulnerable(bare):
@@ -183,6 +214,8 @@ def _defence_advice(report: Report, best: Standing, bare: Standing | None, codes
         return "Next, evaluate a version of the model that has gradients, such as its PyTorch original."
     if best.aware is None or (holds and "no-exact-attack" in codes):
         return f"{subject} is flattered, since no attack followed its own gradient: next, add --attack pgd-eot."
+    if holds and "no-tailored-attack" in codes:
+        return f"{subject} is flattered, since the attacks that are made for it did not run: next, add those."
     if not holds:
         return f"{subject} helps only where attackers cannot study or probe your system. Next, {fit}."
     if not any(row["view"] == "exact" for row in report["results"] if row["method"] == name):

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from unperturb._util.errors import UnperturbError, summary
 from unperturb._util.files import atomic_write, check_writable, expand_home, real_path, write_json
 from unperturb.data.specs import name_and_split
+from unperturb.keys import FIRST_GENERATOR, GENERATOR
 from unperturb.models.formats.bundled import FORMAT_1, LATEST, Versions, is_reserved
 
 FORMAT_VERSION = 2
@@ -26,10 +27,19 @@ _GRADIENT_ROUNDING = 5e-2  # rounding also switches some ReLUs
 
 
 class Conventions(NamedTuple):
-    """The format that a run was started in, and the bundled models that names meant then. It keeps both."""
+    """What a run keeps from its start.
+
+    Attributes:
+        version: The folder's format.
+        bundled: The bundled models that names meant then.
+        generator: The generator of its noise.
+        samples: The ids of the images that it began with, and then of those that each later command added.
+    """
 
     version: int = FORMAT_VERSION
     bundled: Versions = LATEST
+    generator: str = GENERATOR
+    samples: Sequence[Sequence[str]] = ()
 
 
 def stored_conventions(path: Path) -> Conventions:
@@ -37,9 +47,11 @@ def stored_conventions(path: Path) -> Conventions:
     with suppress(OSError, *_DAMAGE):
         stored = json.loads((path / "run.json").read_bytes())
         if stored["format_version"] == 1:
-            return Conventions(1, FORMAT_1)
+            return Conventions(1, FORMAT_1, FIRST_GENERATOR)
         return Conventions(
-            bundled={**LATEST, **{k: v for k, v in dict(stored["bundled"]).items() if is_reserved(v)}}
+            bundled={**LATEST, **{k: v for k, v in dict(stored["bundled"]).items() if is_reserved(v)}},
+            generator=GENERATOR if stored.get("generator") == GENERATOR else FIRST_GENERATOR,
+            samples=[list(map(str, ids)) for ids in stored.get("samples", ())],
         )
     return Conventions()
 
@@ -54,6 +66,7 @@ class RunFolder:
         conventions: Those that the settings were made under.
         answers: Each model's outputs on one image, which are compared up to rounding.
         gradients: Likewise for its gradient.
+        growing: The settings, each a mapping, to which a later command may add entries.
     """
 
     path: Path
@@ -62,6 +75,7 @@ class RunFolder:
     conventions: Conventions = field(default_factory=Conventions)
     answers: Mapping[str, list[float]] = field(default_factory=dict)
     gradients: Mapping[str, list[float]] = field(default_factory=dict)
+    growing: Collection[str] = ()
 
     def check(self) -> None:
         """Refuses a folder that is unwritable, or holds another run or user's files that would be replaced."""
@@ -81,10 +95,14 @@ class RunFolder:
             raise UnperturbError(f"{manifest} is damaged, or is not unperturb's: choose another --out") from None
         if version > FORMAT_VERSION:
             raise UnperturbError(f"{self.path} was written by a newer unperturb (format {version}): upgrade")
-        if difference := next(_differences(settings, json.loads(json.dumps(self.settings))), None):
-            raise UnperturbError(
-                f"{self.path} holds a run with other settings ({difference}): choose another --out"
-            )
+        wanted, advice = json.loads(json.dumps(self.settings)), "choose another --out"
+        for name in self.growing:
+            if isinstance(old := settings.get(name), dict) and old.keys() <= wanted[name].keys():
+                wanted[name] = {key: wanted[name][key] for key in old}
+        if difference := next(_differences(settings, wanted), None):
+            if difference.partition(" was ")[0] in self.growing:
+                advice = f"ask for all that it has too, since a run can only grow, or {advice}"
+            raise UnperturbError(f"{self.path} holds a run with other settings ({difference}): {advice}")
         if changed:
             raise UnperturbError(f"{self.path} holds a run in which {changed[0]}: choose another --out")
 
@@ -117,11 +135,20 @@ class RunFolder:
             ) from error
 
     def start(self) -> None:
-        """Marks the folder as this run's, without holding it."""
-        if not (self.path / "run.json").exists():
-            version, bundled = self.conventions
-            content = {"settings": self.settings, "answers": self.answers, "gradients": self.gradients}
-            write_json(self.path / "run.json", {"format_version": version, "bundled": bundled, **content})
+        """Marks the folder as this run's, or records what the run has gained, without holding it."""
+        manifest, conventions = self.path / "run.json", self.conventions
+        if manifest.exists() and not self._has_grown(json.loads(manifest.read_bytes())["settings"]):
+            return
+        kept = {
+            "format_version": conventions.version,
+            "bundled": conventions.bundled,
+            "generator": conventions.generator,
+        }
+        content = {"settings": self.settings, "answers": self.answers, "gradients": self.gradients}
+        write_json(manifest, kept | content | ({"samples": conventions.samples} if self.growing else {}))
+
+    def _has_grown(self, stored: Mapping[str, Any]) -> bool:
+        return any(len(self.settings[name]) > len(stored[name]) for name in self.growing)
 
     def has(self, unit: str) -> bool:
         """A file cut short by a copy is not a zip file any more, and is made again."""
@@ -131,11 +158,14 @@ class RunFolder:
         with atomic_write(self._unit(unit)) as file:
             np.savez(file, allow_pickle=False, **arrays)
 
-    def load(self, unit: str, *, adversarial: bool = False) -> dict[str, NDArray[Any]]:
-        """The unit's arrays. Its images, which are most of its size, only on request."""
+    def load(self, unit: str, *, adversarial: bool = False, only: str | None = None) -> dict[str, NDArray[Any]]:
+        """The unit's arrays, or `only` one. Its images, which are most of its size, come only on request."""
         try:
             with np.load(self._unit(unit)) as stored:
-                return {name: stored[name] for name in stored if adversarial or name != "adversarial"}
+                names = [
+                    name for name in stored if (name == only if only else adversarial or name != "adversarial")
+                ]
+                return {name: stored[name] for name in names}
         except MemoryError:
             raise
         except Exception as error:  # zipfile and NumPy raise every kind on a damaged file

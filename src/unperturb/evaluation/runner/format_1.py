@@ -12,9 +12,10 @@ from unperturb.defences.diffusion.purifier import Purifier
 from unperturb.defences.diffusion.rounds import Round
 from unperturb.evaluation.runner.folder import same_answer
 from unperturb.evaluation.runner.identity import Probe
-from unperturb.keys import Key
+from unperturb.keys import FIRST_GENERATOR, Key
 
 _ANSWER_NUMBERS = 16
+_KEY = Key(0, generator=FIRST_GENERATOR)
 _QUICK = Preset(
     count=16,
     draws=2,
@@ -38,7 +39,7 @@ def fingerprint(module: nn.Module) -> str:
 @torch.no_grad()
 def probe(defence: Defence, image: Tensor) -> Probe:
     """Its first outputs on one image, and no gradient."""
-    first, second = (defence(image, Key(0))[0, :_ANSWER_NUMBERS].tolist() for _ in range(2))
+    first, second = (defence(image, _KEY)[0, :_ANSWER_NUMBERS].tolist() for _ in range(2))
     return Probe(first if same_answer(first, second) else None, None)
 
 
@@ -48,6 +49,6 @@ def denoisers_answers(modules: Mapping[str, nn.Module | None], image: Tensor) ->
     answers = {}
     for name, module in modules.items():
         if (denoiser := getattr(module, "denoiser", None)) is not None:
-            purified = Purifier(denoiser, [Round([0.3, 0])])(image, Key(0)).flatten()
+            purified = Purifier(denoiser, [Round([0.3, 0])])(image, _KEY).flatten()
             answers[name] = purified[:: len(purified) // _ANSWER_NUMBERS + 1].tolist()
     return answers

@@ -38,9 +38,10 @@ def describe_methods(
         entry: dict[str, Any] = {"settings": dict(method.settings), "method": name_of(method.source)}
         if (module := models.modules[name]) is not None:
             preprocessor = as_preprocessor(module)
-            entry |= preprocessor.describe()
-            if preprocessor.rounds and not isinstance(method.source, nn.Module):
-                entry["denoiser"] = name_of(method.denoiser_for(preprocessor.rounds))
+            purifier = (module.preprocessor if isinstance(module, Defence) else None) or preprocessor
+            entry |= purifier.describe()
+            if purifier.rounds and not isinstance(method.source, nn.Module):
+                entry["denoiser"] = name_of(method.denoiser_for(purifier.rounds))
             entry |= {key: fingerprint(part) for key, part in preprocessor.weighted_parts().items()}
         described[name] = entry
     return described
@@ -87,7 +88,7 @@ def _one_pass(defence: Defence, images: Tensor, backward: bool) -> tuple[list[fl
 
 def _sketch(values: Tensor) -> list[float]:
     """A few random projections, which keep the distance between two tensors of any size."""
-    values = values.detach().double()
+    values = values.detach().cpu().double()
     return [float((values * Key(number).fold("sketch").normal(values)).sum()) for number in range(_NUMBERS)]
 
 

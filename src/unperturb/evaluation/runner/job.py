@@ -1,5 +1,6 @@
 """The one runner. It prices a job's named units of work, skips the finished ones and does the rest."""
 
+import json
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from unperturb._util.errors import explained
@@ -73,6 +75,7 @@ class Job(ABC):
     setup: Setup
     folder: RunFolder
     findings: list[Finding]
+    unpriced: Sequence[str] = ()  # the user's attacks, whose cost is not known
 
     @abstractmethod
     def phases(self) -> Iterator[Phase]:
@@ -84,6 +87,19 @@ class Job(ABC):
 
     def start(self) -> None:  # noqa: B027
         """Writes whatever must be there before the first unit, besides the job's own folder."""
+
+    def hardware(self) -> dict[str, Any]:
+        """For a report: where the finished units ran, which with workers need not be where this process does."""
+        stored = (phase.store.load(unit.name, only="hardware") for phase in self.phases() for unit in phase.units)
+        precisions: dict[tuple[str, str | None], set[str]] = defaultdict(set)
+        for kind in (json.loads(each["hardware"][0]) for each in stored if each):
+            precisions[kind["device"], kind["name"]].update(kind["precisions"])
+        kinds = [
+            {"device": device, "name": name, "precisions": sorted(precisions[device, name])}
+            for device, name in sorted(precisions, key=str)
+        ]
+        devices = ", ".join(sorted({device for device, _ in precisions}))
+        return {"device": devices or self.setup.models.device.type, "workers": kinds}
 
     def price(self) -> dict[str, Price]:
         """Each unit that is still to do. It takes a few seconds, since it times the networks."""
@@ -130,13 +146,17 @@ def _calls(
             if not phase.store.has(unit.name):  # another process with the same store may have done it meanwhile
                 own = shard if unit.rows is None else shard.take(unit.rows)
                 pace.begin(unit.name)
-                yield unit.name, partial(unit.run, unit.prepare(own) if unit.prepare else own)
+                yield unit.name, partial(_with_hardware, unit.run, unit.prepare(own) if unit.prepare else own)
+
+
+def _with_hardware(run: Callable[[Shard, LoadedModels], Arrays], shard: Shard, models: LoadedModels) -> Arrays:
+    return run(shard, models) | {"hardware": np.array([json.dumps(models.hardware)])}
 
 
 @contextmanager
 def _counting_passes(models: LoadedModels, count: Callable[[int], None]) -> Iterator[None]:
     """Every pass of every view ends in an adapted model, which belongs to this run alone."""
-    ends = {view.classifier for each in models.defences.values() for view in (each, each.bare(), each.bpda())}
+    ends = {view.classifier for each in models.attackable.values() for view in (each, each.bare(), each.bpda())}
     with ExitStack() as hooks:
         for end in ends:
             assert isinstance(end, nn.Module)

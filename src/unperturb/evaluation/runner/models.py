@@ -1,13 +1,13 @@
 """The model and the defences of a run: as the user names them, and loaded."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import explained
+from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.tensors import device_of
 from unperturb.defences.adapter import as_module, try_on
 from unperturb.defences.base import Defence
@@ -15,7 +15,10 @@ from unperturb.defences.building import Builder
 from unperturb.defences.defended import as_defence
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import BARE
+from unperturb.evaluation.scoring.plan import OTHER_MODEL
+from unperturb.keys import Key
 from unperturb.models.architectures.precision import choose_device
+from unperturb.models.devices import precision_of
 from unperturb.models.formats.classifiers import load_classifier
 from unperturb.models.formats.modes import ordinary_modes
 from unperturb.models.formats.specs import Spec
@@ -25,13 +28,35 @@ from unperturb.tasks.outputs import choose_task
 
 @dataclass(frozen=True)
 class LoadedModels:
-    """`modules` are the methods as built. `defences` has each around the model, and always the bare one."""
+    """`modules` are the methods as built. `defences` has each around the model, and always the bare one.
+
+    `other` is the model of --transfer-from, on which attacks are made and nothing is scored.
+    """
 
     classifier: nn.Module
     modules: Mapping[str, nn.Module | None]
     defences: Mapping[str, Defence]
     task: Task
     device: torch.device
+    other: Defence | None = None
+
+    @property
+    def attackable(self) -> Mapping[str, Defence]:
+        return {**self.defences, **({} if self.other is None else {OTHER_MODEL: self.other})}
+
+    @property
+    def networks(self) -> dict[str, nn.Module]:
+        return {
+            **{name: each for name, each in self.modules.items() if each is not None},
+            "the model": self.classifier,
+        }
+
+    @property
+    def hardware(self) -> dict[str, Any]:
+        """Where they run, and the precisions of their networks."""
+        precisions = set(filter(None, map(precision_of, self.networks.values())))
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None
+        return {"device": self.device.type, "name": name, "precisions": sorted(precisions)}
 
 
 @dataclass(frozen=True)
@@ -44,12 +69,14 @@ class ModelSpecs:
     device: str | None = None
     trust_code: bool = False
     task: str | None = None
+    other: Spec | Callable[..., Any] | None = None
 
     @property
     def are_portable(self) -> bool:
         """Whether another process can load them."""
         parts = (
             self.classifier,
+            self.other,
             *(part for each in self.methods.values() for part in (each.source, each.denoiser)),
         )
         return not any(map(callable, parts))
@@ -84,4 +111,22 @@ class ModelSpecs:
             if name != BARE:
                 with explained(f"run {name}"):
                     defences[name] = as_defence(modules[name], classifier, trial[:1]).adapted(trial[:1], task)
-        return LoadedModels(classifier, modules, defences, task, device)
+        other = None if self.other is None else self._load_other(self.other, defences[BARE], task, trial)
+        return LoadedModels(classifier, modules, defences, task, device, other)
+
+    @torch.no_grad()
+    def _load_other(self, spec: Spec | Callable[..., Any], bare: Defence, task: Task, trial: Tensor) -> Defence:
+        with explained("use the model of --transfer-from"):
+            model: Any = replace(
+                self, classifier=spec, device=self.device if callable(spec) else str(trial.device)
+            ).load_classifier()[0]
+            model = model.checked_on(trial) if hasattr(model, "checked_on") else model
+            if not getattr(model, "differentiable", True):
+                raise UnperturbError("it gives no gradients")
+            other = Defence(model).adapted(trial[:1], task)
+            ours, theirs = (task.label_count(each(trial[:1], Key(0))) for each in (bare, other))
+            if ours is None:
+                raise UnperturbError(f"it needs classes or labels to share, and the task {task.name} has none")
+            if ours != theirs:
+                raise UnperturbError(f"it has {theirs} classes, and the model under attack has {ours}")
+        return other

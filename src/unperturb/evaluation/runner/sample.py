@@ -71,6 +71,21 @@ def draw_sample(
     return sorted(order[:count])
 
 
+def in_groups(source: Source, indices: list[int], earlier: Sequence[Sequence[str]]) -> list[list[int]]:
+    """The sample as a run's `earlier` groups of ids, and then whatever is new. As one group if any is missing."""
+    left = {source.ids[index]: index for index in indices}
+    groups = [[left.pop(name) for name in ids if name in left] for ids in earlier]
+    if [*map(len, groups)] != [*map(len, earlier)]:
+        return [indices]
+    return [group for group in (*groups, list(left.values())) if group]
+
+
+def read_in_order(source: Source, indices: Sequence[int]) -> Iterator[Tensor]:
+    """A source reads only ascending indices."""
+    starts = [0, *(at for at in range(1, len(indices)) if indices[at] <= indices[at - 1]), len(indices)]
+    return (image for start, stop in itertools.pairwise(starts) for image in source.read(indices[start:stop]))
+
+
 def image_fingerprint(image: Tensor) -> str:
     return hashlib.sha256(image.contiguous().numpy().tobytes()).hexdigest()[:16]
 
@@ -99,7 +114,7 @@ class Resize:
 
 def usual_batch(shape: Sequence[int], device: torch.device) -> int:
     """As many images as make about four 224-pixel photos, or on a GPU eight times that."""
-    return max(1, min(16, 4 * 224**2 // (shape[1] * shape[2]))) * (8 if device.type == "cuda" else 1)
+    return max(1, min(16, 4 * 224**2 // (shape[1] * shape[2]))) * (1 if device.type == "cpu" else 8)
 
 
 def trial_images(source: Source, indices: Sequence[int], resize: Resize) -> Tensor:
@@ -110,7 +125,11 @@ def trial_images(source: Source, indices: Sequence[int], resize: Resize) -> Tens
 class Sample:
     """Reads the images once, so that a bad file or a wrong class order shows before hours of work, not after.
 
+    Args:
+        groups: Ascending indices. No batch spans two groups, so a new group changes no earlier batch.
+
     Attributes:
+        groups: Each group's positions in the sample.
         batches: Each shard's positions in the sample. A shard's images have one shape.
         shapes: Each shard's.
         fingerprints: Each image's, as the data holds it.
@@ -122,21 +141,25 @@ class Sample:
     def __init__(
         self,
         source: Source,
-        indices: list[int],
+        groups: Sequence[list[int]],
         resize: Resize,
         models: LoadedModels,
         batch: int,
         config: DataOptions,
+        generator: str,
     ) -> None:
+        indices, ends = [*itertools.chain(*groups)], itertools.accumulate(map(len, groups), initial=0)
+        self.groups = [range(*pair) for pair in itertools.pairwise(ends)]
         self.source, self.indices, self.resize = source, indices, resize
         self.ids = [source.ids[index] for index in indices]
         self.batches: list[range] = []
         self.shapes: list[tuple[int, ...]] = []
         self.fingerprints: list[str] = []
         self._models, self._batch, self._config = models, batch, config
+        self._key = Key(config.seed, generator=generator).fold("reference")
         outputs: list[Tensor] = []
         seen: set[tuple[int, ...]] = set()
-        for images in _batches(self._fingerprinted(), batch):
+        for images in (each for group in groups for each in _batches(self._fingerprinted(group), batch)):
             start, shape = self.batches[-1].stop if self.batches else 0, tuple(images.shape[1:])
             if shape not in seen:
                 first = self._outputs(images[:1], [start])
@@ -178,11 +201,19 @@ class Sample:
     def fingerprint(self) -> str:
         return hashlib.sha256(repr((self.ids, self.labels.tolist(), self.fingerprints)).encode()).hexdigest()[:16]
 
+    def group_shards(self, group: range) -> list[int]:
+        return [number for number, batch in enumerate(self.batches) if batch.start in group]
+
+    def group_fingerprint(self, group: range) -> str:
+        own = [values[group.start : group.stop] for values in (self.ids, self.labels.tolist(), self.fingerprints)]
+        shapes = [self.shapes[number] for number in self.group_shards(group)]
+        return hashlib.sha256(repr((own, shapes)).encode()).hexdigest()[:16]
+
     def positions(self, numbers: Sequence[int]) -> list[int]:
         return [position for number in numbers for position in self.batches[number]]
 
     def shards(self, numbers: Sequence[int]) -> Iterator[Shard]:
-        images = map(self.resize, self.source.read([self.indices[at] for at in self.positions(numbers)]))
+        images = map(self.resize, read_in_order(self.source, [self.indices[at] for at in self.positions(numbers)]))
         for number in numbers:
             batch = self.batches[number]
             yield Shard(
@@ -197,7 +228,8 @@ class Sample:
         return [position - self.batches[shard].start for position in self.shown if position in self.batches[shard]]
 
     def _spread(self, most: int) -> list[int]:
-        positions = np.linspace(0, len(self.ids) - 1, min(most, len(self.ids)))
+        count = len(self.groups[0])  # which stays as the run grows
+        positions = np.linspace(0, count - 1, min(most, count))
         return [int(position) for position in positions.round()]
 
     def _check_labels(self) -> Iterator[Finding]:
@@ -215,7 +247,7 @@ class Sample:
         yield from check_clean_accuracy(BARE, float(np.mean(self.labels[some] == answers)), self.label_count)
 
     def _answers(self, positions: Sequence[int]) -> np.ndarray:
-        images = map(self.resize, self.source.read([self.indices[at] for at in positions]))
+        images = map(self.resize, read_in_order(self.source, [self.indices[at] for at in positions]))
         answers: list[int] = []
         for batch in _batches(images, self._batch):
             own = positions[len(answers) : len(answers) + len(batch)]
@@ -223,12 +255,12 @@ class Sample:
         return np.array(answers)
 
     def _outputs(self, images: Tensor, positions: Sequence[int]) -> Tensor:
-        key = Key(self._config.seed, [self.ids[at] for at in positions]).fold("reference")
+        key = self._key.with_ids(self.ids[at] for at in positions)
         with torch.no_grad(), explained(f"classify {self.ids[positions[0]]}"):
             return self._models.defences[BARE](images.to(self._models.device), key).cpu()
 
-    def _fingerprinted(self) -> Iterator[Tensor]:
-        for image in self.source.read(self.indices):
+    def _fingerprinted(self, indices: Sequence[int]) -> Iterator[Tensor]:
+        for image in self.source.read(indices):
             self.fingerprints.append(image_fingerprint(image))
             yield self.resize(image)
 

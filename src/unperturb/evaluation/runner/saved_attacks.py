@@ -15,7 +15,7 @@ from unperturb._util.spreadsheets import as_text
 from unperturb.attacks.threat import Threat
 from unperturb.data.source import Source
 from unperturb.data.sources import LISTING_NAME, open_data
-from unperturb.evaluation.runner.sample import Sample
+from unperturb.evaluation.runner.sample import Sample, read_in_order
 from unperturb.evaluation.scoring.checks import Finding
 from unperturb.models.formats.specs import Spec
 
@@ -59,9 +59,8 @@ class SavedAttack:
     def images(self, sample: Sample, numbers: Sequence[int]) -> Iterator[Tensor]:
         """A batch for each of these shards."""
         indices = [self.partner[sample.indices[position]] for position in sample.positions(numbers)]
-        runs = [indices] if indices == sorted(indices) else [[index] for index in indices]
         channels = 3 if sample.resize.colour else -1
-        images = (image.expand(channels, -1, -1) for run in runs for image in self.source.read(run))
+        images = (image.expand(channels, -1, -1) for image in read_in_order(self.source, indices))
         for number in numbers:
             batch = [next(images) for _ in sample.batches[number]]
             if odd := next((tuple(x.shape) for x in batch if x.shape != sample.shapes[number]), None):
@@ -71,13 +70,15 @@ class SavedAttack:
                 )
             yield torch.stack(batch)
 
-    def survey(self, sample: Sample, threat: Threat) -> tuple[str, list[Finding]]:
-        """Checks the images against the budget. Returns their fingerprint, and what is doubtful."""
-        numbers, distances, slack, digest = range(len(sample.batches)), [], [], hashlib.sha256()
+    def survey(self, sample: Sample, threat: Threat) -> tuple[list[str], list[Finding]]:
+        """Checks the images against the budget. Returns each group's fingerprint, and what is doubtful."""
+        numbers, distances, slack = range(len(sample.batches)), [], []
+        digests = {group: hashlib.sha256() for group in sample.groups}
         for shard, images in zip(sample.shards(numbers), self.images(sample, numbers), strict=True):
             distances += threat.distance(images, shard.images).tolist()
             slack += [_HALF_LEVEL / Threat(threat.norm, 1).per_pixel(images[0].numel())] * len(images)
-            digest.update(images.numpy().tobytes())
+            group = next(each for each in digests if sample.batches[shard.number].start in each)
+            digests[group].update(images.numpy().tobytes())
         # Projecting the wrong image would score as a failed attack.
         beyond = np.subtract(distances, slack)
         if np.median(beyond) > 1.25 * threat.eps or beyond.max() > 2 * threat.eps:
@@ -97,4 +98,4 @@ class SavedAttack:
                 f"{unchanged} images equal the clean ones. Tools return those that they skip or fail to break."
             )
             findings.append(Finding("unperturbed", message))
-        return digest.hexdigest()[:16], findings
+        return [digest.hexdigest()[:16] for digest in digests.values()], findings

@@ -24,9 +24,10 @@ from unperturb.evaluation.runner import format_1
 from unperturb.evaluation.runner.folder import Conventions, RunFolder, refuse_inside_data
 from unperturb.evaluation.runner.identity import Probe, describe_methods, name_of, probe
 from unperturb.evaluation.runner.models import LoadedModels, ModelSpecs
-from unperturb.evaluation.runner.sample import Resize, Sample, draw_sample, trial_images, usual_batch
+from unperturb.evaluation.runner.sample import Resize, Sample, draw_sample, in_groups, trial_images, usual_batch
 from unperturb.evaluation.runner.saved_attacks import SavedAttack
 from unperturb.evaluation.scoring.checks import Finding
+from unperturb.evaluation.scoring.plan import OTHER_MODEL
 from unperturb.models.formats.bundled import pinned
 from unperturb.models.formats.identity import fingerprint
 from unperturb.models.formats.specs import Spec
@@ -61,7 +62,9 @@ class Setup:
         sampling: Sampling,
         conventions: Conventions,
         task: str | None = None,
+        other: Any = None,
     ) -> None:
+        """`other` is a second model, on which attacks may be made."""
         self.config, self.conventions, self._sampling = config, conventions, sampling
         self.seed, self._size = int(config.seed), str(config.size or sampling.size)
         self._classifier_name = name_of(classifier)
@@ -69,17 +72,26 @@ class Setup:
             source = config.data if isinstance(config.data, Source) else open_data(config.data)
             methods = {name: with_auto_resolved(method) for name, method in methods.items()}
             classifier = pinned(classifier, conventions.bundled)
-            self.specs = ModelSpecs(classifier, methods, config.precision, config.device, config.trust_code, task)
+            self.specs = ModelSpecs(
+                classifier,
+                methods,
+                config.precision,
+                config.device,
+                config.trust_code,
+                task,
+                pinned(other, conventions.bundled),
+            )
             self.saved = [SavedAttack(spec, source) for spec in sampling.adversarial]
             indices = self._draw(source)
+            groups = in_groups(source, indices, conventions.samples)
             model, device = self.specs.load_classifier()
             self._warn_of_training_images(source)
             resize = Resize(self._size, model, colour=any(len(image) == 3 for image in source.read(indices)))
-            self._trial = trial_images(source, indices, resize)
+            self._trial = trial_images(source, groups[0], resize)
             self.models = self.specs.defend(model, device, self._trial)
             self.image = self._trial[:1].to(device)
             self.batch = int(config.batch_size or usual_batch(self.image.shape[1:], device))
-            self.sample = Sample(source, indices, resize, self.models, self.batch, config)
+            self.sample = Sample(source, groups, resize, self.models, self.batch, config, conventions.generator)
         self.findings = [*(Finding("input", message) for message in messages), *self.sample.findings]
         identify = format_1.fingerprint if conventions.version == 1 else fingerprint
         self.methods = describe_methods(self.specs, self.models, identify)
@@ -96,6 +108,8 @@ class Setup:
                         probes[name] = format_1.probe(defence, self.image)
                     else:
                         probes[name] = probe(defence, self.image, backward=name != BARE or self._is_users_model)
+        if self.models.other is not None:
+            probes[OTHER_MODEL] = probe(self.models.other, self.image, backward=True)
         return probes
 
     @property
@@ -112,17 +126,33 @@ class Setup:
         """False also for a model of the user's that was tried, and left torch."""
         return self.is_differentiable and not (self._is_users_model and self.probes[BARE].gradient == [])
 
-    def run_folder(self, out: Path, settings: Mapping[str, Any], outputs: Sequence[str]) -> RunFolder:
+    def run_folder(
+        self, out: Path, settings: Mapping[str, Any], outputs: Sequence[str], growing: Sequence[str] = ()
+    ) -> RunFolder:
+        """`growing` names those of the job's `settings` that may gain entries, as the sample may gain images."""
         if not isinstance(self.config.data, Source):
             refuse_inside_data(out, os.fspath(self.config.data))
         probes = self.probes if self.config.out is not None else {}  # nothing resumes a run without a folder
+        sample, whole = self.sample, {**self.settings(), **settings}
+        if self.conventions.version == 1:
+            whole, growing = whole | {"order": list(self.methods)}, ()
+        else:
+            del whole["count"]
+            whole["images"] = {str(group.stop): sample.group_fingerprint(group) for group in sample.groups}
+            growing = ("images", *growing)
+        if len(sample.groups) > 1 and sample.reference.task is not self.models.task:
+            raise UnperturbError(
+                f"the task {self.models.task.name} tells each image from all the others, so more images "
+                f"would change the results in {out}: choose another --out"
+            )
         folder = RunFolder(
             out,
-            {**settings, **self.settings(), "order": list(self.methods)},
+            whole,
             outputs,
-            self.conventions,
+            self.conventions._replace(samples=[sample.ids[each.start : each.stop] for each in sample.groups]),
             {name: each.answer for name, each in probes.items() if each.answer is not None},
             {name: each.gradient for name, each in probes.items() if each.gradient is not None},
+            growing,
         )
         folder.check()
         if (out / "run.json").exists():
@@ -175,6 +205,7 @@ class Setup:
             "batch_size": self.batch,
             "precision": self.specs.precision,
             "device": self.models.device.type,
+            "generator": self.conventions.generator,
             "versions": {name: version(name) for name in ("unperturb", "torch", "pyautoattack", "diffusers")},
         }
 
@@ -187,9 +218,10 @@ class Setup:
         return WorkerModels(self.specs, self._trial, _fingerprints(self.specs, self.models))
 
     def _warn_of_training_images(self, source: Source) -> None:
-        for spec in dict.fromkeys(
-            [self.specs.classifier, *(each.denoiser for each in self.specs.methods.values())]
-        ):
+        parts = (
+            part for each in self.specs.methods.values() for part in (each.denoiser, each.settings.get("guard"))
+        )
+        for spec in dict.fromkeys([self.specs.classifier, *parts]):
             if (seen := trained_on(spec)) and not self._sampling.for_tuning and survey(source).identity in seen:
                 warn(f"{spec} was trained on this data, so it will do worse on new images")
 
@@ -231,4 +263,5 @@ class WorkerModels:
 def _fingerprints(specs: ModelSpecs, models: LoadedModels) -> dict[str, str | None]:
     methods = describe_methods(specs, models, fingerprint)
     own = {f"method {name}": entry.get("weights") for name, entry in methods.items()}
-    return {"classifier": fingerprint(models.classifier), **own}
+    other = models.other and fingerprint(models.other)
+    return {"classifier": fingerprint(models.classifier), "model to transfer from": other, **own}

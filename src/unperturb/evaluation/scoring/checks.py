@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from unperturb._util.words import plural
 from unperturb.attacks.registry import CLEAN
 from unperturb.defences.base import Defence
 from unperturb.defences.registry import BARE
@@ -82,6 +83,17 @@ def check_empty(reference: Reference) -> Iterator[Finding]:
         yield Finding("nothing-found" if empty == len(reference.values) else "input", message)
 
 
+def check_other_model(agrees: NDArray[Any]) -> Iterator[Finding]:
+    """`agrees` says where the model of --transfer-from gives the attacked model's answer, on a few clean images."""
+    if interval(agrees)[1] < 0.5:
+        message = (
+            f"The model of --transfer-from gives the attacked model's answer on only {agrees.sum()} of "
+            f"{plural(len(agrees), 'clean image')}, so its attacks may miss. "
+            "Check its class order and normalisation."
+        )
+        yield Finding("input", message)
+
+
 def is_near_chance(accuracy: float, classes: int) -> bool:
     return accuracy < 1 / classes + _ABOVE_CHANCE * (1 - 1 / classes)
 
@@ -111,17 +123,34 @@ def check_gradients(outcome: Arrays) -> Iterator[Finding]:
         )
 
 
+def check_proposals(outcome: Arrays) -> Iterator[Finding]:
+    """Of the images that a function of the user's returned."""
+    if over := int(np.sum(outcome.get("over_budget", 0))):
+        yield Finding(
+            "over-budget", f"The attack left its budget on {plural(over, 'image')}, and was projected onto it."
+        )
+    if unchanged := int(np.sum(outcome.get("unperturbed", 0))):
+        yield Finding(
+            "unperturbed",
+            f"The attack returned {plural(unchanged, 'image')} unchanged. Tools do so when they skip one or fail "
+            "to break it, which flatters a random defence.",
+        )
+
+
 def check_method(plan: Plan, method: str, defence: Defence, outcomes: Outcomes) -> list[Finding]:
     accuracy = {row: image_accuracy(outcome) for (own, row), outcome in outcomes.items() if own == method}
-    views = {name: view_of(defence, attack) for name, attack in plan.attacks.items()}
-    exact = [name for name, view in views.items() if view == defence.gradient]  # the best that it offers
+    attacks = plan.attacks_on(method)
+    views = {name: view_of(defence, attack) for name, attack in attacks.items() if not attack.own_threat}
+    # The best view that it offers. What the user's own attack does with a view is not known.
+    exact = [name for name, view in views.items() if view == defence.gradient and not attacks[name].is_users]
     strongest = min(views, key=lambda name: accuracy[name].mean(), default=None)
     findings = []
-    for name, attack in plan.attacks.items():
+    for name, attack in attacks.items():
         own: list[Finding] = []
         if attack.view != "transfer" or method == plan.methods[0]:
-            own += check_gradients(outcomes[method, name])
-        if name in exact or (name == strongest and (attack.view != "transfer" or method == BARE)):
+            own += [*check_gradients(outcomes[method, name]), *check_proposals(outcomes[method, name])]
+        is_strongest = name == strongest and (attack.view != "transfer" or method == BARE)
+        if name in exact or attack.own_threat or (is_strongest and not attack.entry.on_other_model):
             own += _still_rising(outcomes[method, name], accuracy[name])
         if attack.name == "autoattack-standard" and defence.random:
             message = "Stock AutoAttack stops at one lucky draw, which flatters a random defence. Use autoattack."
@@ -137,9 +166,15 @@ def check_method(plan: Plan, method: str, defence: Defence, outcomes: Outcomes) 
         best = min(exact, key=lambda name: accuracy[name].mean())
         weaker = {name: accuracy[name] for name in (*plan.saved, *views) if name not in exact}
         findings += [each._replace(method=method, attack=best) for each in check_masking(accuracy[best], weaker)]
-    elif len(plan.rows) > 1 and method != BARE:
-        message = "No attack followed the whole defence's gradient, so it may be far weaker. Add --attack pgd-eot."
+    elif len(plan.contenders(method)) > 1 and method != BARE:
+        subject = "No built-in attack" if any(attack.is_users for attack in attacks.values()) else "No attack"
+        message = f"{subject} followed the whole defence's gradient, so it may be far weaker. Add --attack pgd-eot."
         findings.append(Finding("no-exact-attack", message, method))
+    missing = [name for name in defence.tailored_attacks if name not in {each.name for each in attacks.values()}]
+    if exact and missing:
+        flags = " ".join(f"--attack {name}" for name in missing)
+        message = f"It has weak points that general attacks miss, so it may be far weaker. Add {flags}."
+        findings.append(Finding("no-tailored-attack", message, method))
     if UNBOUNDED in accuracy and (left := int((accuracy[UNBOUNDED] > 0.5).sum())):
         message = (
             f"With no limit on the perturbation, {left} of {len(accuracy[UNBOUNDED])} images were still answered "

@@ -44,7 +44,7 @@ class Stopwatch:
     """Times each network once on a few images, and scales up: a 100-step purifier need not run to be priced."""
 
     def __init__(self, images: Tensor, reference: Tensor, task: Task) -> None:
-        rows = len(images) if images.is_cuda else max(1, _PROBE_PIXELS // images[0, 0].numel())
+        rows = max(1, _PROBE_PIXELS // images[0, 0].numel()) if images.is_cpu else len(images)
         self._images, self._reference, self._task = images[:rows], reference[:rows].to(images.device), task
         self._seconds: dict[tuple[int, ...], float] = {}
 

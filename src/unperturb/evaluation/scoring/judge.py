@@ -1,6 +1,7 @@
 """Scores frozen images on draws that no attack has seen."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,7 @@ def fidelity(seen: Tensor, clean: Tensor) -> Arrays:
 
 def attack_record(target: Target, steps: int) -> Arrays:
     """Each image's loss and accuracy at up to 100 steps, and the share of its gradients that were of no use."""
-    arrays = {}
+    arrays = dict(target.notes)
     if target.trace:
         # An attack that stopped early keeps its last reading.
         readings = [target.trace[min(step, len(target.trace) - 1)] for step in trace_steps(steps)]
@@ -65,6 +66,18 @@ def attack_record(target: Target, steps: int) -> Arrays:
         arrays["zero_gradient"] = torch.stack(target.zero, 1).float().mean(1)
         arrays["non_finite_gradient"] = torch.stack(target.non_finite, 1).float().mean(1)
     return {name: values.cpu().numpy() for name, values in arrays.items()}
+
+
+def carried_record(record: Arrays | None, rows: Sequence[int], loss: Tensor, steps: int) -> Arrays:
+    """The record of a whole batch, of which only `rows` were attacked. The others were won already, at `loss`."""
+    flat = loss.float().cpu().numpy()[:, None].repeat(len(trace_steps(steps)), 1)
+    if record is None:
+        return {"trace_loss": flat, "trace_right": 0 * flat}
+    whole = {name: np.zeros((len(flat), *own.shape[1:]), own.dtype) for name, own in record.items()}
+    for name, own in record.items():
+        whole[name] = flat if name == "trace_loss" else whole[name]
+        whole[name][list(rows)] = own
+    return whole
 
 
 def trace_steps(steps: int) -> list[int]:

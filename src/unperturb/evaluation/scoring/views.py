@@ -2,9 +2,23 @@
 
 from unperturb.attacks.attack import Attack
 from unperturb.defences.base import Defence
+from unperturb.models.architectures.precision import float_twin
 
 
 def seen_by(defence: Defence, attack: Attack) -> Defence:
+    """Rounding to int8 is no defence, so only an attack that has nothing but the answers meets it."""
+    view = _part_seen(defence, attack)
+    return view if attack.view == "black box" else float_twin(view)
+
+
+def is_stand_in(defence: Defence, attack: Attack) -> bool:
+    """Whether the attack sees a shortened defence, or the float twin of one whose wrong answers would be proof."""
+    seen = _part_seen(defence, attack)
+    is_twin = attack.view != "black box" and float_twin(seen) is not seen
+    return view_of(defence, attack) == "surrogate" or (is_twin and not seen.random)
+
+
+def _part_seen(defence: Defence, attack: Attack) -> Defence:
     match attack.view:
         case "transfer":
             return defence.bare()
@@ -17,6 +31,6 @@ def seen_by(defence: Defence, attack: Attack) -> Defence:
 
 def view_of(defence: Defence, attack: Attack) -> str:
     """With nothing to skip or shorten, an attack that follows gradients gets the defence's own."""
-    if attack.view in ("transfer", "black box") or seen_by(defence, attack) is not defence:
+    if attack.view in ("transfer", "black box") or _part_seen(defence, attack) is not defence:
         return attack.view
     return defence.gradient

@@ -1,0 +1,115 @@
+"""A low-frequency attack after DiffBreak (Kassis et al. 2024). docs/evaluating.md lists the departures."""
+
+import math
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from unperturb._util.checked import checked
+from unperturb._util.errors import UnperturbError
+from unperturb._util.user_code import is_function
+from unperturb.attacks.perceptual import SSIM, PerceptualThreat
+from unperturb.attacks.target import Count, Passes, Positive, Target
+from unperturb.attacks.threat import Threat, unit_rms
+from unperturb.keys import Key
+from unperturb.tasks.losses import LossName
+
+_RESCALINGS = 3
+_FILTER_RATE = 0.1
+
+
+@checked
+class LowFrequency:
+    """Learns x = F_n(…F_1(image + δ)), where each filter F has a smoothing kernel of its own at every pixel.
+
+    A purifier's noise drowns fine detail first, so a smooth change that is large, and yet hard to see, survives it.
+
+    Args:
+        steps: Steps of Adam, on δ and on the kernels.
+        eot: Draws averaged in each.
+        loss: What is raised.
+        budget: The largest perceptual distance from the clean image. It takes the place of eps.
+        distance: "ssim" for 1 − SSIM, or a `package.module:function` of two batches, such as LPIPS.
+        step_size: Adam's first rate for δ. It falls to zero along a cosine.
+        kernels: The side of each filter's kernels.
+        colour_sigma: A filter mixes the pixels whose clean colours are about this close, and so keeps edges.
+    """
+
+    steps: Count = 100
+    eot: Count = 8
+    loss: LossName = "log-odds"
+    budget: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.05
+    distance: str = SSIM
+    step_size: Positive = 0.02
+    kernels: Annotated[tuple[Annotated[int, Field(ge=3, le=15)], ...], Field(min_length=1, max_length=8)] = (
+        5,
+        5,
+        3,
+    )
+    colour_sigma: Positive = 0.05
+
+    def __post_init__(self) -> None:
+        if self.distance != SSIM and not is_function(self.distance):
+            raise UnperturbError(f"distance must be ssim or a package.module:function, not {self.distance!r}")
+        if not all(side % 2 for side in self.kernels):
+            raise UnperturbError(f"kernels must have odd sides, such as [5,3], not {list(self.kernels)}")
+
+    @property
+    def own_threat(self) -> Threat:
+        return PerceptualThreat(self.distance, self.budget)
+
+    @torch.enable_grad()
+    def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
+        priors = [colour_prior(images, side, self.colour_sigma) for side in self.kernels]
+        change, *logits = (torch.zeros_like(each, requires_grad=True) for each in (images, *priors))
+        groups = [{"params": [change], "lr": self.step_size}, {"params": logits, "lr": _FILTER_RATE}]
+        adam = torch.optim.Adam(groups, maximize=True)
+        rates = torch.optim.lr_scheduler.CosineAnnealingLR(adam, self.steps)
+
+        def candidate() -> Tensor:
+            x = images + change
+            for own, prior in zip(logits, priors, strict=True):
+                x = filtered(x, (own + prior).softmax(1))
+            return _within(threat, x.clamp(0, 1), images)
+
+        for step in range(self.steps):
+            x = candidate()
+            reading, gradient = target.gradient(x, key.fold(step), self.loss, self.eot)
+            target.trace.append(reading)
+            adam.zero_grad()
+            x.backward(unit_rms(gradient), inputs=[change, *logits])
+            adam.step()
+            rates.step()
+        return candidate().detach()
+
+    def passes(self, random: bool) -> Passes:
+        return Passes(0, self.steps * (self.eot if random else 1))
+
+
+def colour_prior(images: Tensor, side: int, sigma: float) -> Tensor:
+    """The log weights of a bilateral filter, as (images, side², height, width)."""
+    distances = [(each - images).square().sum(1) for each in _neighbours(images, side)]
+    return -torch.stack(distances, 1) / (2 * sigma**2)
+
+
+def filtered(x: Tensor, weights: Tensor) -> Tensor:
+    """Each pixel as the weighted sum of its neighbours. `weights` is (images, side², height, width)."""
+    pairs = zip(weights.split(1, 1), _neighbours(x, math.isqrt(weights.shape[1])), strict=True)
+    return sum((weight * neighbour for weight, neighbour in pairs), torch.zeros_like(x))
+
+
+def _neighbours(x: Tensor, side: int) -> list[Tensor]:
+    """The image under each shift. These are views, where `unfold` would copy it side² times."""
+    (height, width), padded = x.shape[2:], functional.pad(x, [side // 2] * 4, mode="replicate")
+    return [padded[:, :, top : top + height, left : left + width] for top in range(side) for left in range(side)]
+
+
+def _within(threat: Threat, x: Tensor, images: Tensor) -> Tensor:
+    """Scales the change to about the budget, differentiably, taking the distance for quadratic in it."""
+    for _ in range(_RESCALINGS):
+        share = threat.eps**0.5 * threat.distance(x, images).clamp_min(max(threat.eps, 1e-12)).rsqrt()
+        x = torch.lerp(images, x, share[:, None, None, None])
+    return x
