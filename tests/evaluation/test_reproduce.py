@@ -1,8 +1,10 @@
 """`reproduce`: every bundled experiment on tiny models, and its figures against `evaluate` and closed forms."""
 
 import json
+import runpy
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +18,13 @@ from toys import save_data
 
 from unperturb import evaluate
 from unperturb.cli.app import run
-from unperturb.evaluation.experiments.catalogue import read_experiment
+from unperturb.config.experiments import ReproduceConfig
+from unperturb.evaluation.experiments.catalogue import read_experiment, with_papers_models
 from unperturb.evaluation.experiments.claims import FAILS, HOLDS, UNDECIDED, judge
 from unperturb.evaluation.experiments.names import experiment_names
 from unperturb.evaluation.experiments.spectrum import measure_spectrum
+from unperturb.models.formats.bundled import LATEST
+from unperturb.models.formats.denoisers import suited_settings
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 TOYS = "--data data.npz --classifier toys:linear --denoiser small_models:gaussian"
@@ -239,6 +244,10 @@ def test_a_file_can_start_from_a_bundled_experiment():
         (MINE.replace('"Bare", "Exact"', '"Bare", "Exakt"'), "", "a claim names"),
         (MINE.replace("ddpm,", "ddpn,"), "", "there is no method 'ddpn'"),
         (MINE.replace("pgd-eot", "pgd"), "", "set up Bare, Exact: there is no attack 'pgd'"),
+        (MINE.replace("pgd-eot", "absent:attack"), "", "runs in evaluate only"),
+        (MINE.replace("pgd-eot", "pgd-other-model"), "", "runs in evaluate only"),
+        (MINE.replace("pgd-eot", "gate-evade"), "", "is for another kind of defence"),
+        (MINE + '[models.x]\nkind = "denoiser"\ndownload = "toys:noise"', "", "it names code to run"),
         (MINE.replace("ddpm,steps=2", "toys:noise"), "", "it names code to run"),
         (MINE.replace("ddpm,steps=2", "cgdm,features=toys:linear"), "", "it names code to run"),
         (MINE.replace('"ddpm,steps=2"', '"cgdm", set = { features = "toys:linear" }'), "", "it names code to run"),
@@ -266,7 +275,7 @@ def test_mistakes_are_named_before_anything_is_written(text, options, message, c
 def test_a_missing_model_is_named_with_its_source(capsys):
     save_data()
     for arguments, message in [
-        ("purify++/table-4 --denoiser edm.pkl", "from NVlabs/edm on GitHub) as --denoiser SPEC"),
+        ("purify++/table-4 --denoiser edm.pkl", "from NVlabs/edm) as --denoiser SPEC"),
         ("purify++/table-9", "there is no experiment"),
     ]:
         assert run(shlex.split(f"reproduce {arguments} --data data.npz --out out")) == 2
@@ -387,3 +396,116 @@ def test_a_spectrums_interval_is_as_narrow_as_its_images_agree():
     _, claims = measure_spectrum("sharp", [(clean, clean + noise - 0.05 * noise.roll(1, 2))])
     low, high = claims[0]["interval"]
     assert (claims[0]["verdict"], high - low < 0.02) == (HOLDS, True)
+
+
+def test_no_experiment_defaults_to_a_denoiser_for_one_step():
+    roles = [role for name in experiment_names() for role in read_experiment(name).models.values()]
+    defaults = {role.default for role in roles if role.kind == "denoiser"} - {None, "google/ddpm-cifar10-32"}
+    assert {spec: suited_settings(spec) for spec in defaults} == {spec: {} for spec in defaults} != {}
+
+
+def test_without_a_denoiser_each_method_takes_the_one_that_suits_it():
+    save_data()
+    rows = '{ label = "One", method = "one-shot" }, { label = "Two", method = "ddpm,steps=2" }'
+    Path("mine.toml").write_text(f'title = "T"\ncolumns = [{{ label = "A" }}]\nrows = [{rows}]')
+    report = reproduce("mine.toml --data data.npz --classifier toys:linear --count 2")
+    assert [result["denoiser"] for result in report["results"]] == [LATEST["default"], LATEST["diffusion"]]
+
+
+def test_a_folder_of_format_1_keeps_the_models_that_it_began_with():
+    np.savez("data.npz", images=np.zeros((2, 3, 32, 32), np.uint8), labels=[0, 1])
+    for folder, settings in (
+        ("out", {"job": "reproduce", "experiment": "purify++/table-10"}),
+        ("out/store", {"job": "store"}),
+    ):
+        Path(folder).mkdir()
+        Path(folder, "run.json").write_text(json.dumps({"format_version": 1, "settings": settings}))
+    report = reproduce(f"purify++/table-10 --data data.npz {CHEAP}")
+    assert {(each["classifier"], each["denoiser"]) for each in report["results"]} == {("cifar10-wrn", "default@1")}
+
+
+def test_a_method_is_shared_however_it_is_spelled():
+    text = 'title = "T"\ncolumns = [{{ label = "A" }}]\nrows = [{{ label = "B", method = "{}" }}]'
+    counts = []
+    for method in (
+        "purify++",
+        "purify++,total_steps=25,steps=8,lam=0.75",
+        "purify++,solver=exponential",
+        "purify++,lam=1",
+    ):
+        mine(text.format(method), "--count 2")
+        counts.append(len(units()))
+    assert counts == [1, 1, 2, 3]
+
+
+class Recording(torch.nn.Module):
+    size, seen = (12, 12), []
+
+    def forward(self, x, sigma):
+        self.seen.append(x)
+        return x
+
+
+@pytest.mark.parametrize(("side", "given"), [(12, 12), (16, 8)])
+def test_images_are_resized_before_the_noise_for_a_denoiser_of_the_papers_size(side, given):
+    save_data()
+    Recording.seen.clear()
+    text = 'title = "T"\ncolumns = [{ label = "A" }]\nrows = [{ label = "B", method = "one-shot,sigma=2" }]'
+    Path("mine.toml").write_text(f'{text}\n[models.denoiser]\nkind = "denoiser"\nresize = {side}')
+    reproduce(f"mine.toml --data data.npz --classifier toys:linear --denoiser {__name__}:Recording")
+    x = Recording.seen[-1]
+    assert x.shape[2:] == (given, given)
+    assert x.diff(dim=3).std() == pytest.approx(2 * 2**0.5, rel=0.1)  # resized noise would be far smoother
+
+
+def test_the_papers_models_fill_the_roles_that_the_user_leaves():
+    config = ReproduceConfig(data="data.npz", out=None, classifier="mine.pt", papers_models=True)
+    filled = with_papers_models(read_experiment("mani-pure/table-9"), config)
+    assert filled.specs == {"classifier": "mine.pt", "denoiser": "guided-diffusion-imagenet"}
+    assert "--model denoiser=guided-diffusion-imagenet" in filled.command_line()
+
+
+def test_a_group_shares_a_store_and_goes_on_after_a_failure(capsys):
+    np.savez("digits.npz", images=np.zeros((2, 1, 28, 28), np.uint8), labels=[0, 1])
+    Path("out/purify++/figure-2").mkdir(parents=True)
+    Path("out/purify++/figure-2/report.md").write_text("mine")
+    models = "--classifier mnist-lenet --denoiser small_models:gaussian"
+    assert run(shlex.split(f"reproduce papers --data mnist=digits.npz {models} {CHEAP} --skip 0. --out out")) == 2
+    errors = capsys.readouterr().err
+    assert "mani-pure/table-9" in errors.partition("Experiment 1 of 4")[0]
+    assert "these did not finish: purify++/figure-2." in errors
+    assert {path.parent.name for path in Path("out").glob("*/*/report.json")} == {"figure-3", "table-2", "table-11"}
+    assert [path.parent for path in Path("out").rglob("shards")] == [Path("out/store")]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("papers --data data.npz", "--data names each set"),
+        ("papers --data svhn=data.npz", "--data names each set"),
+        ("papers --data cifar10=data.npz,mnist=absent.npz", "absent.npz"),
+        ("papers --data cifar10=data.npz,mnist=data.npz --denoiser diffusion", "a model suits one data set"),
+        ("mani-pure --data mnist=data.npz", "no experiment of mani-pure is on mnist"),
+        ("findings --data mnist=data.npz --model madry=toys:linear", "has the model 'madry'"),
+        ("findings --data mnist=data.npz --skip Squre", "has 'Squre' in it"),
+    ],
+)
+def test_a_groups_mistakes_are_named_before_anything_is_written(options, message, capsys):
+    save_data()
+    assert run(shlex.split(f"reproduce {options} --out out")) == 2
+    assert (message in capsys.readouterr().err, Path("out").exists()) == (True, False)
+
+
+def test_the_script_for_a_cpu_tunes_on_training_images_and_uses_that_sigma(monkeypatch):
+    save_data()
+    with np.load("data.npz") as data:
+        images, labels = data["images"], data["labels"]
+    np.savez("both.npz", x_train=images[::-1], y_train=labels[::-1], x_test=images, y_test=labels)
+    models = TOYS.replace("data.npz", "both.npz")
+    monkeypatch.setattr(sys, "argv", f"papers.py {models} --out out --stage other-denoiser".split())
+    runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "papers.py"), run_name="__main__")
+    tuning, report = (
+        json.loads(Path("out", name, "report.json").read_text()) for name in ("tune", "other-denoiser/tuned/losses")
+    )
+    assert (tuning["data"]["name"], report["data"]["name"]) == ("both.npz#train", "both.npz")
+    assert {result["sigma"] for result in report["results"]} == {None, tuning["settings"]["sigma"]}

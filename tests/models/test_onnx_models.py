@@ -10,7 +10,7 @@ import torch
 from small_models import Nonlinear
 from torch import nn
 
-from unperturb import UnperturbError, load_classifier, load_purifier
+from unperturb import Defended, UnperturbError, load_classifier, load_purifier
 from unperturb.cli.app import run
 from unperturb.deploy.onnx.description import describe
 from unperturb.deploy.onnx.graph import build_graph
@@ -93,7 +93,7 @@ def test_a_conversion_that_differs_on_the_users_images_is_dropped():
 def test_our_own_export_loads(noise_input):
     purifier = load_purifier("one-shot", Nonlinear(), sigma=0.01)
     classifier = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    graph = build_graph(purifier, classifier, size=(8, 8), noise_input=noise_input)
+    graph = build_graph(Defended(purifier, classifier), size=(8, 8), noise_input=noise_input)
     describe(graph.model, purifier, {}, ["red", "green", "blue"])
     onnx.save(graph.model, "model.onnx")
     model, images = load_classifier("model.onnx"), torch.rand(2, 3, 8, 8)

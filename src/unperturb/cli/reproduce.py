@@ -1,7 +1,7 @@
 """`unperturb reproduce`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
@@ -10,11 +10,14 @@ from unperturb.cli.running import carry_out, print_warnings, print_written
 from unperturb.cli.terminal import note, result, table
 from unperturb.config.experiments import ReproduceConfig
 from unperturb.config.options import Flag
-from unperturb.evaluation.experiments.names import experiment_names
+from unperturb.evaluation.experiments.names import GROUPS, experiment_names
+
+if TYPE_CHECKING:
+    from unperturb.evaluation.experiments.experiment import Experiment
 
 
 def reproduce(
-    name: Annotated[str | None, Parameter(completer=lambda _context: experiment_names())] = None,
+    name: Annotated[str | None, Parameter(completer=lambda _context: [*GROUPS, *experiment_names()])] = None,
     /,
     *,
     listing: Annotated[Flag, Parameter(name="--list")] = False,
@@ -22,11 +25,12 @@ def reproduce(
 ) -> None:
     """Make a table or figure of Purify++ or MANI-Pure, with the paper's figures beside ours.
 
-    By default it follows the paper's protocol with small stand-in models, which at the paper's count is a job for a
+    By default it follows the paper's protocol with stand-in models, which at the paper's count is a job for a
     GPU. The cost, and each departure from the paper, are stated first.
 
     Args:
-        name: An experiment, such as purify++/table-4, or a .toml file of your own.
+        name: An experiment, such as purify++/table-4, or a .toml file of your own. The names papers, purify++,
+            mani-pure and findings run several, and take --data cifar10=SPEC,mnist=SPEC,imagenet=SPEC.
         listing: Name the experiments, and stop.
     """
     if listing:
@@ -35,11 +39,45 @@ def reproduce(
         return
     if name is None or config is None:
         raise UnperturbError("give an experiment from --list, with --data and --out")
-    from unperturb.evaluation.experiments.catalogue import check_given_models, read_experiment
+    if name.lower() in GROUPS:
+        _run_group(name.lower(), config)
+        return
+    from unperturb.evaluation.experiments.catalogue import read_experiment
 
     experiment = read_experiment(name, trust_code=config.trust_code)
+    _run(name, experiment, _checked(experiment, config))
+
+
+def _run_group(group: str, config: ReproduceConfig) -> None:
+    """One experiment's failure, such as a model that does not download, does not hold up the others."""
+    from unperturb.evaluation.experiments.groups import plan_group
+
+    members, left_out = plan_group(group, config)
+    members = [member._replace(config=_checked(member.experiment, member.config)) for member in members]
+    if left_out:
+        note(f"Left out, since --data does not name their data: {', '.join(left_out)}.")
+    failed = []
+    for number, member in enumerate(members, start=1):
+        note(f"Experiment {number} of {len(members)}: {member.name}")
+        try:
+            _run(*member)
+        except UnperturbError as error:
+            note(f"Error: {error}")
+            failed.append(member.name)
+    if failed:
+        raise UnperturbError(f"these did not finish: {', '.join(failed)}. The same command resumes them")
+
+
+def _checked(experiment: "Experiment", config: ReproduceConfig) -> ReproduceConfig:
+    from unperturb.evaluation.experiments.catalogue import check_given_models, with_papers_models
+
+    config = with_papers_models(experiment, config)
     config.check()
     check_given_models(experiment, config)
+    return config
+
+
+def _run(name: str, experiment: "Experiment", config: ReproduceConfig) -> None:
     from unperturb.evaluation.experiments.documents import DOCUMENTS
     from unperturb.evaluation.experiments.job import Reproduction
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from unperturb._util.errors import UnperturbError
-from unperturb.config.options import DEFENCE, Repeated, group
+from unperturb.config.options import DEFENCE, Flag, Repeated, group
 from unperturb.config.runs import DATA, RUN, DataOptions, check_count
 
 _LIMITS = group("Cheaper than the paper", 4)
@@ -23,6 +23,9 @@ class ReproduceConfig(DataOptions):
 
     model: Annotated[Repeated, DATA] = ()
     "Any other of its models, as NAME=SPEC. This also fills a row that the paper only quotes. May be repeated."
+
+    papers_models: Annotated[Flag, DATA] = False
+    "Download and use each of the paper's own models that has a public address, unless you give another."
 
     store: Annotated[Path | None, RUN] = None
     "Keep finished work here. Experiments with the same store share attacks and scores."

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from unperturb._util.toml_files import read_table
 from unperturb._util.user_code import refuse_code
 from unperturb.config.experiments import ReproduceConfig
 from unperturb.defences.settings_files import is_settings_file
-from unperturb.evaluation.experiments.experiment import Experiment
+from unperturb.evaluation.experiments.experiment import SUITED, Experiment
 from unperturb.evaluation.experiments.names import experiment_names, experiment_path
 from unperturb.models.formats.specs import beside
 
@@ -29,13 +30,22 @@ def read_experiment(name: str, *, trust_code: bool = False) -> Experiment:
     with explained(f"read the experiment {name}"):
         table = _read(path, _DEEPEST)
         table["models"] = {"classifier": {"kind": "classifier"}} | table["models"]
-        table["models"].setdefault("denoiser", {"kind": "denoiser", "default": "default"})
+        table["models"].setdefault("denoiser", {"kind": "denoiser", "default": SUITED, "first_default": "default"})
         try:
             experiment = Experiment.model_validate(table)
         except pydantic.ValidationError as error:
             raise UnperturbError(_explain(error)) from None
         refuse_code(_specs(experiment), trusted=trust_code)
     return experiment
+
+
+def with_papers_models(experiment: Experiment, config: ReproduceConfig) -> ReproduceConfig:
+    """Spells out --papers-models, so that the report's command names each model."""
+    if not config.papers_models:
+        return config
+    roles = (each for each in experiment.models.items() if each[0] not in config.specs)
+    downloads = [f"{name}={role.download}" for name, role in roles if role.download]
+    return replace(config, papers_models=False, model=(*config.model, *downloads))
 
 
 def check_given_models(experiment: Experiment, config: ReproduceConfig) -> None:
@@ -89,7 +99,9 @@ def _are_lists(key: str, *tables: dict[str, Any]) -> bool:
 
 def _specs(experiment: Experiment) -> list[object]:
     """Everything that could name code, among them the settings that follow a method or a model."""
-    texts = [role.default for role in experiment.models.values()]
+    texts = [
+        spec for role in experiment.models.values() for spec in (role.default, role.first_default, role.download)
+    ]
     for each in experiment.conditions:
         texts += [each.method, each.attack_on, *each.set.values()]
     return [part for text in texts if isinstance(text, str) for part in (text, *_values(text))]

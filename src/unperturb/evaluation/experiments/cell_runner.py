@@ -1,13 +1,14 @@
 """An experiment's cells behind one classifier, as units named by all that they depend on, and so shared."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from unperturb._util.errors import UnperturbError
 from unperturb.attacks.registry import CLEAN
 from unperturb.config.experiments import ReproduceConfig
 from unperturb.defences.methods import Method
@@ -61,6 +62,9 @@ class CellRunner:
         self._draws, self._store, self._probes = draws, store, self._probe_numbers()
         for cell in cells:
             check_budget(cell.threat, self.setup)
+            own = self.setup.models.defences[_name(cell.method)].tailored_attacks
+            if cell.attack and cell.attack.entry.tailored and (cell.attack.name not in own or cell.attack_on):
+                raise UnperturbError(f"{cell.attack.name} is for another kind of defence than {cell.method.source}")
         self._measurements = [self._measurement(cell) for cell in cells]
 
     def phases(self) -> Iterator[Phase]:
@@ -132,10 +136,12 @@ class CellRunner:
             draws=self._draws,
             seed=self.setup.seed,
             batch=self.setup.batch,
+            generator=self.setup.conventions.generator,
+            only={attack.name: [method]} if attack and attack.entry.tailored else {},
         )
         inputs = {
             **self._settings,
-            "methods": self._settings["methods"][method],
+            "methods": self._identity(cell),
             "draws": self.setup.models.defences[method].draws(self._draws),
             "attack": [attack.name, attack.settings, str(cell.threat)] if attack else CLEAN,
         }
@@ -146,6 +152,13 @@ class CellRunner:
             inputs |= {} if attack.view == "transfer" else {"images from": after.name}
         probes = [numbers for each in (BARE, method) for numbers in self._probes.get(each, [[]])]
         return _Measurement(self._store.name(inputs, probes), plan, after)
+
+    def _identity(self, cell: Cell) -> Mapping[str, Any]:
+        """A built-in diffusion method is known by its rounds, so that tables share it however they spell it."""
+        described, rounds = self._settings["methods"][_name(cell.method)], self.rounds(cell)
+        if self.setup.conventions.version == 1 or not (cell.method.entry and cell.method.entry.denoises):
+            return described
+        return {**described, "method": None, "settings": _as_data(rounds)}
 
     def _probe_numbers(self) -> dict[str, list[list[float]]]:
         setup = self.setup
@@ -158,6 +171,17 @@ class CellRunner:
     def _attacked(self, measurement: _Measurement, shard: int) -> Tensor:
         arrays = self._store.units.load(measurement.unit_name(shard), adversarial=True)
         return torch.from_numpy(arrays["adversarial"])
+
+
+def _as_data(part: Any) -> Any:
+    """Numbers keep 10 digits, since their last bits vary by machine. A guide's network has its own fingerprint."""
+    if is_dataclass(part):
+        return [type(part).__name__, {field.name: _as_data(getattr(part, field.name)) for field in fields(part)}]
+    if isinstance(part, list | tuple):
+        return list(map(_as_data, part))
+    if isinstance(part, nn.Module):
+        return None
+    return f"{part:.10g}" if type(part) in (int, float) else part
 
 
 def _name(method: Method) -> str:

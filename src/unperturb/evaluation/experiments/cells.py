@@ -7,6 +7,7 @@ from typing import Any
 
 from unperturb._util.choices import parse_choice
 from unperturb._util.errors import UnperturbError, explained
+from unperturb._util.user_code import names_code
 from unperturb.attacks.attack import Attack, make_attack
 from unperturb.attacks.registry import CLEAN
 from unperturb.attacks.threat import Threat
@@ -97,7 +98,7 @@ class Grid:
         if "method" in roles:  # the file's settings are for its own methods
             choice, given = self._roles.specs.get(roles["method"], BARE), given.model_copy(update={"set": {}})
         entry = METHODS.get(named := parse_choice(choice)[0].lower())
-        if (named == BARE or (entry and not entry.denoises)) and not given.attack_on:
+        if (named == BARE or (entry and not (entry.denoises or entry.purifier))) and not given.attack_on:
             del roles["denoiser"]
         if missing := next((name for name in roles.values() if name not in self._roles.specs), None):
             self._missing.append(missing)
@@ -106,14 +107,14 @@ class Grid:
             return
         self._roles.check(roles.values())
         specs = {kind: self._roles.specs[name] for kind, name in roles.items()}
-        if entry and entry.wraps_model and specs["classifier"] not in self._roles.clip:
+        if named == "clipure" and specs["classifier"] not in self._roles.clip:
             _once(self.notes, f"{row.label} was not run, since it needs a CLIP classifier.")
             return
         with explained(f"set up {row.label}, {column.label}"):
             method = self._method(choice, roles.get("denoiser"))
             if method.source != BARE:
                 method = method.with_settings(given.set)
-            attack = None if given.attack in (None, CLEAN) else make_attack(*parse_choice(str(given.attack)))
+            attack = None if given.attack in (None, CLEAN) else _attack(str(given.attack))
             whole = Cell(specs["classifier"], method, attack, Threat.parse(given.norm or "linf", given.eps))
             place = (row.label, column.label)
             self._whole[place] = whole
@@ -133,7 +134,10 @@ class Grid:
         keeps_own = is_settings_file(parse_choice(choice)[0]) and role not in self._roles.given
         if keeps_own and (own := parse(None)).denoiser is not None:
             return with_auto_resolved(own)
-        return with_auto_resolved(parse(role and self._roles.specs[role]))
+        method = with_auto_resolved(parse(self._roles.denoiser(role)))
+        if role and method.entry and method.entry.denoises:
+            return replace(method, settings={**self._roles.resizing(role), **method.settings})
+        return method
 
     def _shortened(self, method: Method) -> Method:
         """Fewer steps from the same noise."""
@@ -161,6 +165,13 @@ class Grid:
             changes = "; ".join(f"{setting} {most}, not {full.settings[setting]}" for setting, most in cut.items())
             _once(self.departures, f"{full.name} is weaker, which flatters the defences: {changes}.")
         return make_attack(full.name, full.settings | cut)
+
+
+def _attack(choice: str) -> Attack:
+    """A store knows an attack by its name and settings, which say too little of code or of a second model."""
+    if names_code(choice) or (attack := make_attack(choice)).entry.on_other_model:
+        raise UnperturbError("an attack of your own, or one made on a second model, runs in evaluate only")
+    return attack
 
 
 def _contrast(first: Attack | None, second: Attack | None) -> dict[str, tuple[Any, Any]]:

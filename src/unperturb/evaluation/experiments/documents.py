@@ -1,31 +1,19 @@
 """A reproduction's report as HTML, Markdown and LaTeX."""
 
-import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
 from matplotlib.figure import Figure
 
 from unperturb._util.files import atomic_write
 from unperturb.evaluation.reports.figures import png
+from unperturb.evaluation.reports.markup import render
 from unperturb.evaluation.reports.page import data_url
 from unperturb.evaluation.reports.tables import UPPER_BOUND, measure, percent
 
 _PAGES, _FIGURE = ("report.html", "report.md", "report.tex"), "figure.png"
 DOCUMENTS = (*_PAGES, _FIGURE, "report.json")
-_MARKDOWN = re.compile(r"[\\`*_\[\]<>|&#~$]")
-_GREEK = {letter: unicodedata.name(letter).split()[-1].lower() for letter in "αβγδεζηθκμνξπρστφχψω"}
-_SYMBOLS = {"λ": "lambda", "ℓ": "ell", "∞": "infty", "×": "times", "±": "pm", "≤": "le", "≥": "ge", "≈": "approx"}
-_LATEX = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {character: f"$\\{name}$" for character, name in (_GREEK | _SYMBOLS).items()}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "-": "-{}"}
-    | {"−": "$-$", "–": "--", "§": r"\S{}", "′": "$'$", '"': r"\texttt{\char34}"}
-)
 
 
 class OursAndPapers(NamedTuple):
@@ -92,7 +80,7 @@ def write_documents(folder: Path, report: Mapping[str, Any], figure: Figure | No
         "difference": difference,
         "figure": picture and data_url(picture),
     }
-    files = {name: _render(name, contents).encode(errors="backslashreplace") for name in _PAGES}
+    files = {name: render(__package__, name, contents).encode(errors="backslashreplace") for name in _PAGES}
     for name, content in (files | ({_FIGURE: picture} if picture else {})).items():
         with atomic_write(folder / name) as file:
             file.write(content)
@@ -121,32 +109,3 @@ def _attacks(report: Mapping[str, Any]) -> list[str]:
         whole = all(place[1] not in columns for other in labels.values() if other is not places for place in other)
         lines.append(f"{'; '.join(columns if whole else rows)}: {attack}.")
     return lines
-
-
-def _render(name: str, contents: Mapping[str, Any]) -> str:
-    """Every value is escaped for its language, since labels and paths are users' text."""
-    escapes = {"report.md": _markdown, "report.tex": _latex}
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("unperturb.evaluation.experiments", "templates"),
-        autoescape=name not in escapes,
-        finalize=escapes.get(name),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    if name == "report.tex":  # which is full of Jinja's usual braces
-        environment = environment.overlay("<%", "%>", "<<", ">>", "<#", "#>")
-    return environment.get_template(f"{name}.jinja").render(contents)
-
-
-def _markdown(value: object) -> str:
-    return _MARKDOWN.sub(r"\\\g<0>", _one_line(value))
-
-
-def _latex(value: object) -> str:
-    return _one_line(value).translate(_LATEX)
-
-
-def _one_line(value: object) -> str:
-    return "".join(character if character.isprintable() else " " for character in str(value))

@@ -15,6 +15,7 @@ from pydantic import (
 
 Text = Annotated[StrictStr, Field(min_length=1, max_length=2000)]
 _MOST_LINES = 200
+SUITED = "auto"  # as a denoiser: for each method, the bundled one that suits it
 
 
 class _Table(BaseModel):
@@ -26,9 +27,12 @@ class Role(_Table):
 
     kind: Literal["classifier", "denoiser", "method"]
     default: Text | None = None
+    first_default: Text | None = None
     like: Text | None = None
     paper: Text | None = None
     where: Text | None = None
+    download: Text | None = None
+    resize: Annotated[StrictInt, Field(ge=1)] | None = None
     parameters: Annotated[FiniteFloat, Field(gt=0)] | None = None
     default_is_papers: bool = False
 
@@ -80,7 +84,7 @@ class Experiment(_Table):
     size: Annotated[Text, BeforeValidator(str)] = "auto"
     count: Annotated[int, Field(ge=1)] = 512
     draws: Annotated[int, Field(ge=1)] = 1
-    figure: Literal["curves", "grid", "noise-map", "spectrum"] | None = None
+    figure: Literal["curves", "cost", "grid", "noise-map", "spectrum"] | None = None
     departures: list[Text] = Field(default_factory=list)
     notes: list[Text] = Field(default_factory=list)
     models: dict[Text, Role] = Field(default_factory=dict)
@@ -92,6 +96,14 @@ class Experiment(_Table):
     @property
     def conditions(self) -> list[Conditions]:
         return [self.defaults, *self.rows, *self.columns]
+
+    def in_format_1(self) -> Self:
+        """With the models that a run folder of format 1 began with, and without the resizing that it lacked."""
+        models = {
+            name: role.model_copy(update={"default": role.first_default or role.default, "resize": None})
+            for name, role in self.models.items()
+        }
+        return self.model_copy(update={"models": models})
 
     @model_validator(mode="after")
     def _labels_agree(self) -> Self:

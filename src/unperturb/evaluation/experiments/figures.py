@@ -1,11 +1,12 @@
-"""An experiment's figure: curves, a grid of images, heat maps of noise, or spectra."""
+"""An experiment's figure: curves, accuracy against cost, a grid of images, heat maps of noise, or spectra."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import PercentFormatter, ScalarFormatter
+from matplotlib.transforms import ScaledTranslation
 from torch import Tensor
 
 from unperturb.evaluation.experiments.experiment import Experiment
@@ -59,6 +60,32 @@ def curves(experiment: Experiment, results: Sequence[Mapping[str, Any]]) -> Figu
         tidy(axes)
     if any(lines):
         figure.legend(handles.values(), map(plain, handles), loc="outside right upper", frameon=False)
+    return figure
+
+
+def accuracy_against_cost(results: Sequence[Mapping[str, Any]]) -> Figure:
+    """A panel for each column, and in it a point for each row, with its interval. Some methods make no calls."""
+    rows, columns = (list(dict.fromkeys(result[key] for result in results)) for key in ("row", "column"))
+    figure = Figure(figsize=(2 + 4.2 * len(columns), 4), layout="constrained")
+    panels, handles = figure.subplots(1, len(columns), squeeze=False, sharex=True, sharey=True)[0], {}
+    for column, axes in zip(columns, panels, strict=True):
+        own = [result for result in results if result["column"] == column]
+        for result in own:
+            calls, number = result["calls"] or 0, rows.index(result["row"])
+            tied = [each for each in own if (each["calls"] or 0) == calls]
+            # Points of equal cost stand side by side, so that none hides another.
+            shift = ScaledTranslation((tied.index(result) - (len(tied) - 1) / 2) / 10, 0, figure.dpi_scale_trans)
+            style = {"color": f"C{number}", "transform": axes.transData + shift, "clip_on": False}
+            axes.plot([calls, calls], result["interval"], linewidth=1, **style)
+            (handles[result["row"]],) = axes.plot(calls, result["accuracy"], "osD^vP*"[number % 7], **style)
+        axes.set_xscale("symlog", linthresh=1, linscale=0.5)
+        axes.set(xlabel="calls of the denoiser for one image", title=plain(column), ylim=(0, 1))
+        axes.set_xlim(-0.5, 2 * max(result["calls"] or 1 for result in results))
+        axes.xaxis.set_major_formatter(ScalarFormatter())
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        tidy(axes)
+    panels[0].set_ylabel("accuracy")
+    figure.legend(handles.values(), map(plain, handles), loc="outside right upper", frameon=False)
     return figure
 
 

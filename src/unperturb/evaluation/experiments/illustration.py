@@ -37,9 +37,10 @@ def draw_noise_maps(cells: Mapping[Place, Cell], runners: Mapping[str, CellRunne
     """MANI-Pure's §D.3: the noise that each method would add to an attacked image, less the attack's own."""
     strips = []
     for (row, _), (cell, first) in noisy_cells(cells, runners).items():
-        shown, seed = runners[cell.classifier].shown(cell), runners[cell.classifier].setup.seed
+        shown, setup = runners[cell.classifier].shown(cell), runners[cell.classifier].setup
+        key = Key(setup.seed, generator=setup.conventions.generator)
         differences = [
-            first.sigmas[0] / 2 * first.noise(2 * given[None] - 1, Key(seed, [number]))[0] - (given - clean)
+            first.sigmas[0] / 2 * first.noise(2 * given[None] - 1, key.with_ids([number]))[0] - (given - clean)
             for number, (clean, given, _) in enumerate(shown)
         ]
         strips.append(Strip(row, differences))

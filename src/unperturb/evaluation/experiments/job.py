@@ -37,16 +37,18 @@ class Reproduction(Job):
     """An experiment is a grid of evaluations, whose units go to a store that experiments may share."""
 
     def __init__(self, name: str, experiment: Experiment, config: ReproduceConfig) -> None:
-        self.name, self.experiment, self.draws = name, experiment, config.draws or experiment.draws
         out = expand_home(config.out or "")
         identity, conventions = Path(name).name if is_settings_file(name) else name.lower(), stored_conventions(out)
+        experiment = experiment.in_format_1() if conventions.version == 1 else experiment
+        self.name, self.experiment, self.draws = name, experiment, config.draws or experiment.draws
         self.folder = RunFolder(
             out, {"job": "reproduce", "experiment": identity}, (*DOCUMENTS, "store"), conventions
         )
         self.folder.check()
         store = expand_home(config.store or out)
         self._store = Store(out / "store" if real_path(store) == real_path(out) else store)
-        conventions = conventions._replace(version=self._store.units.conventions.version)
+        kept = self._store.units.conventions
+        conventions = conventions._replace(version=kept.version, generator=kept.generator)
         for path in (out, self._store.units.path):
             refuse_inside_data(path, config.data)
         self._roles = Roles(experiment.models, config.specs, trust_code=config.trust_code)
@@ -130,8 +132,9 @@ class Reproduction(Job):
             "draws": self.draws,
             **{
                 name: description[name]
-                for name in ("reference", "data", "seed", "batch_size", "precision", "device", "versions")
+                for name in ("reference", "data", "seed", "batch_size", "precision", "versions")
             },
+            **self.hardware(),
             "command": command,
         }
 
@@ -176,6 +179,8 @@ class Reproduction(Job):
         match self.experiment.figure:
             case "curves":
                 return figures.curves(self.experiment, report["results"])
+            case "cost":
+                return figures.accuracy_against_cost(report["results"])
             case "grid":
                 return illustration.draw_grid(self._cells, self._runners)
             case "noise-map":

@@ -4,6 +4,11 @@ import re
 from pathlib import Path
 
 _FOLDER = Path(__file__).parent / "bundled"
+# A name for several experiments, and the folders that they are in.
+GROUPS = {
+    "papers": ("purify++", "mani-pure"),
+    **{name: (name,) for name in ("purify++", "mani-pure", "findings")},
+}
 
 
 def experiment_names() -> list[str]:

@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError
-from unperturb.evaluation.experiments.experiment import Role
+from unperturb.evaluation.experiments.experiment import SUITED, Role
 from unperturb.models.architectures.zero_shot import ZeroShotClassifier
 from unperturb.models.formats.classifiers import load_classifier
 from unperturb.models.formats.denoisers import load_denoiser
@@ -27,12 +27,13 @@ class Roles:
         }
         self.clip: set[str] = set()
         self._sizes: dict[str, int] = {}
+        self._image_sizes: dict[str, object] = {}
 
     def check(self, names: Iterable[str]) -> None:
         """Loads each model once, so that a missing one is named before anything is computed."""
         for name in names:
             role, spec = self.declared[name], self.specs[name]
-            if role.kind == "method" or spec in self._sizes:
+            if role.kind == "method" or spec == SUITED or spec in self._sizes:
                 continue
             trusting = partial(load_classifier, trust_code=self._trust_code)
             load = trusting if role.kind == "classifier" else load_denoiser
@@ -40,9 +41,18 @@ class Roles:
                 model = load(spec, precision="float32", device="cpu")
             except UnperturbError as error:
                 raise UnperturbError(f"{error}. {self.how_to_fill(name)}") from error
-            self._sizes[spec] = _size(model)
+            self._sizes[spec], self._image_sizes[spec] = _size(model), getattr(model, "size", None)
             if isinstance(model, ZeroShotClassifier):
                 self.clip.add(spec)
+
+    def denoiser(self, name: str | None) -> str | None:
+        """None leaves the choice to each method."""
+        return None if name is None or self.specs[name] == SUITED else self.specs[name]
+
+    def resizing(self, name: str) -> dict[str, int]:
+        """The setting that scales images up for the paper's denoiser, or for another that takes only its size."""
+        side = self.declared[name].resize
+        return {"resize": side} if side and self._image_sizes.get(self.specs[name]) == (side, side) else {}
 
     def how_to_fill(self, name: str) -> str:
         return self.declared[name].how_to_fill(name)
@@ -50,7 +60,7 @@ class Roles:
     def departure(self, name: str) -> str | None:
         """A model of the paper's size is taken for the paper's: no published checksum could say more."""
         role, spec = self.declared[name], self.specs[name]
-        if role.paper is None or (spec == role.default and role.default_is_papers):
+        if role.paper is None or spec == role.download or (spec == role.default and role.default_is_papers):
             return None
         sized = spec != role.default and role.parameters and spec in self._sizes
         if sized and role.parameters and abs(self._sizes[spec] / role.parameters - 1) < _SIZE_TOLERANCE:

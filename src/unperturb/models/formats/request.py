@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import nn
 
+from unperturb.models.architectures.int8 import in_int8
 from unperturb.models.architectures.precision import choose_device, choose_dtype
 from unperturb.models.formats.modes import ordinary_modes
 from unperturb.models.formats.registry import Role, loading_errors, resolve
@@ -50,6 +51,8 @@ def load_model(
     with loading_errors(spec, role):
         found, source, options = resolve(spec, role, trust_code, keywords)
         model = found.load()(ModelRequest(source, options, precision, dtype, target)).eval()
+    if precision == "int8":
+        model = in_int8(model)
     if isinstance(source, Path) and "mean" in found.options and not {"mean", "std"} & options.keys():
         model.normalisation_is_assumed = True  # so that an evaluation tries the other usual ones
     return model

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError, foreign_code
 from unperturb._util.user_code import imported
+from unperturb.models.architectures.int8 import in_int8
 from unperturb.models.architectures.outputs import like
-from unperturb.models.architectures.precision import choose_dtype, input_dtype
+from unperturb.models.architectures.precision import choose_dtype, float_twin, input_dtype
 from unperturb.models.formats.request import ModelRequest
 
 
@@ -32,6 +33,9 @@ def placed(module: Any, precision: str, device: torch.device | None) -> Any:
     if precision == "auto":
         return module.to(device)
     dtype = choose_dtype(precision, device or torch.device("cpu"))
+    if precision == "int8":
+        return in_int8(module.to(device))
+    module = float_twin(module)
     weights = [weight for weight in module.state_dict().values() if weight.is_floating_point()]
     if dtype.itemsize > 2 and any(weight.dtype != dtype for weight in weights):
         module = copy.deepcopy(module).to(dtype)  # the caller may go on using theirs
