@@ -18,6 +18,7 @@ from unperturb.models.architectures.by_name import DENOISER_ARCHITECTURES, USUAL
 
 Recipe = Mapping[str, Any]
 INTERRUPTED = 130
+PAIRS = {"default": ("small", "photo")}
 
 
 def needs(recipe: Recipe) -> list[str]:
@@ -40,7 +41,7 @@ def kind(recipe: Recipe) -> str:
 
 def in_order(recipes: Mapping[str, Recipe], names: Sequence[str]) -> list[str]:
     """These models and all that they need, each after what it needs."""
-    graph, waiting = {}, list(names)
+    graph, waiting = {}, [each for name in names for each in PAIRS.get(name, (name,))]
     while waiting:
         if (name := waiting.pop(0)) not in recipes:
             sys.exit(f"There is no recipe {name}. The recipes are {', '.join(recipes)}.")

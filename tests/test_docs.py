@@ -20,7 +20,7 @@ from unperturb.attacks.presets import PRESETS
 from unperturb.attacks.registry import ATTACKS
 from unperturb.cli.app import app, run
 from unperturb.defences.registry import METHODS
-from unperturb.evaluation.experiments.names import experiment_names
+from unperturb.evaluation.experiments.names import GROUPS, experiment_names
 from unperturb.models.formats.bundled import LATEST
 from unperturb.tasks.registry import TASKS
 
@@ -76,7 +76,7 @@ def save_files(page):
 
 @pytest.mark.usefixtures("scratch_folder")
 @pytest.mark.parametrize(
-    "page", ["../README.md", "models.md", "methods.md", "evaluating.md", "tuning.md", "training.md"]
+    "page", ["../README.md", "models.md", "methods.md", "evaluating.md", "tuning.md", "training.md", "screening.md"]
 )
 def test_python_examples_run(page):
     assert "unperturb" in run_python(page)
@@ -130,7 +130,7 @@ def test_commands_parse(page, monkeypatch):
         out = ["--out", "DIR"] if page.stem in ("measurements", "papers") and "--out" not in words else []
         app.parse_args([*words, *out], exit_on_error=False)
         if words[0] == "reproduce":
-            assert words[1] in ("--list", *experiment_names())
+            assert words[1] in ("--list", *GROUPS, *experiment_names())
         for flag, value in itertools.pairwise(words):
             if flag == "--attack":
                 make_attack(value)

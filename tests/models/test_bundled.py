@@ -27,13 +27,13 @@ def test_they_fit_their_budget():
     sizes = {folder.name: sum(file.stat().st_size for file in folder.iterdir()) for folder in FOLDER.iterdir()}
     assert {name.partition("@")[0] for name in sizes} == set(LATEST)
     assert max(sizes.values()) <= 10e6
-    assert sum(sizes.values()) <= 30e6
+    assert sum(sizes.values()) <= 38e6
 
 
-@pytest.mark.parametrize("name", LATEST)
+@pytest.mark.parametrize("name", [*sorted(LATEST.keys() - {"default"}), "default@1"])
 def test_the_card_shows_that_the_committed_recipe_made_the_model(name):
     recipe = tomllib.loads((RECIPES / f"{name}.toml").read_text(encoding="utf-8"))
-    prose, settings = (FOLDER / LATEST[name] / "README.md").read_text(encoding="utf-8").split("## Settings")
+    prose, settings = (FOLDER / pinned(name) / "README.md").read_text(encoding="utf-8").split("## Settings")
     used = tomllib.loads(settings)
     assert recipe.pop("notes").strip() in prose
     del recipe["format_version"]
@@ -65,6 +65,20 @@ def test_a_card_says_so_if_training_is_unfinished_and_names_no_absolute_path():
 
 def test_the_default_purifier_returns_a_photo_of_any_size():
     assert psnr(load_purifier()(CAT, key=Key(0)), CAT) > 28
+
+
+def grid_peak(residual):
+    """The power at the frequencies of the networks' cells of 2, 4 and 8 pixels, against that just beside them."""
+    power = torch.fft.fft2(residual[..., :288, :448]).abs().square().mean((0, 1))
+    around = sum(power.roll(shift, (0, 1)) for shift in [(3, 3), (-3, 3), (3, -3), (-3, -3)]) / 4
+    on_grid, beside = (each[:: 288 // 8, :: 448 // 8].flatten()[1:] for each in (power, around))
+    return float(on_grid.sum() / beside.sum())
+
+
+def test_purified_photos_show_no_grid_as_the_first_releases_did():
+    peaks = [grid_peak(load_purifier(denoiser=name)(CAT, Key(0)) - CAT) for name in ("default", "default@1")]
+    assert peaks[0] < 3
+    assert peaks[1] > 30
 
 
 def test_tiles_denoise_as_well_as_the_whole_image():

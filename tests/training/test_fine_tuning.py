@@ -22,7 +22,7 @@ from unperturb.training.inputs import resolve_inputs
 pytestmark = pytest.mark.usefixtures("few_images")
 SMALL = {"widths": [16], "blocks": [1], "batch": 16, "images": 32, "precision": "float32", "device": "cpu"}
 GUIDED = {"sigma": 0.3, "attack": "transfer", **SMALL}
-DEFAULT = stored(FOLDER / LATEST["default"], "config.json")
+DEFAULT = stored(FOLDER / LATEST["small"], "config.json")
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
@@ -33,7 +33,7 @@ def test_photos_and_a_classifier_alone_fine_tune_the_bundled_model(mode, capsys)
     options = f"--data photos --classifier toys:linear --out model --images 2 --batch 2 {ON_CPU}"
     assert run(f"train denoiser {options}".split()) == 0
     assert DEFAULT.items() <= stored("model", "config.json").items()
-    assert 0 < largest_difference(weights("model"), weights(FOLDER / LATEST["default"])) < 1e-3
+    assert 0 < largest_difference(weights("model"), weights(FOLDER / LATEST["small"])) < 1e-3
     printed = capsys.readouterr().out
     for text in (printed, card("model")):
         assert "Agreement in % on 2 held-out images, with 95% intervals" in text
@@ -44,13 +44,13 @@ def test_photos_and_a_classifier_alone_fine_tune_the_bundled_model(mode, capsys)
 
 def resolved(**options):
     config = TrainDenoiserConfig(data="data.npz", out=Path("model"), **options)
-    return resolve_inputs(config).settings
+    return resolve_inputs(config).fitted_to([(8, 8)]).settings
 
 
 def test_flags_replace_what_the_first_model_gives():
     guided = {"classifier": ("toys:linear",)}
     usual = resolved(**guided)
-    assert (usual.init, usual.sigma, usual.attack) == (LATEST["default"], DEFAULT["sigma"], "transfer")
+    assert (usual.init, usual.sigma, usual.attack) == (LATEST["small"], DEFAULT["sigma"], "transfer")
     changed = resolved(**guided, sigma=0.4, attack="none", learning_rate=0.5)
     assert (changed.init, changed.sigma, changed.attack, changed.learning_rate) == (usual.init, 0.4, None, 0.5)
     for own in ({"init": "none"}, {"blocks": "2,2,2"}, {"preconditioning": "vp"}, {"widths": "8,8,8"}):

@@ -63,6 +63,11 @@ def test_muon_keeps_the_singular_vectors_and_levels_the_values(shape):
     assert 0.6 < core.diag().min() < core.diag().max() < 1.25
 
 
+def test_muons_shortcut_for_wide_matrices_takes_the_same_steps():
+    matrix = torch.logspace(0, -4, 32)[:, None] * torch.randn(32, 288)
+    assert torch.allclose(orthogonalised(matrix).double(), orthogonalised(matrix.double()), atol=1e-3)
+
+
 @pytest.mark.parametrize("steps", [2, 7])
 def test_the_training_attack_reaches_a_linear_models_optimum(steps):
     images = torch.full((2, 3, 8, 8), 0.5)

@@ -1,6 +1,6 @@
 """`unperturb demo`."""
 
-from unperturb.cli.terminal import note, progress_bar, result
+from unperturb.cli.terminal import note, note_hardware, progress_bar, result
 from unperturb.config.deploy import DemoConfig
 
 
@@ -14,6 +14,7 @@ def demo(*, config: DemoConfig | None = None) -> None:
     from unperturb.deploy.demo import CAVEAT, Demo, draw
 
     job, examples = Demo(config), []
+    note_hardware({"the method": job.preprocessor, "the model": job.classifier})
     note(job.title)
     with progress_bar() as progress:
         for photo in progress.track(job.photos, description="Attacking and purifying"):

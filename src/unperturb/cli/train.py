@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from cyclopts import App
 
 from unperturb._util.words import duration
-from unperturb.cli.terminal import note, progress_bar, result, table
+from unperturb.cli.terminal import note, note_hardware, progress_bar, result, table
 from unperturb.config.training import TrainClassifierConfig, TrainConfig, TrainDenoiserConfig, TrainGuardConfig
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ def _run_with_progress(job: "Training") -> None:
     trainer, settings, inputs = job.trainer, job.inputs.settings, job.inputs
     if job.finished:
         return note(f"{inputs.out} already holds this model.")
+    note_hardware({"the network": trainer.average}, trainer.progress.precision)
     if job.resumed:
         start = f"Resuming at {trainer.spent:.0%} of"
     elif inputs.snapshot:

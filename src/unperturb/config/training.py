@@ -48,7 +48,7 @@ class TrainingRunOptions(Config):
     "The precision of the arithmetic: auto, float32 or bfloat16."
 
     device: Annotated[str, RUN] = "auto"
-    "auto, cpu, cuda or cuda:N. Under torchrun, each process takes its own GPU."
+    "auto, cpu, cuda, cuda:N or mps. Under torchrun, each process takes its own GPU."
 
     checkpoint_seconds: Annotated[float, RUN] = 60
     "The time between checkpoints."
@@ -196,8 +196,11 @@ class TrainDenoiserConfig(TrainConfig):
     remover_weight: Annotated[float | None, _REMOVER] = None
     "The weight of the remover's squared error in the loss. The default is 0.5."
 
+    remover_batches: Annotated[int | None, _REMOVER] = None
+    "The batches that the remover sees in a step. All but the first go to it alone. The default is 1."
+
     reuse: Annotated[int | None, _REMOVER] = None
-    "About how many times each attacked image is trained on. The default is 8."
+    "The steps after which a batch of new attacks is made. The default is 8."
 
     victim: Annotated[Repeated, _REMOVER] = ()
     "A further classifier to make attacks on, which does not guide. It may be repeated."

@@ -124,7 +124,10 @@ class Tiled(nn.Module):
     def _denoise_band(self, band: Tensor, sigma: Tensor, columns: _Cover, tile: tuple[int, int]) -> Tensor:
         """Denoise whole rows of tiles, stacked along the height, and blend them along the width."""
         (batch, channels, _, _), (height, width) = band.shape, tile
-        cut = band.index_select(3, columns.pixels.flatten())
+        if torch.compiler.is_exporting() or band.shape[3] < width:
+            cut = band.index_select(3, columns.pixels.flatten())
+        else:  # the same, many times as fast
+            cut = torch.cat([band[..., start : start + width] for start in columns.pixels[:, 0].tolist()], 3)
         grid = cut.reshape(batch, channels, -1, height, len(columns.pixels), width).permute(0, 2, 4, 1, 3, 5)
         tiles = grid.flatten(0, 2)
         estimates = self._denoise(tiles, sigma.repeat_interleave(grid.shape[1] * grid.shape[2]), recompute=True)

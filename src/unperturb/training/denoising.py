@@ -102,6 +102,8 @@ class DenoiserObjective:
 
     def _training_set(self, data: DataSettings, source: Source, shapes: Sequence[torch.Size]) -> TrainingSet:
         size = data.size or min(_LARGEST_CROP, statistics.median_low(min(shape[1:]) for shape in shapes))
+        if data.attack_size and data.attack_size < size:
+            raise UnperturbError(f"--attack-size must be at least the side of a crop, which is {size}")
         sampler = CropSampler(
             source,
             size=data.attack_size or size,

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from unperturb._util.errors import UnperturbError
 from unperturb._util.notices import warn
 from unperturb.data.classes import match_classes
 from unperturb.data.source import NO_LABEL, Source
@@ -29,6 +30,8 @@ class GuardObjective(ClassifierObjective):
 
     def _labelled(self, source: Source) -> tuple[Source, Classes]:
         if not self._data.classifiers:
+            if source.labels is None:
+                raise UnperturbError("the data has no labels: give the --classifier whose answers the guard learns")
             return super()._labelled(source)
         (name,), device = self._data.classifiers, self._group.device
         _, first = next(readable(source, range(len(source))))

@@ -4,6 +4,7 @@ import copy
 import io
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import pydantic
@@ -12,7 +13,9 @@ from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError, foreign_code
+from unperturb._util.tf32 import tf32_off
 from unperturb._util.words import plural
+from unperturb.models.devices import device_name
 from unperturb.models.formats.trained import ClassifierConfig, DenoiserConfig
 from unperturb.training.crops import CropSampler
 from unperturb.training.identity import ModelIdentity
@@ -106,7 +109,8 @@ class Trainer:
     def run(self, after_step: Callable[[], None]) -> None:
         self.progress = self.progress.model_copy(update=self._platform)
         while self.spent < 1:
-            self._step()
+            with tf32_off() if self._group.device.type == "cuda" else nullcontext():
+                self._step()
             after_step()
         self.check_storable()
 
@@ -175,5 +179,5 @@ class Trainer:
 
 def _hardware(group: ProcessGroup) -> str:
     threads = plural(torch.get_num_threads(), "CPU thread")
-    each = threads if group.device.type == "cpu" else torch.cuda.get_device_name(group.device)
+    each = threads if group.device.type == "cpu" else device_name(group.device)
     return each if group.size == 1 else f"{group.size} processes, each with {each}"

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError
 from unperturb.data.source import Source
 from unperturb.diffusion.denoisers import per_image
 from unperturb.models.architectures.remover import WithRemover
@@ -51,8 +50,6 @@ class PurifierObjective(DenoiserObjective):
             precision = str(self._dtype).removeprefix("torch.")
             victims.append(GuidingClassifier(self._inputs, name, precision, trial, resize=True))
             self.frozen_models.setdefault(name, victims[-1].identity)
-        if each.size > each.sampler.size:
-            raise UnperturbError(f"--attack-size must be at least the side of a crop, which is {each.size}")
         return AttackBank(
             each.sampler,
             [victim.logits for victim in victims],
@@ -69,13 +66,16 @@ class PurifierObjective(DenoiserObjective):
         settings = self._settings
         return max(1, round(settings.attacked * settings.focus * self.sets[number].settings.batch))
 
-    def _crops(self, number: int, step: int, rows: Sequence[int], offset: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The clean crops, and the same with the first rows attacked."""
+    def _crops(
+        self, number: int, step: int, rows: Sequence[int], offset: Sequence[int] = (0, 0), part: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """The clean crops, and the same with the first rows attacked. Each `part` of a step has others."""
         each, attacked = self.sets[number], sum(row < self._attacked_rows(number) for row in rows)
-        pairs = self._banks[number].draw(step, rows[:attacked], offset)
+        first = part * each.settings.batch
+        pairs = self._banks[number].draw(step, [first + row for row in rows[:attacked]], offset)
         if honest := rows[attacked:]:
             for row, square in zip(honest, each.sampler.draw(step, honest)[0].split(1), strict=True):
-                random = np.random.default_rng([self._settings.seed, number, 7, step, row])
+                random = np.random.default_rng([self._settings.seed, number, 7, step, first + row])
                 image = varied(zoomed(square, each.size, random)[0], _VARIED, random).to(self._group.device)
                 pairs.append((image, image))
         clean, inputs = zip(*pairs, strict=True)
@@ -94,9 +94,15 @@ class PurifierObjective(DenoiserObjective):
         correction = self._remover(x.flip(axes)).flip(axes)
         noisy = torch.addcmul(x - correction, per_image(sigma, x), self._inputs.key(rows, number, step).normal(x))
         estimate = self._denoiser(noisy.flip(axes), sigma).flip(axes)
+        missed = [2 * (inputs - images) - correction]
+        for part in range(1, settings.remover_batches):
+            offset = random.integers(max(1, slack), size=2).tolist()
+            more = self._crops(number, step, rows, offset, part)
+            honest, given = (crops.flip(3) if each.settings.flip and part % 2 else crops for crops in more)
+            missed.append(2 * (given - honest) - self._remover(2 * given - 1))
         budget = 2 * each.settings.threat.per_pixel(each.held_out[0].numel())
         c_out = self.config.preconditioned(self.network).scalings(sigma).c_out
-        outputs = StepOutputs(estimate, 2 * images - 1, c_out, missed=(2 * (inputs - images) - correction) / budget)
+        outputs = StepOutputs(estimate, 2 * images - 1, c_out, missed=torch.cat(missed) / budget)
 
         focused = sum(row < settings.focus * each.settings.batch for row in rows)
         if not focused or spent < settings.warm_up:

@@ -97,6 +97,7 @@ class DenoiserSettings(TrainingSettings, frozen=True, title="a denoiser's traini
     attacked: Share = 0.5
     remover: Widths | None = None
     remover_weight: Weight = 0.5
+    remover_batches: Annotated[int, Field(ge=1, le=64)] = 1
     reuse: Annotated[int, Field(ge=1, le=10_000)] = 8
 
     @pydantic.model_validator(mode="after")

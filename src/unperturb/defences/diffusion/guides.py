@@ -54,10 +54,11 @@ class Recombination:
     def disc(self, height: int, width: int, device: torch.device) -> Disc:
         reach = max(self.amplitude_radius, self.phase_radius)
         span = min(math.ceil(reach * width / _RADIUS_PIXELS), width // 2) + 1
-        radius = frequency_radius(height, width, device, span) * (_RADIUS_PIXELS * (1 - _ON_EDGE))
+        radius = frequency_radius(height, width, span) * (_RADIUS_PIXELS * (1 - _ON_EDGE))
         rows, columns = (radius <= reach).nonzero(as_tuple=True)
         radius = radius[rows, columns]
-        return Disc(span, rows, columns, radius <= self.amplitude_radius, radius <= self.phase_radius)
+        parts = (rows, columns, radius <= self.amplitude_radius, radius <= self.phase_radius)
+        return Disc(span, *(part.to(device) for part in parts))
 
     def displacement(self, estimate: Tensor, image: Tensor, disc: Disc) -> Tensor:
         displacement = torch.empty_like(estimate)

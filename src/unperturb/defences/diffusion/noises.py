@@ -65,7 +65,7 @@ class ManiNoise:
         spectrum = torch.fft.rfft2((plane + 1).div_(2))
         weights = self._weights(rings.mean(spectrum.abs()), pixels=plane[0].numel())
         if self.reading == "C":
-            power = weights.double().square() @ (rings.sizes / rings.sizes.sum())
+            power = weights.to(rings.sizes).square() @ (rings.sizes / rings.sizes.sum())
             spectrum = torch.fft.rfft2(white) * (weights / power.sqrt().to(weights)[:, None])[:, rings.index]
             return torch.fft.irfft2(spectrum, s=plane.shape[1:])
         spectrum = spectrum * weights[:, rings.index]

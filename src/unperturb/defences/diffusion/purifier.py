@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from unperturb._util.errors import UnperturbError
 from unperturb._util.tensors import at_least_float32, check_images, device_of
@@ -79,6 +80,8 @@ class Purifier(Preprocessor):
         return not all(map(is_ours, [self, self.denoiser, self.network, *parts, *held]))
 
     def tile_calls(self, shape: Sequence[int]) -> int:
+        if side := self.rounds[0].resize:
+            shape = (shape[0], side, side)
         return self.calls * getattr(self.denoiser, "tile_count", lambda *_: 1)(*shape)
 
     def one_call(self) -> "Purifier":
@@ -96,6 +99,8 @@ class Purifier(Preprocessor):
             return super().smoothing_sigma(channels)
         if type(self.rounds[0].noise) is not WhiteNoise:
             raise not_certifiable("its noise may depend on the image")
+        if self.rounds[0].resize:
+            raise not_certifiable("it resizes the image before the noise")
         if self.rounds[0].remover:
             raise not_certifiable("its remover sees the image without noise")
         if any(round_.copies > 1 for round_ in self.rounds):
@@ -124,6 +129,8 @@ class Purifier(Preprocessor):
         )
 
     def check_exportable(self) -> None:
+        if self.rounds[0].resize:
+            raise UnperturbError("a method with resize cannot be exported: leave that setting out")
         if any(isinstance(guide, Contrast) for each in self.rounds for guide in each.guides):
             raise UnperturbError(
                 "cgdm cannot be exported: each step differentiates a classifier, and ONNX Runtime takes no "
@@ -140,8 +147,11 @@ class Purifier(Preprocessor):
         check_images(images)
         return (remover(2 * at_least_float32(images) - 1) / 2).to(images)
 
-    def forward(self, images: Tensor, key: Key | None = None) -> Tensor:
-        """Purify a float NCHW batch in [0, 1]. Without a key, each call draws fresh noise."""
+    def forward(self, images: Tensor, key: Key | None = None, *, correction: Tensor | None = None) -> Tensor:
+        """Purify a float NCHW batch in [0, 1]. Without a key, each call draws fresh noise.
+
+        A caller that already has `correction(images)` may pass it, which saves running the remover again.
+        """
         check_images(images)
         if key is None:
             key = Key()
@@ -154,10 +164,16 @@ class Purifier(Preprocessor):
         if grey:
             image = image.expand(-1, getattr(self.denoiser, "channels", 1), -1, -1)
 
-        x = None
-        for number, round_ in enumerate(self.rounds):
-            x = self._round(round_, key.fold(number), x, image, is_last=number == len(self.rounds) - 1)
+        rounds, x = list(self.rounds), None
+        if side := rounds[0].resize:
+            image = functional.interpolate(image, (side, side), mode="bilinear")
+        elif correction is not None and rounds[0].remover:
+            rounds[0], x = replace(rounds[0], remover=False), 2 * (image - correction.to(image)) - 1
+        for number, round_ in enumerate(rounds):
+            x = self._round(round_, key.fold(number), x, image, is_last=number == len(rounds) - 1)
         assert x is not None
+        if side:
+            x = functional.interpolate(x, images.shape[2:], mode="bilinear")
 
         if not torch.compiler.is_exporting() and not all(bound.isfinite() for bound in x.detach().aminmax()):
             raise UnperturbError("purification gave NaN or infinity: check the denoiser and its precision")

@@ -11,6 +11,7 @@ from unperturb.defences.diffusion.noises import Noise, WhiteNoise
 from unperturb.diffusion.solvers import Exponential, Solver
 
 MOST_COPIES = 1000
+_LARGEST_RESIZE = 4096
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Round:
         surrogate_steps: The steps that a surrogate attack takes through this round, if the method prescribes
             them. 0 leaves the round out.
         remover: Whether the denoiser's remover first takes out what it can of an attack, before the noise.
+        resize: The side that images are scaled to before the first round. They are scaled back after the last.
     """
 
     sigmas: Sequence[float]
@@ -37,6 +39,7 @@ class Round:
     copies: int = 1
     surrogate_steps: int | None = None
     remover: bool = False
+    resize: int | None = None
 
     def __post_init__(self) -> None:
         sigmas = tuple(float(sigma) for sigma in self.sigmas)
@@ -45,6 +48,8 @@ class Round:
             raise UnperturbError(f"a round's sigmas must fall strictly and end at 0, not {list(sigmas)}")
         if type(self.copies) is not int or not 1 <= self.copies <= MOST_COPIES:
             raise UnperturbError(f"copies must be a whole number from 1 to {MOST_COPIES}, not {self.copies!r}")
+        if self.resize is not None and (type(self.resize) is not int or not 1 <= self.resize <= _LARGEST_RESIZE):
+            raise UnperturbError(f"resize must be a side from 1 to {_LARGEST_RESIZE} pixels, not {self.resize!r}")
         for part in (self.noise, self.solver, *self.guides):
             if isinstance(part, type):
                 raise UnperturbError(f"a round takes an instance, {part.__name__}(), not the class")

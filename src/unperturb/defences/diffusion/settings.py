@@ -1,7 +1,7 @@
 """Applies a user's settings to any recipe, built in or not.
 
-A setting goes to the recipe if the recipe names it. Otherwise `noise`, `solver`, `guides` and `copies` replace
-that part of every round, and any other name sets the field of that name in the parts, such as a solver's `lam`.
+A setting goes to the recipe if the recipe names it. Otherwise `noise`, `solver`, `guides`, `copies` and `resize`
+replace that part of every round. Any other name sets the field of that name in the parts, such as a solver's `lam`.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from unperturb.diffusion.solvers import EulerMaruyama, Exponential, Heun, LamSol
 
 _NOISES = {"white": WhiteNoise, "mani": ManiNoise}
 _SOLVERS = {"euler": EulerMaruyama, "heun": Heun, "exponential": Exponential, "vp-euler": VPEulerMaruyama}
-_PARTS = ("noise", "solver", "guides", "copies")
+_PARTS = ("noise", "solver", "guides", "copies", "resize")
 
 
 def with_settings(rounds: object, settings: Mapping[str, Any], known: Collection[str]) -> list[Round]:
@@ -56,8 +56,8 @@ def _swap_parts(round_: Round, settings: Mapping[str, Any]) -> Round:
     guides = settings.get("guides", round_.guides)
     if not (isinstance(guides, list | tuple) and all(map(callable, guides))):
         raise UnperturbError(f"guides must be a list of functions of a step, not {guides!r}")
-    copies = settings.get("copies", round_.copies)
-    return dataclasses.replace(round_, noise=noise, solver=solver, guides=guides, copies=copies)
+    copies, resize = settings.get("copies", round_.copies), settings.get("resize", round_.resize)
+    return dataclasses.replace(round_, noise=noise, solver=solver, guides=guides, copies=copies, resize=resize)
 
 
 def _part(kind: str, choice: Any, named: Mapping[str, Callable[[], Any]]) -> Any:

@@ -14,7 +14,8 @@ class _Block(nn.Module):
         super().__init__()
         self.first = nn.Conv2d(width, width, 3, padding=1, bias=False)
         self.second = nn.Conv2d(width, width, 3, padding=1, bias=False)
-        nn.init.kaiming_normal_(self.first.weight)
+        if not self.first.weight.is_meta:  # where it would import torch's compiler, for seconds
+            nn.init.kaiming_normal_(self.first.weight)
         nn.init.zeros_(self.second.weight)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,0 +1,103 @@
+"""Runs unperturb with 3 × 3 convolutions compiled for this CPU: `python recipes/native/run.py train ...`.
+
+It is for long trainings on one core without bfloat16. It needs GCC or Clang, and changes results only by rounding.
+"""
+
+import contextlib
+import ctypes
+import functools
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from unperturb.cli.app import run
+from unperturb.training import networks
+
+_PLAIN = ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros")
+_NARROWEST, _WIDEST, _FEWEST_PIXELS = 8, 4096, 192
+_USUAL = nn.Conv2d._conv_forward
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
+        subprocess.run(["cc", *flags, Path(__file__).with_name("winograd.c"), "-o", f"{folder}/w.so"], check=True)
+        return ctypes.CDLL(f"{folder}/w.so")
+
+
+def call(name: str, *arguments: Tensor | int) -> None:
+    plain = (
+        ctypes.c_void_p(each.data_ptr()) if isinstance(each, Tensor) else ctypes.c_long(each) for each in arguments
+    )
+    getattr(library(), name)(*plain)
+
+
+def filters_of(weight: Tensor, *, backward: bool) -> Tensor:
+    """Transformed, and kept with a frozen weight until it changes."""
+    frozen = isinstance(weight, nn.Parameter) and not weight.requires_grad
+    kept = weight.__dict__.setdefault("filters", {}) if frozen else {}
+    if kept.get(backward, (None,))[0] != weight._version:
+        turned = weight.flip(2, 3).transpose(0, 1) if backward else weight
+        outputs, inputs = turned.shape[:2]
+        kept[backward] = weight._version, weight.new_empty(outputs // 16, 36, inputs + 1, 16)
+        call("transform_filters", turned.permute(2, 3, 1, 0).contiguous(), inputs, outputs, kept[backward][1])
+    return kept[backward][1]
+
+
+def convolved(x: Tensor, filters: Tensor) -> Tensor:
+    batch, inputs, height, width = x.shape
+    y = torch.empty(batch, 16 * len(filters), height, width, memory_format=torch.channels_last)
+    call("convolve", x, batch, height, width, inputs, y.shape[1], filters, y)
+    return y
+
+
+class Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)
+        ctx.weight = weight
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None)
+        return convolved(x, filters_of(weight, backward=False))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (x,), (outputs, inputs) = ctx.saved_tensors, ctx.weight.shape[:2]
+        gradient, of_x, of_weight = gradient.contiguous(memory_format=torch.channels_last), None, None
+        if ctx.needs_input_grad[0]:
+            of_x = convolved(gradient, filters_of(ctx.weight, backward=True))
+        if x is not None:
+            total = x.new_empty(3, 3, inputs, outputs)
+            call("filter_gradient", x, gradient, len(x), *x.shape[2:], inputs, outputs, total)
+            of_weight = total.permute(3, 2, 0, 1)
+        return of_x, of_weight
+
+
+def convolve(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    outputs, inputs = weight.shape[:2]
+    form = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode
+    suits = form == _PLAIN and x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.ndim == 4
+    suits = suits and x.shape[1] == inputs and _NARROWEST <= min(outputs, inputs) <= max(outputs, inputs) <= _WIDEST
+    if not suits or x.shape[2] < 3 or x.numel() < _FEWEST_PIXELS * inputs:
+        return _USUAL(layer, x, weight, bias)
+    if inputs % 16 or outputs % 16:
+        weight = functional.pad(weight, (0, 0, 0, 0, 0, -inputs % 16, 0, -outputs % 16))
+    if inputs % 16:
+        x = functional.pad(x.permute(0, 2, 3, 1), (0, -inputs % 16)).permute(0, 3, 1, 2)
+    y = Convolution.apply(x, weight)
+    y = y[:, :outputs] if outputs % 16 else y
+    return y if bias is None else y + bias[:, None, None]
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    nn.Conv2d._conv_forward = convolve
+    networks.Winograd = contextlib.nullcontext
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,44 @@
+"""A denoiser's remover, and the pair of denoisers that `default` is."""
+
+import pytest
+import torch
+
+from unperturb import Key, UnperturbError, load_denoiser, load_purifier
+from unperturb.models.formats.denoisers import suited_settings
+from unperturb.parts import GaussianDenoiser
+
+
+class Removing(GaussianDenoiser):
+    def remover(self, x):
+        return x / 4
+
+
+def test_the_correction_is_subtracted_before_the_noise():
+    images = torch.rand(2, 3, 5, 7, dtype=torch.float64, requires_grad=True)
+    removing, plain = (load_purifier("one-shot", Removing(), remover=on, copies=2) for on in (True, False))
+    assert torch.allclose(removing.correction(images), (images - 0.5) / 4)
+    assert torch.allclose(removing(images, Key(0)), plain(images - removing.correction(images), Key(0)))
+    assert torch.allclose(removing(images, Key(0), correction=0 * images), plain(images, Key(0)))
+    assert torch.autograd.gradcheck(lambda x: removing(x, Key(0)), images, fast_mode=True)
+
+
+def test_a_method_with_a_remover_needs_one_and_cannot_be_certified():
+    assert load_purifier("one-shot", GaussianDenoiser()).correction(torch.rand(1, 3, 4, 4)) is None
+    with pytest.raises(UnperturbError, match="has no remover"):
+        load_purifier("one-shot,remover=true", GaussianDenoiser())
+    with pytest.raises(UnperturbError, match="remover sees the image"):
+        load_purifier("auto").smoothing_sigma(3)
+    assert load_purifier("one-shot", sigma=0.5).smoothing_sigma(3) == 0.25
+
+
+@pytest.mark.parametrize(("shape", "name"), [((3, 64, 20), "small"), ((3, 20, 65), "photo"), ((1, 9, 9), "small")])
+def test_default_picks_by_the_longer_side(shape, name):
+    images = torch.rand(1, *shape)
+    pair, one = (load_purifier(denoiser=spec, precision="float32") for spec in ("default", name))
+    assert torch.equal(pair(images, Key(0)), one(images, Key(0)))
+    assert torch.equal(pair.correction(images), one.correction(images))
+
+
+def test_both_of_its_models_are_made_for_the_same_settings():
+    assert suited_settings("small") == suited_settings("photo") == load_denoiser().suited_settings
+    assert suited_settings("default")["remover"]
