@@ -14,18 +14,19 @@ from unperturb.models.architectures.precision import choose_device
 
 
 @torch.no_grad()
-def main(*, batch: int = 16, repeats: int = 3, device: str = "auto") -> None:
+def main(*, batch: int = 16, repeats: int = 3, steps: int = 5, device: str = "auto") -> None:
+    """DiffPure's 100 steps all cost the same, so only `steps` of them are run, and their time is scaled up."""
     target = choose_device(device)
-    few, many = (torch.rand(count, 3, 32, 32, device=target) for count in (batch, 64 * batch))
+    few, many = (torch.rand(count, 3, 32, 32, device=target) for count in (batch, 32 * batch))
     PlainPurifier(steps=1).to(target)(few)  # to warm up
-    diffpure = PlainPurifier(steps=100).to(target)
-    ours = {name: load_purifier(denoiser=name, device=target) for name in ("default", "robust")}
+    diffpure = PlainPurifier(steps).to(target)
+    ours = {name: load_purifier(denoiser=name, device=target) for name in ("default", "default@1")}
     for purifier in ours.values():
         purifier(many)
 
     # They take turns, so that a busy moment on the machine slows all.
     turns = [
-        [len(few) / seconds(lambda: diffpure(few))]
+        [len(few) * steps / 100 / seconds(lambda: diffpure(few))]
         + [len(many) / seconds(lambda p=p: p(many)) for p in ours.values()]
         for _ in range(repeats)
     ]

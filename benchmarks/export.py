@@ -13,38 +13,26 @@ from plain import seconds
 from unperturb import load_purifier
 from unperturb.deploy.onnx.check import open_session
 from unperturb.deploy.onnx.graph import build_graph
-from unperturb.models.architectures.precision import choose_dtype
-
-_BATCHES = ((1, 32), (64, 32), (1, 224), (4, 224))  # images, and their side
 
 
 @torch.no_grad()
-def main(*, method: str = "auto", denoiser: str = "default", repeats: int = 7) -> None:
-    """A ratio above 1 means that ONNX Runtime is faster.
-
-    Args:
-        method: One that is exported with a free size.
-        denoiser: Likewise.
-    """
-    exact, usual = (load_purifier(method, denoiser, precision=each, device="cpu") for each in ("float32", "auto"))
-    session = open_session(build_graph(exact).model.SerializeToString())
-    print(f"{torch.get_num_threads()} threads; torch's auto is {choose_dtype('auto', torch.device('cpu'))}")
-    print("| Batch | ONNX Runtime, images a second | Ratio to torch float32 | Ratio to torch auto |")
-    print("|---|--:|---|---|")
-    for batch, side in _BATCHES:
-        images = torch.rand(batch, exact.denoiser.channels, side, side)
-        runs = (
-            partial(session.run, None, {"images": images.numpy()}),
-            partial(exact, images),
-            partial(usual, images),
-        )
-        # They take turns, so that a busy moment on the machine slows all.
-        turns = [[warm_seconds(run) for run in runs] for _ in range(repeats)]
-        cells = [f"{batch} × {side}²", f"{batch / statistics.median(turn[0] for turn in turns):.4g}"]
-        for column in (1, 2):
-            ratios = sorted(turn[column] / turn[0] for turn in turns)
-            cells.append(f"{statistics.median(ratios):.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f})")
-        print(f"| {' | '.join(cells)} |")
+def main(*, denoiser: str = "photo", side: int = 224, repeats: int = 5) -> None:
+    """A ratio above 1 means that ONNX Runtime is faster."""
+    print(f"{torch.get_num_threads()} threads, {side} pixels")
+    print(
+        "| Precision | Batch | ONNX Runtime, images a second | Against torch in that precision |\n|---|--:|--:|---|"
+    )
+    for precision in ("float32", "int8"):
+        purifier = load_purifier("auto", denoiser, precision=precision, device="cpu")
+        session = open_session(build_graph(purifier, size=(side, side)).model.SerializeToString())
+        for batch in (1, 4):
+            images = torch.rand(batch, purifier.denoiser.channels, side, side)
+            runs = partial(session.run, None, {"images": images.numpy()}), partial(purifier, images)
+            # They take turns, so that a busy moment on the machine slows both.
+            turns = [[warm_seconds(run) for run in runs] for _ in range(repeats)]
+            rate, ratios = batch / statistics.median(turn[0] for turn in turns), sorted(b / a for a, b in turns)
+            spread = f"{statistics.median(ratios):.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+            print(f"| {precision} | {batch} | {rate:.3g} | {spread} |", flush=True)
 
 
 def warm_seconds(run: partial[object]) -> float:

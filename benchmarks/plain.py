@@ -1,7 +1,7 @@
 """What the benchmarks compare with: purification as diffusers' documentation would have it written."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from diffusers import DDPMScheduler, UNet2DModel
@@ -36,3 +36,12 @@ def seconds(function: Callable[[], object]) -> float:
     start = now()
     function()
     return now() - start
+
+
+def matmul_peak(dtype: torch.dtype, device: torch.device, sizes: Sequence[int]) -> float:
+    """The best FLOP a second of a square matrix product, over several sizes."""
+    best = 0.0
+    for size in sizes:
+        a = torch.randn(size, size, device=device, dtype=dtype)
+        best = max(best, 2 * size**3 / min(seconds(lambda a=a: a @ a) for _ in range(5)))
+    return best

@@ -8,7 +8,7 @@ import statistics
 import cyclopts
 import skimage.data
 import torch
-from plain import HUB_DENOISER, PlainPurifier, now, seconds
+from plain import HUB_DENOISER, PlainPurifier, matmul_peak, now, seconds
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -16,15 +16,6 @@ from torchvision.transforms.functional import to_tensor
 
 from unperturb import Key, Purifier, load_denoiser, load_purifier
 from unperturb.models.architectures.precision import Frozen, choose_device
-
-
-def matmul_peak(dtype: torch.dtype, device: torch.device) -> float:
-    """The best FLOP a second of a square matrix product, over several sizes."""
-    best = 0.0
-    for size in (1024, 2048, 4096) if device.type == "cpu" else (4096, 8192):
-        a = torch.randn(size, size, device=device, dtype=dtype)
-        best = max(best, 2 * size**3 / min(seconds(lambda a=a: a @ a) for _ in range(5)))
-    return best
 
 
 def timed(purifier: Purifier, network: nn.Module, images: Tensor) -> tuple[float, float, int]:
@@ -64,7 +55,7 @@ def main(*, batch: int = 16, repeats: int = 15, methods: bool = True, device: st
     pairs = [(seconds(lambda: plain(images)), seconds(lambda: ours(images))) for _ in range(repeats + 1)]
     ratios = sorted(slow / fast for slow, fast in pairs[1:])
     plain_rate, fast_rate = (5 * batch / statistics.median(times) for times in zip(*pairs[1:], strict=True))
-    peak = matmul_peak(network.dtype, target)
+    peak = matmul_peak(network.dtype, target, sizes=(1024, 2048, 4096) if target.type == "cpu" else (4096, 8192))
     exact = load_purifier("ddpm", HUB_DENOISER, precision="float32", device=target)
     print(f"{target}, {torch.get_num_threads()} threads, {network.dtype}, batch {batch}, {flop / 1e9:.1f} GFLOP")
     print(f"Calls a second: plain {plain_rate:.1f}, fast path {fast_rate:.1f}")

@@ -7,7 +7,7 @@ from diffusers import DDPMScheduler
 from small_models import Nonlinear, cheap_settings, smooth_images, tiny_unet
 from torch import nn
 
-from unperturb import Key, load_purifier
+from unperturb import Defended, Key, load_purifier
 from unperturb._util.errors import UnperturbError
 from unperturb.defences.diffusion.guides import Recombination
 from unperturb.defences.diffusion.noises import ManiNoise
@@ -24,10 +24,10 @@ from unperturb.models.architectures.classifier import Classifier, Preprocessing
 pytestmark = pytest.mark.usefixtures("quick_tracing")
 
 
-def assert_matches(graph, purifier, *shapes):
+def assert_matches(graph, *shapes):
     session = session_with_draws(graph)
     for shape in shapes:
-        found, expected = both_results(graph, session, purifier, smooth_images(*shape))
+        found, expected = both_results(graph, session, smooth_images(*shape))
         torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
 
 
@@ -46,7 +46,7 @@ class Shrink(nn.Module):
 def test_the_methods_match_torch_at_any_size(methods):
     """They share a graph. The later ones keep most of their input, so an error in any reaches the result."""
     purifier = Purifier(Shrink(), [each for method in methods for each in load_purifier(method, Shrink()).rounds])
-    assert_matches(build_graph(purifier), purifier, (1, 3, 5, 8), (4, 3, 16, 11))
+    assert_matches(build_graph(purifier), (1, 3, 5, 8), (4, 3, 16, 11))
 
 
 def test_the_noise_input_takes_a_real_keys_draws():
@@ -65,7 +65,7 @@ def test_the_noise_input_takes_a_real_keys_draws():
 def test_mani_pure_matches_torch():
     purifier = load_purifier("mani-pure", Shrink(), steps=2)
     purifier.denoiser.channels = 1
-    assert_matches(build_graph(purifier, size=(21, 32)), purifier, (1, 1, 21, 32), (4, 1, 21, 32))
+    assert_matches(build_graph(purifier, size=(21, 32)), (1, 1, 21, 32), (4, 1, 21, 32))
 
 
 @pytest.mark.parametrize("size", [(32, 32), (21, 35), (1, 6)])
@@ -90,7 +90,7 @@ def test_a_diffusers_unet_is_tiled_as_in_torch(tmp_path):
     tiny_unet(block_out_channels=(8,), **blocks).save_pretrained(tmp_path)
     DDPMScheduler().save_pretrained(tmp_path)
     purifier = load_purifier("ddpm", tmp_path, steps=2, precision="float32", device="cpu")
-    assert_matches(build_graph(purifier, size=(19, 5)), purifier, (1, 3, 19, 5), (2, 3, 19, 5))
+    assert_matches(build_graph(purifier, size=(19, 5)), (1, 3, 19, 5), (2, 3, 19, 5))
 
 
 @pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
@@ -131,7 +131,7 @@ def test_a_numbered_key_gives_one_stream_one_noise():
 def test_the_check_refuses_noise_that_is_not_the_keys():
     purifier = load_purifier("one-shot", Shrink(), noise=lambda image, key: torch.randn_like(image))
     with pytest.raises(UnperturbError, match="differs from torch"):
-        check(build_graph(purifier), purifier)
+        check(build_graph(purifier))
 
 
 @pytest.mark.parametrize(
@@ -150,12 +150,12 @@ def test_what_cannot_be_exported_says_so(method, denoiser, message, capfd):
 
 def test_weights_beyond_one_file_are_refused():
     with pytest.raises(UnperturbError, match="at most 2 GB"):
-        build_graph(load_purifier("one-shot", Shrink()), nn.Linear(30_000, 30_000, device="meta"))
+        build_graph(Defended(load_purifier("one-shot", Shrink()), nn.Linear(30_000, 30_000, device="meta")))
 
 
 def test_a_users_module_is_traced_as_it_is():
     purifier = load_purifier(nn.AvgPool2d(3, 1, 1))
-    assert_matches(build_graph(purifier), purifier, (2, 3, 5, 8))
+    assert_matches(build_graph(purifier), (2, 3, 5, 8))
 
 
 def test_a_bug_of_ours_keeps_its_traceback(monkeypatch):

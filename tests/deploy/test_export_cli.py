@@ -16,10 +16,18 @@ from small_models import smooth_images
 import unperturb
 from unperturb import Defended, Key, load_classifier, load_purifier
 from unperturb.cli.app import run
+from unperturb.models.architectures.precision import has_int8
 from unperturb.models.formats.trained import DenoiserConfig, save_trained
 
 CHEAP = ["--denoiser", "small_models:gaussian", "--method", "one-shot"]
 pytestmark = pytest.mark.usefixtures("scratch_folder", "quick_tracing")
+
+
+def randomised(network):
+    torch.manual_seed(0)
+    for weight in network.parameters():  # some start at zero, which would hide the layers before them
+        torch.nn.init.normal_(weight, std=0.2)
+    return network
 
 
 @pytest.fixture(scope="module")
@@ -27,28 +35,62 @@ def defended(tmp_path_factory, quick_tracing):
     """A settings file names a folder, so there are paths that could leak."""
     folder = tmp_path_factory.mktemp("private")
     config = DenoiserConfig(channels=1, widths=(4, 4), blocks=(1, 1), preconditioning="vp")
-    network = config.network()
-    torch.manual_seed(0)
-    for weight in network.parameters():  # some start at zero, which would hide the layers before them
-        torch.nn.init.normal_(weight, std=0.2)
-    save_trained(folder / "mine", config, network)
+    save_trained(folder / "mine", config, randomised(config.network()))
     (folder / "tuned.toml").write_text('method = "one-shot"\ndenoiser = "mine"\nsigma = 0.4\n')
     options = ["--method", str(folder / "tuned.toml"), "--classifier", "mnist-lenet", "--noise-input"]
     assert run(["export", "--out", str(folder / "model.onnx"), *options]) == 0
     return folder / "model.onnx"
 
 
-def test_a_trained_denoiser_and_a_bundled_classifier_match_torch_at_any_size(defended):
+def test_it_resizes_and_then_purifies_as_torch_would(defended):
     purifier = load_purifier("one-shot", defended.parent / "mine", sigma=0.4, precision="float32", device="cpu")
     model = Defended(purifier, load_classifier("mnist-lenet", device="cpu"))
     session = onnxruntime.InferenceSession(defended)
     assert [value.shape for value in session.get_outputs()] == [["batch", 10]]
     for batch, *size in ((1, 28, 28), (5, 33, 47), (2, 1, 1), (1, 3, 384)):
         images = smooth_images(batch, 1, *size)
-        noise = Key(1).fold(0).fold("noise").normal(images)[:, None]
+        resized = model.classifier.resize(images)
+        noise = Key(1).fold(0).fold("noise").normal(resized)[:, None]
         (logits,) = session.run(["logits"], {"images": images.numpy(), "noise": noise.numpy()})
         with torch.no_grad():
-            np.testing.assert_allclose(logits, model(images, key=Key(1)), atol=2e-4)
+            np.testing.assert_allclose(logits, model(resized, key=Key(1)), atol=2e-4)
+
+
+def test_it_takes_noise_of_the_images_size_as_the_first_release_did(defended):
+    session, images = onnxruntime.InferenceSession(defended), smooth_images(2, 1, 14, 47).numpy()
+    noise = Key(0).normal(torch.empty(2, 1, 1, 14, 47)).numpy()
+    fitted = np.tile(noise, (2, 1))[..., :28]
+    logits = [session.run(None, {"images": images, "noise": each})[0] for each in (noise, fitted, -fitted)]
+    assert np.array_equal(logits[0], logits[1])
+    assert not np.allclose(logits[0], logits[2])
+
+
+@pytest.mark.skipif(not has_int8(), reason="int8 needs an x86 CPU")
+def test_a_gate_in_int8_answers_as_torch_does(tmp_path, capsys):
+    """Its shortcut clears the first image, and the second is flagged."""
+    config = DenoiserConfig(
+        channels=1, architecture="light", widths=(4,), blocks=(1,), remover=(4,), preconditioning="edm", sigma=0.2
+    )
+    save_trained(tmp_path, config, randomised(config.network()))
+    images = torch.stack([torch.full((1, 28, 28), 0.5), Key(0).normal(torch.empty(1, 1, 28, 28))[0].sigmoid()])
+    sizes = 255 * load_purifier(denoiser=tmp_path).correction(images).square().mean((1, 2, 3)).sqrt()
+    limit = sizes.mean().item()
+    method = f"gated,max_correction={limit},clear_below={limit},max_collapse=50"
+    options = ["--denoiser", str(tmp_path), "--classifier", "mnist-lenet", "--precision", "int8", "--noise-input"]
+    assert run(["export", "--out", "gate.onnx", "--method", method, *options, "--size", "28"]) == 0
+    assert "-> logits (batch, 10), score (batch), flagged (batch)" in capsys.readouterr().err
+
+    noise = Key(1).fold(0).fold("noise").normal(images)[:, None]
+    session = onnxruntime.InferenceSession("gate.onnx")
+    logits, score, flagged = session.run(None, {"images": images.numpy(), "noise": noise.numpy()})
+    gate = unperturb.load_defence(method, "mnist-lenet", denoiser=tmp_path, precision="int8", device="cpu")
+    expected = gate.decide(images, Key(1))
+    assert flagged.tolist() == expected.flagged.tolist() == [False, True]
+    np.testing.assert_allclose(score, expected.score, rtol=1e-2)
+    np.testing.assert_allclose(logits, expected.outputs, atol=0.05)
+    model = onnx.load("gate.onnx")
+    assert onnx.TensorProto.INT8 in {weight.data_type for weight in model.graph.initializer}
+    assert {node.domain for node in model.graph.node} == {""}  # other runtimes read no functions
 
 
 def test_the_file_has_its_settings_and_no_paths(defended):
@@ -70,8 +112,8 @@ def test_each_process_draws_its_own_noise(capfd):
     assert run(["export", "--out", "new/model.onnx", *CHEAP]) == 0
     out, err = capfd.readouterr()
     assert out == f"{Path('new/model.onnx')}\n"
-    assert err.splitlines()[1] == "images (batch, 3, height, width) -> purified (batch, 3, height, width)"
-    assert len(err.splitlines()) == 3
+    assert err.splitlines()[2] == "images (batch, 3, height, width) -> purified (batch, 3, height, width)"
+    assert len(err.splitlines()) == 4
     script = (
         "import numpy, onnxruntime; session = onnxruntime.InferenceSession('new/model.onnx');"
         "print(abs(session.run(None, {'images': numpy.full((1, 3, 2, 2), 0.5, 'f')})[0] - 0.5).round(4))"
@@ -124,6 +166,7 @@ def test_only_its_own_file_is_replaced_unasked(defended, capsys):
         (["--out", "kept.onnx", "--precision", "bfloat16"], "float32"),
         (["--out", "kept.onnx", "--device", "cuda"], "CPU"),
         (["--out", "kept.onnx", "--method", "cgdm"], "cannot be exported"),
+        (["--out", "kept.onnx", "--method", "gated"], "needs a --classifier"),
         (["--out", "kept.onnx", "--method", "jpeg"], "jpeg cannot be exported"),
         (["--out", "kept.onnx", "--method", "bit-depth", "--noise-input"], "adds no noise"),
         (["--out", "kept.onnx", "--method", "bit-depth", "--classifier", "own_parts:InTuple"], "one tensor"),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from unperturb._util.words import plural
-from unperturb.cli.terminal import note, progress_bar, result
+from unperturb.cli.terminal import note, note_hardware, progress_bar, result
 from unperturb.config.deploy import PurifyConfig
 
 if TYPE_CHECKING:
@@ -54,6 +54,7 @@ def _run(config: PurifyConfig, pictures: "list[PlannedPicture]") -> tuple[int, i
     from unperturb.deploy.folder import FolderJob
 
     job = FolderJob.load(config, pictures)
+    note_hardware({"the method": job.preprocessor, "the model": job.classifier})
     calls, done, unlabelled = sum(map(job.cost, pictures)), 0, 0
     cost = f": {plural(calls, 'network call')}" if job.preprocessor.rounds else ""
     note(f"Purifying {plural(len(pictures), 'picture')} with {job.preprocessor.caption(config.method_name)}{cost}.")

@@ -233,7 +233,7 @@ class ExportConfig(DeployOptions):
     "Replace a file that unperturb did not write. An input is never replaced."
 
     classifier: Annotated[
-        str | None, _MODEL, Parameter(help=f"Put this classifier behind the purifier. {CLASSIFIER_HELP}")
+        str | None, _MODEL, Parameter(help=f"Resize for this classifier, purify, and then run it. {CLASSIFIER_HELP}")
     ] = None
 
     @property
@@ -245,8 +245,8 @@ class ExportConfig(DeployOptions):
         return None if self.size is None else parse_sides(self.size)
 
     def check(self) -> None:
-        if self.precision not in ("auto", "float32"):
-            raise UnperturbError(f"export writes float32, not {self.precision}: leave out --precision")
+        if self.precision not in ("auto", "float32", "int8"):
+            raise UnperturbError(f"export writes float32 or int8, not {self.precision}")
         if self.device not in (None, "auto", "cpu"):
             raise UnperturbError("export runs on the CPU, and its file names no device: leave out --device")
         if self.size is not None:
@@ -254,6 +254,12 @@ class ExportConfig(DeployOptions):
         require_extra("onnx", "onnx", "onnxruntime", "onnxscript", feature="export")
         self._check_file(self.file)
         super().check()
+
+    def check_usable(self, method: Method) -> None:
+        if method.entry is None or method.entry.purifier is None:
+            super().check_usable(method)
+        elif self.classifier is None:
+            raise UnperturbError(f"{method.source} gives a model's answers, so it needs a --classifier")
 
     def _check_file(self, out: Path) -> None:
         # The suffix also keeps it off the configs and weights in a model's folder, and off a factory's source.

@@ -1,8 +1,10 @@
-"""Purifies the pictures of a plan, holding one batch in memory at a time."""
+"""Purifies the pictures of a plan, and meanwhile reads the next batch and writes the last."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -20,7 +22,8 @@ from unperturb.data.pictures.writing import check_fits, format_of, write_picture
 from unperturb.defences.preprocessor import Preprocessor
 from unperturb.deploy.loading import load_models
 from unperturb.deploy.predictions import Prediction, check_has_answers, find_task, predict
-from unperturb.deploy.preprocessing import preprocess
+from unperturb.deploy.strips import purified_strips, strips
+from unperturb.diffusion.denoisers import Preconditioned
 from unperturb.keys import Key
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
@@ -36,6 +39,10 @@ class Purified:
     before: Prediction | None = None
     after: Prediction | None = None
     label_error: str | None = None
+
+
+_Group = dict[PlannedPicture, Picture]
+_Unwritten = tuple[Purified, Picture] | Failure
 
 
 @dataclass
@@ -64,7 +71,9 @@ class FolderJob:
 
     def cost(self, item: PlannedPicture) -> int:
         """Network calls for this picture, counting each tile as one."""
-        return self.preprocessor.tile_calls(item.shape)
+        channels, height, width = item.shape
+        parts = strips(self.preprocessor, height, width)
+        return sum(self.preprocessor.tile_calls((channels, len(rows), width)) for rows in parts)
 
     @contextmanager
     def counting_calls(self, count: Callable[[int], None]) -> Iterator[None]:
@@ -72,17 +81,31 @@ class FolderJob:
         network = self.preprocessor.network
         if not isinstance(network, nn.Module) or isinstance(network, torch.jit.ScriptModule):  # they take no hooks
             network = self.preprocessor
-        with network.register_forward_hook(lambda _module, inputs, _output: count(len(inputs[0]))):
+        # A denoiser that picks by size holds several, and those are what get the tiles.
+        held = [part for part in network.modules() if isinstance(part, Preconditioned)]
+        with ExitStack() as hooks:
+            for part in held if held and not self.preprocessor.runs_users_code else [network]:
+                hooks.enter_context(part.register_forward_hook(lambda _, inputs, __: count(len(inputs[0]))))
             yield
 
     def run(self, planned: Sequence[PlannedPicture]) -> Iterator[Purified | Failure]:
         """One outcome for each picture. A picture that fails does not stop the others."""
-        for batch in self._batches(planned):
-            yield from self._run_batch(batch)
+        batches = iter(self._batches(planned))
+        # Pillow's codecs release the GIL, so they run beside the network.
+        with ThreadPoolExecutor(2) as files:
+            reading, writing = files.submit(self._read, next(batches, [])), files.submit(_write, [])
+            while any(read := reading.result()):
+                reading = files.submit(self._read, next(batches, []))
+                groups, failures = read
+                results = [*failures, *(result for group in groups for result in self._purified(group))]
+                yield from writing.result()
+                writing = files.submit(_write, results)
+                del read, groups, results
+            yield from writing.result()
 
     def _batches(self, planned: Sequence[PlannedPicture]) -> Iterator[list[PlannedPicture]]:
         device = device_of(self.preprocessor)
-        most = _GPU_BATCH if device is not None and device.type == "cuda" else _CPU_BATCH
+        most = _GPU_BATCH if device is not None and device.type != "cpu" else _CPU_BATCH
         if self.seed is not None and self.preprocessor.random is None:
             most = 1  # it may draw from torch's generator, which has one seed for a whole batch
         batch: list[PlannedPicture] = []
@@ -95,42 +118,40 @@ class FolderJob:
         if batch:
             yield batch
 
-    def _run_batch(self, batch: list[PlannedPicture]) -> Iterator[Purified | Failure]:
+    def _read(self, batch: list[PlannedPicture]) -> tuple[list[_Group], list[Failure]]:
         # Equal headers can still give unequal shapes, when one picture is rotated.
-        groups: dict[tuple[int, ...], dict[PlannedPicture, Picture]] = {}
+        groups: dict[tuple[int, ...], _Group] = {}
+        failures = []
         for item in batch:
             try:
                 picture = shrink(read_picture(item.source), self.size)
                 check_fits(picture, format_of(Path(item.name)))
                 groups.setdefault(picture.pixels.shape, {})[item] = picture
             except UnperturbError as error:
-                yield Failure(item.source, str(error))
+                failures.append(Failure(item.source, str(error)))
             except MemoryError as error:
-                yield Failure(item.source, summary(error))
-        for group in groups.values():
-            try:
-                with explained("purify it"):
-                    results = self._purify(group)
-            except UnperturbError as error:
-                yield from (Failure(item.source, str(error)) for item in group)
-                continue
-            for result, picture in results:
-                try:
-                    write_picture(picture, result.target)
-                except UnperturbError as error:
-                    yield Failure(result.source, str(error))
-                else:
-                    yield result
+                failures.append(Failure(item.source, summary(error)))
+        return [*groups.values()], failures
 
-    @torch.no_grad()
-    def _purify(self, group: dict[PlannedPicture, Picture]) -> list[tuple[Purified, Picture]]:
-        originals = list(group.values())
-        key = Key(self.seed, ids=[item.name for item in group])
-        images = preprocess(self.preprocessor, _to_images(originals), key)
-        pictures = [_with_pixels(picture, image) for picture, image in zip(originals, images, strict=True)]
-        del images
+    def _purified(self, group: _Group) -> Sequence[_Unwritten]:
+        originals, key = list(group.values()), Key(self.seed, ids=[item.name for item in group])
         results = [Purified(item.source, self.out / item.name) for item in group]
-        return list(zip(self._labelled(results, originals, pictures), pictures, strict=True))
+        try:
+            with explained("purify it"), torch.no_grad():
+                pictures = self._purified_pictures(originals, key)
+                return list(zip(self._labelled(results, originals, pictures), pictures, strict=True))
+        except UnperturbError as error:
+            return [Failure(item.source, str(error)) for item in group]
+
+    def _purified_pictures(self, originals: list[Picture], key: Key) -> list[Picture]:
+        pictures = [replace(picture, pixels=np.empty_like(picture.pixels, order="C")) for picture in originals]
+        rows = strips(self.preprocessor, *originals[0].pixels.shape[:2])
+        for top, images in purified_strips(self.preprocessor, partial(_to_images, originals), rows, key):
+            for picture, image in zip(pictures, images, strict=True):
+                levels = (image * np.iinfo(picture.pixels.dtype).max).round_().numpy()
+                for channel, plane in enumerate(levels):  # NumPy is slow along an axis of three
+                    picture.pixels[top : top + len(plane), :, channel] = plane
+        return pictures
 
     def _labelled(
         self, results: list[Purified], originals: list[Picture], pictures: list[Picture]
@@ -153,15 +174,22 @@ class FolderJob:
         ]
 
 
-def _to_images(pictures: list[Picture]) -> Tensor:
+def _write(results: list[_Unwritten]) -> list[Purified | Failure]:
+    def outcome(result: Purified, picture: Picture) -> Purified | Failure:
+        try:
+            write_picture(picture, result.target)
+        except UnperturbError as error:
+            return Failure(result.source, str(error))
+        return result
+
+    return [each if isinstance(each, Failure) else outcome(*each) for each in results]
+
+
+def _to_images(pictures: list[Picture], rows: range | None = None) -> Tensor:
     height, width, channels = pictures[0].pixels.shape
-    images = torch.empty(len(pictures), channels, height, width)
+    rows = rows or range(height)
+    images = torch.empty(len(pictures), channels, len(rows), width)
     for image, picture in zip(images, pictures, strict=True):
-        image.copy_(torch.from_numpy(picture.pixels).permute(2, 0, 1)).div_(np.iinfo(picture.pixels.dtype).max)
+        levels = torch.from_numpy(picture.pixels[rows.start : rows.stop])
+        image.copy_(levels.permute(2, 0, 1)).div_(np.iinfo(picture.pixels.dtype).max)
     return images
-
-
-def _with_pixels(picture: Picture, image: Tensor) -> Picture:
-    dtype = picture.pixels.dtype
-    levels = (image * np.iinfo(dtype).max).round_().permute(1, 2, 0).numpy()
-    return replace(picture, pixels=levels.astype(dtype, order="C"))

@@ -1,10 +1,13 @@
 """Runs a graph under ONNX Runtime, and torch on the same images and noise."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import onnx
 import onnxruntime
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from unperturb._util.errors import UnperturbError, explained, foreign_code
 from unperturb.deploy.onnx.graph import IMAGES, LOGITS, Graph
@@ -12,6 +15,7 @@ from unperturb.deploy.onnx.noise import NOISE, NumberedKey
 from unperturb.keys import Key
 
 TOLERANCE = 0.5 / 255  # of a pixel, half an 8-bit level; of a logit, that share of the largest
+INT8_TOLERANCE = 12 / 255  # one value that rounds the other way changes the rounding of all that follow
 _FREE_SIZES = ((37, 53), (32, 32))
 
 
@@ -23,57 +27,84 @@ def open_session(content: bytes) -> onnxruntime.InferenceSession:
         return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
 
-def check(graph: Graph, reference: nn.Module) -> float:
-    """The largest difference from `reference`, on batches of 1 and 2. Too large a one is an error."""
+def check(graph: Graph, tolerance: float = TOLERANCE) -> float:
+    """The largest difference from torch in the first output, on batches of 1 and 2. Too large a one is an error."""
     sizes = _FREE_SIZES if isinstance(graph.shape[2], str) else [(int(graph.shape[2]), int(graph.shape[3]))] * 2
     with explained("check the graph under ONNX Runtime"):
         session = session_with_draws(graph)
         batches = (_images(batch, int(graph.shape[1]), *size) for batch, size in enumerate(sizes, start=1))
-        pairs = [both_results(graph, session, reference, images) for images in batches]
+        results = [both_results(graph, session, images) for images in batches]
     gives_logits, differences = graph.model.graph.output[0].name == LOGITS, []
-    for found, expected in pairs:
-        difference = (found - expected).abs().max().item() if found.shape == expected.shape else np.inf
-        if not difference <= TOLERANCE * (max(1, expected.abs().max().item()) if gives_logits else 1):
-            raise UnperturbError(
-                f"under ONNX Runtime the graph differs from torch by {difference:.2g}, so it was not written. "
-                "Parts of your own must draw their noise from the key, and keep no state"
-            )
-        differences.append(difference)
+    for (found, *found_screening), (expected, *screening) in results:
+        if screening:
+            _difference(found_screening[0], screening[0], tolerance, relative=True)
+            # A score at its threshold may fall on either side, and then the other branch answers.
+            alike = (found_screening[1] == screening[1]) | ((screening[0] - 1).abs() > tolerance)
+            found, expected = found[alike], expected[alike]
+        differences.append(_difference(found, expected, tolerance, relative=gives_logits))
     return max(differences)
+
+
+def _difference(found: Tensor, expected: Tensor, tolerance: float, *, relative: bool) -> float:
+    if found.numel() == expected.numel() == 0:
+        return 0
+    difference = (found - expected).abs().max().item() if found.shape == expected.shape else np.inf
+    if not difference <= tolerance * (max(1, expected.abs().max().item()) if relative else 1):
+        raise UnperturbError(
+            f"under ONNX Runtime the graph differs from torch by {difference:.2g}, so it was not written. "
+            "Parts of your own must draw their noise from the key, and keep no state"
+        )
+    return difference
 
 
 def session_with_draws(graph: Graph) -> onnxruntime.InferenceSession:
     """The graph itself, with its draws as further outputs: so one that makes its own noise can be checked too."""
-    outputs = graph.model.graph.output
+    outputs, own = graph.model.graph.output, len(graph.model.graph.output)
     outputs.extend(onnx.ValueInfoProto(name=name) for name in graph.draws.values())
     try:
         return open_session(graph.model.SerializeToString())
     finally:
-        del outputs[1:]
+        del outputs[own:]
 
 
 @torch.no_grad()
 def both_results(
-    graph: Graph, session: onnxruntime.InferenceSession, reference: nn.Module, images: Tensor
-) -> tuple[Tensor, Tensor]:
-    """ONNX Runtime's, and then torch's."""
+    graph: Graph, session: onnxruntime.InferenceSession, images: Tensor
+) -> tuple[list[Tensor], list[Tensor]]:
+    """ONNX Runtime's outputs, and then torch's."""
     inputs = {IMAGES: images.numpy()}
     for noise in session.get_inputs()[1:]:
-        like = images[:, None].expand(-1, noise.shape[1], -1, -1, -1)
-        inputs[NOISE] = Key(0).fold(NOISE).normal(like).numpy()
+        sides = images.shape[2:] if isinstance(graph.purified_shape[2], str) else map(int, graph.purified_shape[2:])
+        inputs[NOISE] = Key(0).fold(NOISE).normal(torch.empty(len(images), *noise.shape[1:3], *sides)).numpy()
     with foreign_code():
-        found, *drawn = map(torch.from_numpy, session.run(None, inputs))
+        results = [*map(torch.from_numpy, session.run(None, inputs))]
+    found, drawn = results[: len(graph.model.graph.output)], results[len(graph.model.graph.output) :]
     rows = [row.numpy().tobytes() for draw in drawn for row in draw if row.numel() > 1]
     if len(set(rows)) < len(rows):
         raise UnperturbError("it gave two images or two steps the same noise")
-    draws = dict(zip(graph.draws, drawn, strict=True))
-    # A draw that reaches no result is not in the graph.
-    key = NumberedKey(lambda number, like: draws.get(number, torch.zeros_like(like)))
     with foreign_code():  # a user's part may refuse a size that the trace did not show
-        return found, reference(images, key=key)
+        return found, [*graph.reference(images, ReplayedKey(dict(zip(graph.draws, drawn, strict=True))))]
+
+
+class ReplayedKey(NumberedKey):
+    """Gives torch the noise that a graph had, by the number of each draw."""
+
+    _draws: Mapping[int, Tensor]
+
+    def __init__(self, draws: Mapping[int, Tensor]) -> None:
+        # A draw that reaches no result is not in the graph.
+        super().__init__(lambda number, like: draws.get(number, torch.zeros_like(like)))
+        vars(self).update(_draws=draws)
+
+    def with_ids(self, ids: Any) -> Key:
+        """For some of the rows, as a gate purifies only those that it cannot clear."""
+        return ReplayedKey({number: draw[list(ids)] for number, draw in self._draws.items()})
 
 
 def _images(*shape: int) -> Tensor:
-    """Their spectrum falls with frequency, as a photo's does."""
-    field = Key(0).normal(torch.empty(shape)).cumsum(2).cumsum(3)
-    return 0.5 + 0.5 * field / field.abs().amax((1, 2, 3), keepdim=True)
+    """Their spectrum falls with frequency, as a photo's does. A second one looks attacked, to trip a gate."""
+    noise = Key(0).normal(torch.empty(shape))
+    field = noise.cumsum(2).cumsum(3)
+    images = 0.5 + 0.5 * field / field.abs().amax((1, 2, 3), keepdim=True)
+    images[1:] += 8 / 255 * noise[1:].sign()
+    return images.clamp(0, 1)

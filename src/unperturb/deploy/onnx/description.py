@@ -34,6 +34,8 @@ def describe(
         "rounds": _plain(preprocessor.rounds),
         "settings": {name: _plain(value) for name, value in settings.items()},
     }
+    if precision := preprocessor.describe().get("precision"):
+        figures["precision"] = precision
     properties = {SETTINGS: json.dumps({"format_version": FORMAT_VERSION} | names | figures)}
     if labels:
         properties[LABELS] = json.dumps(labels)

@@ -5,36 +5,48 @@ from dataclasses import replace
 from unperturb._util.files import atomic_write
 from unperturb.config.deploy import ExportConfig
 from unperturb.defences.defended import Defended
+from unperturb.defences.loading import build_defence
+from unperturb.defences.preprocessor import Preprocessor, as_preprocessor
 from unperturb.deploy.loading import load_models
-from unperturb.deploy.onnx.check import check
+from unperturb.deploy.onnx.check import INT8_TOLERANCE, TOLERANCE, check
 from unperturb.deploy.onnx.description import describe
 from unperturb.deploy.onnx.graph import Graph, build_graph
 from unperturb.models.architectures.classifier import class_names
+from unperturb.models.formats.classifiers import load_classifier
 
 
 class OnnxExport:
     def __init__(self, config: ExportConfig) -> None:
-        self.config = config
-        self.preprocessor, self.classifier = load_models(replace(config, precision="float32", device="cpu"))
+        self.config = replace(config, precision="int8" if config.precision == "int8" else "float32", device="cpu")
+        self.method = config.resolve(config.method)
+        self.whole: Preprocessor | Defended
+        if config.classifier is None:
+            self.whole, self.classifier = load_models(self.config)
+            self.preprocessor = self.whole
+        else:
+            self.classifier = load_classifier(config.classifier, device="cpu", trust_code=config.trust_code)
+            defence = build_defence(self.method, self.classifier, self.config.precision, "cpu")
+            assert isinstance(defence, Defended)
+            self.whole, self.preprocessor = defence, as_preprocessor(defence.purifier)
         self.preprocessor.check_exportable()
 
     def trace(self) -> Graph:
         """The graph, with its metadata."""
-        config, rounds, method = self.config, self.preprocessor.rounds, self.config.resolve(self.config.method)
-        graph = build_graph(self.preprocessor, self.classifier, size=config.sides, noise_input=config.noise_input)
+        config, rounds = self.config, self.preprocessor.rounds
+        graph = build_graph(self.whole, size=config.sides, noise_input=config.noise_input)
         specs = {
             "method": config.method_name,
-            "denoiser": method.denoiser_for(rounds) if rounds else None,
+            "denoiser": self.method.denoiser_for(rounds) if rounds else None,
             "classifier": config.classifier,
         }
         labels = None if self.classifier is None else class_names(self.classifier)
-        describe(graph.model, self.preprocessor, specs, labels, method.settings)
+        describe(graph.model, self.preprocessor, specs, labels, self.method.settings)
         return graph
 
     def write(self, graph: Graph) -> float:
         """Writes the file if the graph agrees with torch, and returns their largest difference."""
-        whole = self.preprocessor if self.classifier is None else Defended(self.preprocessor, self.classifier)
-        difference = check(graph, whole)
+        in_int8 = self.preprocessor.describe().get("precision") == "int8"
+        difference = check(graph, INT8_TOLERANCE if in_int8 else TOLERANCE)
         with atomic_write(self.config.file) as file:
             file.write(graph.model.SerializeToString())
         return difference

@@ -1,6 +1,8 @@
-"""The whole graph: the method traced as it is, and the classifier behind it."""
+"""The whole graph: the classifier's resizing, the method traced as it is, and the classifier."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 
 import onnx
@@ -8,59 +10,88 @@ from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError, summary
 from unperturb.config.deploy import PRODUCER
+from unperturb.config.runs import LARGEST_SIDE
 from unperturb.defences.defended import Defended
 from unperturb.defences.diffusion.guides import Recombination
 from unperturb.defences.diffusion.noises import ManiNoise
-from unperturb.defences.preprocessor import Preprocessor
+from unperturb.defences.preprocessor import Preprocessor, as_preprocessor
 from unperturb.deploy.onnx.noise import draw_afresh, draw_from_input, tracing_key
+from unperturb.deploy.onnx.resizing import take_noise_of_any_size
 from unperturb.deploy.onnx.stand_ins import StandIns
-from unperturb.deploy.onnx.tracing import Applied, Shape, trace
+from unperturb.deploy.onnx.tracing import Applied, Shape, inlined, trace
 from unperturb.diffusion.tiling import Tiled, Windowed
+from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier
+from unperturb.models.architectures.replacing import with_attributes
 
-IMAGES, PURIFIED, LOGITS = "images", "purified", "logits"
+IMAGES, PURIFIED, LOGITS, SCORE, FLAGGED = "images", "purified", "logits", "score", "flagged"
+_FREE = ("height", "width")
 _IR_VERSION = 8  # opset 18's own; the exporter's newer one would only shut out older runtimes
 _LARGEST_FILE = 2**31 - 2**26  # protobuf's limit, less room for the nodes
 
 
 @dataclass(frozen=True)
 class Graph:
-    """`shape` is that of the images, and `draws` names the tensor that holds each draw of noise."""
+    """An ONNX model, and what it takes to check it.
+
+    Attributes:
+        shape: That of the images.
+        purified_shape: Theirs when they are purified, which is after any resizing.
+        draws: The name of the tensor that holds each draw of noise.
+        reference: The same computation in torch, from images and a key to the outputs in their order.
+    """
 
     model: onnx.ModelProto
     shape: Shape
+    purified_shape: Shape
     draws: dict[int, str]
+    reference: Callable[[Tensor, Key], tuple[Tensor, ...]]
 
 
 def build_graph(
-    preprocessor: Preprocessor,
-    classifier: nn.Module | None = None,
-    *,
-    size: tuple[int, int] | None = None,
-    noise_input: bool = False,
+    method: Preprocessor | Defended, *, size: tuple[int, int] | None = None, noise_input: bool = False
 ) -> Graph:
-    """Both modules are in float32 on the CPU. Without `size`, the height and width are free where they can be."""
-    _refuse_what_cannot_fit(preprocessor, classifier)
+    """`method` is on the CPU, in float32 or int8. Without `size`, the sides are free where they can be."""
+    defence = method if isinstance(method, Defended) else None
+    preprocessor = as_preprocessor(method if defence is None else defence.purifier)
+    sized = defence.classifier if defence is not None and isinstance(defence.classifier, Classifier) else None
+    _refuse_what_cannot_fit(preprocessor, method)
     if noise_input and preprocessor.random is False:
         raise UnperturbError("this method adds no noise: leave out --noise-input")
-    size = size or _needed_size(preprocessor, classifier)
-    sides: tuple[int | str, ...] = size or ("height", "width")
-    shape: tuple[int | str, ...] = ("batch", _channels(preprocessor, classifier), *sides)
-    parts = StandIns(shape)
+
+    purified_size = sized.preprocessing.size if sized is not None else size or _needed_size(preprocessor)
+    preprocessor = _for_size(preprocessor, purified_size)
+    channels = _channels(preprocessor, sized)
+    shape = ("batch", channels, *((purified_size if sized is None else size) or _FREE))
+    purified_shape = ("batch", channels, *(purified_size or _FREE))
+    method = preprocessor if defence is None else with_attributes(defence, purifier=preprocessor)
+    outputs = [PURIFIED] if defence is None else [LOGITS, SCORE, FLAGGED] if defence.screens else [LOGITS]
+
+    parts = StandIns(purified_shape)
     try:
-        traced: nn.Module = parts.preprocessor(preprocessor)
-        if classifier is not None:
-            traced = Defended(traced, parts.classifier(classifier))
-        whole = Applied(lambda images: _one_tensor(traced(images, key=tracing_key())), traced)
+        traced = parts.defence(method) if isinstance(method, Defended) else parts.preprocessor(method)
+        run = partial(_outputs, traced, sized and parts.resizer(sized, shape))
         # DiffPure's steps each have a factor near one, and dropping those adds up.
-        model = trace(whole, {IMAGES: shape}, PURIFIED if classifier is None else LOGITS, rewrite=False)
+        model = trace(Applied(lambda x: run(x, tracing_key()), traced), {IMAGES: shape}, *outputs, rewrite=False)
     except UnperturbError as error:
-        hint = "" if size else " If a part of your own takes one size only, give --size."
+        hint = "" if purified_size else " If a part of your own takes one size only, give --size."
         raise UnperturbError(f"this model cannot be exported: {_reason(error).rstrip('.')}.{hint}") from error
     parts.link(model)
-    draws = draw_from_input(model, shape) if noise_input else draw_afresh(model)
-    _declare(model, shape, gives_images=classifier is None)
-    return Graph(model, shape, draws)
+    draws = draw_from_input(model, purified_shape) if noise_input else draw_afresh(model)
+    if noise_input and shape != purified_shape:
+        take_noise_of_any_size(model)
+    _declare(model, shape)
+    return Graph(inlined(model), shape, purified_shape, draws, partial(_outputs, method, sized and sized.resize))
+
+
+def _outputs(
+    method: Preprocessor | Defended, resize: Callable[[Tensor], Tensor] | None, images: Tensor, key: Key
+) -> tuple[Tensor, ...]:
+    if not isinstance(method, Defended):
+        return (_one_tensor(method(images, key=key)),)
+    decision = method.decide(resize(images) if resize else images, key)
+    screening = () if decision.score is None or decision.flagged is None else (decision.score, decision.flagged)
+    return _one_tensor(decision.outputs), *screening
 
 
 def signature(graph: Graph) -> str:
@@ -70,15 +101,12 @@ def signature(graph: Graph) -> str:
         lengths = (str(axis.dim_param or axis.dim_value) for axis in value.type.tensor_type.shape.dim)
         return f"{value.name} ({', '.join(lengths)})"
 
-    return f"{', '.join(map(text, graph.model.graph.input))} -> {text(graph.model.graph.output[0])}"
+    return " -> ".join(", ".join(map(text, side)) for side in (graph.model.graph.input, graph.model.graph.output))
 
 
-def _refuse_what_cannot_fit(preprocessor: Preprocessor, classifier: nn.Module | None) -> None:
+def _refuse_what_cannot_fit(preprocessor: Preprocessor, whole: nn.Module) -> None:
     preprocessor.check_exportable()
-    weights = sum(
-        weight.nbytes for weight in nn.ModuleList([preprocessor, classifier or nn.Identity()]).parameters()
-    )
-    if weights > _LARGEST_FILE:
+    if (weights := sum(weight.nbytes for weight in whole.parameters())) > _LARGEST_FILE:
         raise UnperturbError(f"the weights take {weights / 1e9:.1f} GB, and one ONNX file holds at most 2 GB")
 
 
@@ -88,25 +116,31 @@ def _one_tensor(returned: object) -> Tensor:
     return returned
 
 
-def _channels(preprocessor: Preprocessor, classifier: nn.Module | None) -> int:
+def _channels(preprocessor: Preprocessor, classifier: Classifier | None) -> int:
     """The denoiser's. A method without one takes its network's, or else the classifier's."""
     if preprocessor.rounds:
         return getattr(preprocessor.denoiser, "channels", 3)
-    usual = len(classifier.preprocessing.mean) if isinstance(classifier, Classifier) else 3
-    return getattr(preprocessor.network, "channels", usual)
+    return getattr(preprocessor.network, "channels", len(classifier.preprocessing.mean) if classifier else 3)
 
 
-def _needed_size(preprocessor: Preprocessor, classifier: nn.Module | None) -> tuple[int, int] | None:
+def _needed_size(preprocessor: Preprocessor) -> tuple[int, int] | None:
     if not preprocessor.rounds:
         return None
     if isinstance(preprocessor.denoiser, Tiled) and not isinstance(preprocessor.denoiser, Windowed):
         return preprocessor.denoiser.size
     parts = [part for each in preprocessor.rounds for part in (each.noise, *each.guides)]
-    if not any(isinstance(part, ManiNoise | Recombination) for part in parts):
-        return None
-    if isinstance(classifier, Classifier):
-        return classifier.preprocessing.size
-    raise UnperturbError("a method that works on frequencies is exported for one size: give it, as in --size 224")
+    if any(isinstance(part, ManiNoise | Recombination) for part in parts):
+        raise UnperturbError(
+            "a method that works on frequencies is exported for one size: give it, as in --size 224"
+        )
+    return None
+
+
+def _for_size(preprocessor: Preprocessor, size: tuple[int, int] | None) -> Preprocessor:
+    """With the one denoiser that it would pick. A free size is taken to be a photo's."""
+    if (pick := getattr(getattr(preprocessor, "denoiser", None), "pick", None)) is None:
+        return preprocessor
+    return with_attributes(preprocessor, denoiser=pick(*size or (LARGEST_SIDE, LARGEST_SIDE)))
 
 
 def _reason(error: BaseException) -> str:
@@ -119,14 +153,15 @@ def _reason(error: BaseException) -> str:
     )
 
 
-def _declare(model: onnx.ModelProto, shape: Shape, *, gives_images: bool) -> None:
-    (output,) = model.graph.output
+def _declare(model: onnx.ModelProto, shape: Shape) -> None:
+    output, *screening = model.graph.output
     lengths = [axis.dim_value or None for axis in output.type.tensor_type.shape.dim]
-    if not gives_images and len(lengths) != 2:
+    if output.name == LOGITS and len(lengths) != 2:
         raise UnperturbError("the classifier must return a tensor of logits, one row an image")
     for value, declared in (
         (model.graph.input[0], shape),
-        (output, shape if gives_images else (shape[0], lengths[1])),
+        (output, (shape[0], lengths[1]) if output.name == LOGITS else shape),
+        *((each, shape[:1]) for each in screening),
     ):
         value.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, declared))
     model.ir_version = _IR_VERSION

@@ -1,33 +1,33 @@
 """The parts of a model as the trace sees them. One that runs at every step is traced once, as a function."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx
 import torch
 from torch import Tensor, nn
 
+from unperturb.defences.defended import Defended
 from unperturb.defences.diffusion.guides import Guide, Recombination
 from unperturb.defences.diffusion.noises import ManiNoise, Noise
 from unperturb.defences.diffusion.purifier import Purifier
 from unperturb.defences.diffusion.spectra import Rings
-from unperturb.defences.preprocessor import Preprocessor
+from unperturb.defences.preprocessor import Preprocessor, as_preprocessor
 from unperturb.deploy.onnx.fourier import RealArithmetic
 from unperturb.deploy.onnx.resizing import resizing
 from unperturb.deploy.onnx.tracing import Applied, Shape, define, open_call, open_calls, trace
 from unperturb.diffusion.denoisers import Preconditioned, Scalings
-from unperturb.diffusion.step import Denoiser
 from unperturb.diffusion.tiling import Tiled, Windowed
 from unperturb.models.architectures.classifier import Classifier
+from unperturb.models.architectures.int8 import with_rounding_laid_out
+from unperturb.models.architectures.replacing import with_attributes
 
-Module = TypeVar("Module", bound=nn.Module)
 _CPU = torch.device("cpu")
 
 
 class StandIns:
-    """Makes traceable copies for images of `shape`. After the trace, `link` defines their open calls."""
+    """Makes traceable copies that purify images of `shape`. After the trace, `link` defines their open calls."""
 
     def __init__(self, shape: Shape) -> None:
         self._shape = shape
@@ -43,13 +43,23 @@ class StandIns:
             replace(each, noise=self._noise(each.noise), guides=[*map(self._guide, each.guides)])
             for each in preprocessor.rounds
         ]
-        return Purifier(self._denoiser(preprocessor.denoiser), rounds)
+        return Purifier(self._with_remover(with_rounding_laid_out(preprocessor.denoiser)), rounds)
 
-    def classifier(self, classifier: nn.Module) -> nn.Module:
-        if not isinstance(classifier, Classifier) or self._shape[2:] == (size := classifier.preprocessing.size):
-            return classifier
-        self._bodies["ResizeAndCrop"] = resizing(classifier.preprocessing)
-        return _with(classifier, resize=lambda x: open_call("ResizeAndCrop", x, shape=(*x.shape[:2], *size)))
+    def defence(self, defence: Defended) -> Defended:
+        """Its classifiers are given images of `shape`, and one that takes another size resizes them."""
+        parts: dict[str, nn.Module] = {
+            name: with_attributes(part, resize=self.resizer(part, self._shape))
+            for name, part in defence.named_children()
+            if isinstance(part, Classifier)
+        }
+        return with_attributes(defence, **parts, purifier=self.preprocessor(as_preprocessor(defence.purifier)))
+
+    def resizer(self, classifier: Classifier, given: Shape) -> Callable[[Tensor], Tensor]:
+        """`classifier.resize`, for images of the shape `given`."""
+        if given[2:] == (size := classifier.preprocessing.size):
+            return lambda x: x
+        self._bodies[name := f"ResizeAndCrop{len(self._bodies)}"] = resizing(classifier.preprocessing)
+        return lambda x: open_call(name, x, shape=(*x.shape[:2], *size))
 
     def link(self, model: onnx.ModelProto) -> None:
         for number, node in enumerate(open_calls(model, "Denoise")):
@@ -59,19 +69,37 @@ class StandIns:
             model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
             node.input.append(name)
         for name, body in self._bodies.items():
-            define(model, name, body)
+            if open_calls(model, name):
+                define(model, name, body)
 
     @property
     def _size(self) -> tuple[int, int]:
         return int(self._shape[2]), int(self._shape[3])
 
-    def _denoiser(self, denoiser: Any) -> Denoiser:
+    def _with_remover(self, denoiser: Any) -> Any:
+        stand_in: Any = self._denoiser(denoiser)
+        if (remover := getattr(denoiser, "remover", None)) is None:
+            return stand_in
+        self._bodies["Remove"] = trace(Applied(self._remover(remover), remover), {"x": self._shape}, "attack")
+        whole: Any = Applied(stand_in, denoiser)
+        whole.remover = lambda x: open_call("Remove", x)
+        return whole
+
+    def _remover(self, remover: Any) -> Callable[[Tensor], Tensor]:
+        if not isinstance(remover, Tiled):
+            return remover
+        whole = self._tiled_like(remover, remover.denoiser)
+        return lambda x: whole(x, 0.0)
+
+    def _denoiser(self, denoiser: Any) -> Any:
         inner = denoiser.denoiser if isinstance(denoiser, Tiled) else denoiser
         if not isinstance(inner, Preconditioned):  # a user's own may do anything with sigma: each call is traced
             return self._tiled_like(denoiser, inner)
         # Sigma reaches the function as its scalings, because some conventions look those up in NumPy.
         given: list[Tensor] = []
-        scaled = _with(inner, scalings=lambda sigma: Scalings(*given.pop()[:, None].expand(-1, sigma.shape[0])))
+        scaled = with_attributes(
+            inner, scalings=lambda sigma: Scalings(*given.pop()[:, None].expand(-1, sigma.shape[0]))
+        )
         whole = self._tiled_like(denoiser, scaled)
 
         def denoise(x: Tensor, scalings: Tensor) -> Tensor:
@@ -87,7 +115,7 @@ class StandIns:
         if not isinstance(denoiser, Tiled) or (isinstance(denoiser, Windowed) and isinstance(self._shape[2], str)):
             return inner
         covers = denoiser.covers(torch.empty(0, 0, *self._size))
-        return _with(denoiser, denoiser=inner, covers=lambda x: covers)
+        return with_attributes(denoiser, denoiser=inner, covers=lambda x: covers)
 
     def _noise(self, noise: Noise) -> Noise:
         if type(noise) is not ManiNoise:
@@ -114,12 +142,3 @@ def _in_real_arithmetic(function: Callable[[Tensor, Tensor], Tensor]) -> Callabl
             return function(first, second)
 
     return real
-
-
-def _with(module: Module, **attributes: Any) -> Module:
-    """A copy that shares the weights, and leaves the original to check the file against."""
-    changed = copy.copy(module)
-    changed._modules = dict(module._modules)
-    for name, value in attributes.items():
-        setattr(changed, name, value)
-    return changed

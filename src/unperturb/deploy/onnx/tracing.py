@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx
 import torch
+from onnx import inliner
 from onnxscript import opset18 as op
 from onnxscript import optimizer
 from torch import Tensor, nn
@@ -25,11 +26,11 @@ _EXAMPLE_LENGTHS = {"batch": 3, "height": 75, "width": 93}
 class Applied(nn.Module):
     """`function` as a module. `owner` holds the weights that it uses."""
 
-    def __init__(self, function: Callable[..., Tensor], owner: nn.Module | None = None) -> None:
+    def __init__(self, function: Callable[..., Any], owner: nn.Module | None = None) -> None:
         super().__init__()
         self.function, self.owner = function, owner
 
-    def forward(self, *tensors: Tensor) -> Tensor:
+    def forward(self, *tensors: Tensor) -> Any:
         return self.function(*tensors)
 
 
@@ -45,7 +46,7 @@ def open_calls(model: onnx.ModelProto, name: str) -> list[onnx.NodeProto]:
     return [node for node in model.graph.node if (node.domain, node.op_type) == (DOMAIN, name)]
 
 
-def trace(module: Applied, inputs: Mapping[str, Shape], output: str, *, rewrite: bool = True) -> onnx.ModelProto:
+def trace(module: Applied, inputs: Mapping[str, Shape], *outputs: str, rewrite: bool = True) -> onnx.ModelProto:
     """Without `rewrite`, only constants are folded. The rewriter drops a factor within 1e-5 of one."""
     shapes = inputs.values()
     examples = tuple(torch.zeros([_EXAMPLE_LENGTHS.get(str(n)) or int(n) for n in shape]) for shape in shapes)
@@ -58,7 +59,7 @@ def trace(module: Applied, inputs: Mapping[str, Shape], output: str, *, rewrite:
         exported = torch.onnx.export(
             program,
             input_names=list(inputs),
-            output_names=[output],
+            output_names=list(outputs),
             opset_version=OPSET,
             custom_translation_table={torch.ops.aten.index_add.default: _index_add},
             optimize=rewrite,
@@ -86,6 +87,15 @@ def define(model: onnx.ModelProto, name: str, body: onnx.ModelProto) -> None:
     model.graph.initializer.extend(graph.initializer)
     for node in open_calls(model, name):
         node.input.extend(weight.name for weight in graph.initializer)
+
+
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With standard operators alone, since OpenVINO, for one, reads no functions. The weights stay shared."""
+    flat = inliner.inline_local_functions(model)
+    standard = [each for each in flat.opset_import if each.domain != DOMAIN]
+    del flat.opset_import[:]
+    flat.opset_import.extend(standard)
+    return flat
 
 
 def _index_add(self: Any, dim: int, index: Any, source: Any) -> Any:

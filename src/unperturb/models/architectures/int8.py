@@ -89,6 +89,15 @@ def in_int8(model: nn.Module) -> nn.Module:
     return changed
 
 
+def with_rounding_laid_out(model: Any) -> Any:
+    """For a trace, which otherwise sees float32: each int8 network as the layers that it runs."""
+
+    def substitute(part: nn.Module) -> nn.Module | None:
+        return part.quantised() if isinstance(part, Int8) and part.precision == "int8" else None
+
+    return with_parts(model, substitute) if isinstance(model, nn.Module) else model
+
+
 def _is_float(part: nn.Module) -> TypeGuard[Frozen]:
     return isinstance(part, Frozen) and part.precision != "int8"
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-# Without VNNI, a CPU adds two products of a byte and a weight in 16 bits. With weights this small, that cannot overflow.
+# Without VNNI, a CPU adds two products of a byte and a weight in 16 bits, which larger weights would overflow.
 _LARGEST_WEIGHT = 64
 _MIDDLE = 128
 
@@ -24,22 +24,21 @@ class Grid(nn.Module):
         self.zero = min(max(round(255 * share), 1), 254) if share else 0
         step = torch.maximum(above / (255 - self.zero), below / max(self.zero, 1))
         self.register_buffer("step", step[:, None, None])
+        self._per_step, self._half_past_zero = 1 / self.step, torch.full_like(self.step, self.zero + 0.5)
 
     def encode(self, values: Tensor) -> Tensor:
         if torch.compiler.is_exporting():
-            return _quantise(values / self.step, self.zero)
-        return _bytes(values.div(self.step).add_(self.zero + 0.5))
+            return _quantise(values * self._per_step, self.zero)
+        levels = torch.addcmul(self._half_past_zero, values, self._per_step).clamp_(0, 255)
+        return levels.to(torch.int16).to(torch.uint8)  # three times as fast as one cast
 
     def decode(self, x: Tensor, gain: Tensor | float = 1, shift: Tensor | float = 0) -> Tensor:
         """`gain * value + shift`."""
         factor = gain * self.step
         if torch.compiler.is_exporting():
             return _dequantise(x, self.zero) * factor + shift
-        return x.float().mul_(factor).add_(shift - self.zero * factor)
-
-
-def _bytes(values: Tensor) -> Tensor:
-    return values.clamp_(0, 255).to(torch.int32).to(torch.uint8)
+        values = x.float()
+        return torch.addcmul(shift - self.zero * factor, values, factor, out=values)
 
 
 class Int8Conv(nn.Module):

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -100,7 +100,7 @@ class _Int8Levels(nn.Module):
 
     def run(self, x: Tensor, shift: Tensor | None = None, embedding: Tensor | None = None) -> Tensor:
         height, width = x.shape[2:]
-        cells = self.entry.encode(functional.pixel_unshuffle(mirrored(x, 2 ** len(self.encoders)), 2))
+        cells = self.entry.encode(_unshuffled(mirrored(x, 2 ** len(self.encoders))))
         if shift is None:
             x = self.stem(cells)
         else:
@@ -113,13 +113,23 @@ class _Int8Levels(nn.Module):
         for level in reversed(range(len(self.ups))):
             up: Any = self.ups[level]
             x = _through(self.decoders[level], _from_cells(up.add_to(_to_cells(levels.pop()), x)), embedding)
-        return functional.pixel_shuffle(self.head(x), 2)[:, :, :height, :width]
+        return _shuffled(self.head(x))[:, :, :height, :width]
 
 
 def _through(blocks: nn.Module, x: Tensor, embedding: Tensor | None) -> Tensor:
     for block in blocks.children():
         x = block(x, embedding)
     return x
+
+
+def _unshuffled(x: Tensor) -> Tensor:
+    """`pixel_unshuffle`, into the layout of the kernels. This and its inverse take half the time of torch's."""
+    cells = x.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
+    return cells if torch.compiler.is_exporting() else cells.contiguous(memory_format=torch.channels_last)
+
+
+def _shuffled(x: Tensor) -> Tensor:
+    return x.unflatten(1, (-1, 2, 2)).permute(0, 1, 4, 2, 5, 3).flatten(4).flatten(2, 3)
 
 
 def _to_cells(x: Tensor) -> Tensor:
@@ -148,13 +158,8 @@ class _Int8UNet(_Int8Levels):
         super().__init__(network, ranges, _SiluBlock)
         self.time_scale, self.embedding, self.log_gain = network.time_scale, network.embedding, network.log_gain
 
-    def embed(self, time):
-        frequencies = torch.logspace(0, 5, 16, base=2, device=time.device, dtype=time.dtype)
-        angles = self.time_scale * time[:, None] * frequencies
-        return self.embedding(torch.cat([angles.cos(), angles.sin()], 1))
-
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
-        embedding = self.embed(time)
+        embedding = UNet.embed(cast(UNet, self), time)
         return self.run(x * self.log_gain(embedding).exp()[:, :, None, None], embedding=embedding)
 
 

@@ -1,0 +1,75 @@
+"""Large pictures in strips, and file work beside the network."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from small_models import smooth_images
+
+from unperturb import Key, load_purifier
+from unperturb.data.pictures.plan import make_plan
+from unperturb.deploy import folder, strips
+from unperturb.deploy.folder import FolderJob
+from unperturb.diffusion.denoisers import GaussianDenoiser
+
+
+@pytest.fixture(autouse=True)
+def _small_is_large(monkeypatch):
+    monkeypatch.setattr(strips, "_MOST_WHOLE_PIXELS", 1000)
+
+
+def joined(purifier, images, rows):
+    parts = strips.purified_strips(purifier, lambda each: images[:, :, each.start : each.stop], rows, Key(0))
+    return torch.cat([part for _, part in parts], 2)
+
+
+def test_the_result_does_not_depend_on_where_the_strips_meet():
+    """This denoiser treats each pixel alone, so any difference in the noise or the blend would show."""
+    purifier = load_purifier("one-shot", GaussianDenoiser(), sigma=0.1)
+    images = 0.4 + 0.2 * smooth_images(1, 3, 1001, 20)
+    rows = strips.strips(purifier, 1001, 20)
+    assert len(rows) == 3
+    found = joined(purifier, images, rows)
+    torch.testing.assert_close(found, joined(purifier, images, [range(105), range(73, 1001)]))
+    noise = ((2 * found - 1) * (0.25 + 0.01) / 0.25 - (2 * images - 1))[0] / 0.1
+    assert noise.std().item() == pytest.approx(1, abs=0.02)
+    assert len(noise.transpose(0, 1).flatten(1).round(decimals=2).unique(dim=0)) == 1001
+
+
+@pytest.mark.parametrize("method", ["ddpm,steps=2", "one-shot,noise=mani", "jpeg"])
+def test_a_method_that_needs_the_whole_picture_gets_it(method):
+    purifier = load_purifier(method, None if method == "jpeg" else GaussianDenoiser())
+    assert strips.strips(purifier, 1001, 20) == [range(1001)]
+
+
+def test_strips_are_written_in_their_places_and_counted(tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(800, 9, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "tall.png")
+    planned = make_plan([tmp_path / "tall.png"], tmp_path / "out").pictures
+    job, counts = FolderJob(load_purifier("one-shot", sigma=1e-4, device="cpu"), None, tmp_path / "out"), []
+    with job.counting_calls(counts.append):
+        (result,) = job.run(planned)
+    assert np.array_equal(Image.open(result.target), pixels)
+    assert sum(counts) == job.cost(planned[0]) == 3
+
+
+def test_the_next_picture_is_read_while_this_one_is_purified(tmp_path, monkeypatch):
+    for side in (4, 5):
+        Image.new("RGB", (side, side)).save(tmp_path / f"{side}.png")
+    second_is_read, read = threading.Event(), folder.read_picture
+
+    def noting(path):
+        if path.stem == "5":
+            second_is_read.set()
+        return read(path)
+
+    def waiting(x, sigma):
+        assert second_is_read.wait(60)
+        return x
+
+    monkeypatch.setattr(folder, "read_picture", noting)
+    job = FolderJob(load_purifier("one-shot", waiting), None, tmp_path / "out")
+    outcomes = job.run(make_plan([tmp_path], tmp_path / "out").pictures)
+    assert [each.target.name for each in outcomes] == ["4.png", "5.png"]

@@ -1,0 +1,123 @@
+"""The precision int8: its layers against integer arithmetic, and its networks against float32."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from small_models import Nonlinear, smooth_images
+from torch.nn import functional
+
+from unperturb import Key, load_classifier, load_denoiser, load_purifier
+from unperturb._util.errors import UnperturbError
+from unperturb.models.architectures.int8_layers import Grid, Int8Conv
+from unperturb.models.architectures.precision import choose_dtype, float_twin, has_int8
+from unperturb.models.formats.identity import fingerprint
+from unperturb.models.formats.trained import DenoiserConfig, save_trained
+
+pytestmark = pytest.mark.skipif(not has_int8(), reason="int8 needs an x86 CPU")
+
+
+def grid(low, high, channels):
+    return Grid(torch.full((channels,), float(low)), torch.full((channels,), float(high)))
+
+
+@pytest.mark.parametrize("low", [0, -100])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "size"), [(3, 1, (5, 9)), (3, 1, (1, 1)), (2, 2, (4, 6)), (1, 1, (1, 3))]
+)
+def test_a_convolution_is_exact_on_its_grids(low, kernel, stride, size):
+    """The first image and filter are as large as can be, which overflows 8-bit weights on a CPU without VNNI."""
+    torch.manual_seed(0)
+    weight = torch.randint(-64, 65, (5, 12, kernel, kernel)).float()
+    weight[0], weight[:, 0, 0, 0] = 64, -64
+    x, bias = torch.randint(256, (2, 12, *size), dtype=torch.uint8), torch.randint(-999, 999, (5,)).float()
+    x[0] = 255
+    source, target = grid(low, low + 255, 12), grid(-128 * 512, 127 * 512, 5)
+    expected = functional.conv2d(x.double() + low, weight.double(), bias.double(), stride, (kernel - 1) // 2)
+    assert torch.equal(Int8Conv(weight, bias, source, None, stride)(x).double(), expected)
+
+    layer, total = Int8Conv(weight, bias, source, target, stride), torch.randint(256, expected.shape).byte()
+    assert (layer(x) - (expected / 512 + 128).clamp(0, 255)).abs().max() <= 0.5
+    assert (layer.add_to(total.clone(), x) - (expected / 512 + total).clamp(0, 255)).abs().max() <= 0.5
+
+
+@pytest.fixture(scope="module", params=[("unet", 3, "vp"), ("light", 1, "edm")], ids=lambda each: each[0])
+def trained(request, tmp_path_factory):
+    architecture, channels, convention = request.param
+    sizes = {"widths": (16, 16), "blocks": (2, 1), "remover": (16, 16), "channels": channels}
+    config = DenoiserConfig(architecture=architecture, preconditioning=convention, sigma=0.2, **sizes)
+    torch.manual_seed(0)
+    network = config.network()
+    for weight in network.parameters():
+        if not weight.any():  # which would hide the layers before it
+            torch.nn.init.normal_(weight, std=0.05)
+    save_trained(folder := tmp_path_factory.mktemp("trained"), config, network)
+    return folder
+
+
+def both(folder):
+    return [load_purifier(denoiser=folder, precision=each, device="cpu") for each in ("int8", "float32")]
+
+
+def relative_error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize("size", [(32, 32), (7, 45), (1, 2)])
+def test_it_is_near_float32(trained, size):
+    rounded, exact = (each.denoiser for each in both(trained))
+    x, sigma = 2 * smooth_images(4, exact.channels, *size) - 1, torch.tensor([0.1, 0.2, 0.2, 0.4])
+    noisy = x + sigma[:, None, None, None] * Key(0).normal(x)
+    assert 0 < relative_error(rounded(noisy, sigma) - noisy, exact(noisy, sigma) - noisy) < 0.1
+    assert 0 < relative_error(rounded.remover(x), exact.remover(x)) < 0.15
+
+
+def test_a_result_does_not_depend_on_the_batch(trained):
+    purifier, images = both(trained)[0], smooth_images(5, 3, 24, 24)
+    alone = [purifier(image[None], Key(0, [number])) for number, image in enumerate(images)]
+    assert torch.equal(purifier(images, Key(0)), torch.cat(alone))
+
+
+def test_gradients_and_the_twin_are_float32(trained):
+    (rounded, exact), images = both(trained), smooth_images(2, 3, 8, 8)
+    twin = float_twin(rounded)
+    assert [each.describe()["precision"] for each in (rounded, twin)] == ["int8", "float32"]
+    assert float_twin(twin) is twin
+    assert fingerprint(rounded) == fingerprint(exact)
+    assert torch.equal(twin(images, Key(0)), exact(images, Key(0)))
+    images.requires_grad_()
+    assert torch.equal(*(torch.autograd.grad(each(images, Key(0)).sum(), images)[0] for each in (rounded, exact)))
+
+
+def test_it_follows_copies_new_weights_and_casts(trained):
+    purifier, images = both(trained)[0], smooth_images(2, 3, 8, 8)
+    with torch.inference_mode():
+        before = purifier(images, Key(0))
+    for other in (copy.deepcopy(purifier), pickle.loads(pickle.dumps(purifier))):
+        assert torch.equal(other(images, Key(0)), before)
+    purifier.load_state_dict({name: value / 2 for name, value in purifier.state_dict().items()})
+    after = purifier(images, Key(0))
+    assert 10 * relative_error(after, float_twin(purifier)(images, Key(0))) < relative_error(after, before)
+    assert purifier.double().describe()["precision"] == "float64"
+
+
+def test_a_loaded_denoiser_takes_the_precision_asked_for(trained):
+    for loaded, asked in (("int8", "float32"), ("float32", "int8")):
+        denoiser = load_denoiser(trained, precision=loaded, device="cpu")
+        assert load_purifier(denoiser=denoiser, precision=asked).describe()["precision"] == asked
+        assert load_purifier(denoiser=denoiser).describe()["precision"] == loaded
+
+
+def test_auto_takes_it_only_for_the_models_made_for_it(trained):
+    found = [load_purifier(denoiser=each, device="cpu") for each in ("default", "default@1", "robust@1", trained)]
+    assert [each.describe()["precision"] == "int8" for each in found] == [True, False, False, False]
+
+
+def test_what_cannot_run_in_int8_says_so():
+    with pytest.warns(UserWarning, match="runs in float32"):
+        load_classifier("mnist-lenet", precision="int8", device="cpu")
+    with pytest.warns(UserWarning, match="runs in float32"):
+        load_purifier("one-shot", Nonlinear(), precision="int8")
+    with pytest.raises(UnperturbError, match="only on a CPU"):
+        choose_dtype("int8", torch.device("cuda"))
