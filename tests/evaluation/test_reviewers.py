@@ -9,8 +9,12 @@ import torch
 from PIL import Image
 from toys import DIRECTION, Function, Linear, at_distances, noise, save_data, score, unreliable
 
-from unperturb import UnperturbError, evaluate
+from unperturb import UnperturbError, evaluate, load_defence
+from unperturb.attacks.attack import make_attack
 from unperturb.cli.app import run
+from unperturb.evaluation.runner.models import LoadedModels
+from unperturb.evaluation.scoring.views import seen_by
+from unperturb.models.devices import precision_of
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 LEVEL = 192**0.5 / 255  # what one grey level does to the toy's score
@@ -129,10 +133,40 @@ def test_the_low_frequency_attack_keeps_its_own_budget_and_stays_out_of_the_wors
     assert "Within its own budget of 1 − SSIM ≤ 0.3" in report["verdict"]
 
 
+@pytest.mark.parametrize("attacks", [[], ["low-frequency"]])
+def test_several_budgets_need_no_attack_that_uses_them(attacks):
+    report = evaluate(DATA, Linear(), [], attacks, eps="0,1/255", steps=1, count=1, out="out")
+    assert "next, run --preset quick" in report["verdict"]
+
+
 def test_latex_has_the_figures_and_keeps_a_users_name_as_text():
     evaluate(DATA, Linear(), {r"50% \input{x}_&": lambda x: x}, ["pgd-eot"], eps="2/255", steps=8, out="out")
     row = r"50\% \textbackslash{}input\{x\}\_\& & 100.0 (68--100) & 75.0 (41--93) & 75.0 (41--93) \\"
     assert row in Path("out/report.tex").read_text().splitlines()
+
+
+def test_the_report_names_the_hardware_that_did_the_work(monkeypatch):
+    elsewhere = {"device": "cuda", "name": "A GPU", "precisions": ["bfloat16"]}
+    with monkeypatch.context() as patch:
+        patch.setattr(LoadedModels, "hardware", elsewhere)
+        evaluate(DATA, Linear(), [], [], count=4, out="out")
+    reports = [evaluate(DATA, Linear(), [], [], count=count, out="out") for count in (4, 8)]
+    assert ([each["device"] for each in reports], reports[0]["workers"]) == (["cuda", "cpu, cuda"], [elsewhere])
+
+
+def test_int8_is_scored_and_queried_as_it_is_and_differentiated_through_its_float_twin():
+    defence = load_defence("auto", Linear(), precision="int8")
+    seen = [precision_of(seen_by(defence, make_attack(name))) for name in ("pgd-eot", "bpda-eot", "square")]
+    assert seen == ["float32", "float32", "int8"]
+    report = evaluate(DATA, Linear(), ["auto"], ["pgd-eot"], precision="int8", count=1, steps=1, eot=1, draws=1)
+    assert report["workers"][0]["precisions"] == ["int8"]
+
+
+def test_certify_with_no_method_leaves_the_defaults_remover_out(capsys):
+    command = f"certify --data {save_data(count=1)} --classifier toys:linear --draws 12"
+    command += " --guess-draws 1 --precision float32"
+    assert [run(f"{command} {more}".split()) for more in ("--out plain", "--method auto --out auto")] == [0, 2]
+    assert "cannot be certified" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -146,7 +180,7 @@ def test_latex_has_the_figures_and_keeps_a_users_name_as_text():
         ({"transfer_from": Linear(3)}, "it has 3 classes, and the model under attack has 2"),
         ({"attacks": ["gate-trip"]}, "applies to none of these methods"),
         ({"attacks": {"worst": idle}}, "a name other than"),
-        ({"attacks": [lambda *given: given[1], lambda *given: -given[1]]}, "two attacks are called <lambda>"),
+        ({"attacks": [lambda *given: given[1], lambda *given: -given[1]]}, "two rows would be called <lambda>"),
         ({"attacks": ["pgd-eot,target=random"], "task": "multilabel"}, "with a target needs one class"),
     ],
 )

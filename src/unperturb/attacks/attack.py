@@ -13,7 +13,7 @@ from unperturb._util.choices import choice_name, parse_choice
 from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.user_code import names_code
 from unperturb.attacks.presets import Preset
-from unperturb.attacks.registry import ATTACKS, CLEAN, USERS, AttackChoice, AttackEntry, View
+from unperturb.attacks.registry import ATTACKS, CLEAN, RESERVED, USERS, AttackChoice, AttackEntry, View
 from unperturb.attacks.target import Algorithm, Passes, Target
 from unperturb.attacks.targeted import Aim, Targeted, target_classes
 from unperturb.attacks.threat import Threat
@@ -188,6 +188,6 @@ def _by_word(choices: Sequence[AttackChoice]) -> dict[str, AttackChoice]:
     words: dict[str, AttackChoice] = {}
     for choice in (each for each in choices if each != CLEAN):
         word = attack_name(choice) if callable(choice) else choice
-        if words.setdefault(word, choice) != choice:
-            raise UnperturbError(f"two attacks are called {word}: name each, as in attacks={{'mine': function}}")
+        if words.setdefault(word, choice) != choice or word in RESERVED:
+            raise UnperturbError(f"two rows would be called {word}: name each, as in attacks={{'mine': function}}")
     return words

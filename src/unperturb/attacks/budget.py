@@ -30,7 +30,7 @@ def parse_budget(norm: str, eps: str | float | None) -> tuple[str, float]:
 def parse_budgets(norm: str, eps: str | float | Sequence[str | float] | None) -> list[tuple[str, float]]:
     """One budget or several, as a list or with commas between them, from the smallest up."""
     given: Any = eps.split(",") if isinstance(eps, str) else eps
-    several = list(given) if isinstance(given, list | tuple) or getattr(given, "ndim", 0) else [given]
+    several = list(given) if isinstance(given, list | tuple) or getattr(given, "ndim", 0) > 0 else [given]
     if not 1 <= len(several) <= _MOST_BUDGETS:
         raise UnperturbError(f"eps takes from 1 to {_MOST_BUDGETS} budgets, not {len(several)}")
     return sorted({parse_budget(norm, each) for each in several})

@@ -1,4 +1,4 @@
-"""A low-frequency attack after DiffBreak (Kassis et al. 2024). docs/evaluating.md lists the departures."""
+"""A low-frequency attack after DiffBreak (arXiv 2411.16598). docs/evaluating.md lists the departures."""
 
 import math
 from typing import Annotated

@@ -31,7 +31,7 @@ class Preset:
     tailored: Mapping[str, Any] | None = None
 
     def without_gradients(self) -> "Preset":
-        return replace(self, attacks=self.black_box, tailored=None)
+        return replace(self, attacks=self.black_box)
 
 
 _DIFFPURE_BPDA = {"steps": 50, "eot": 15, "loss": "ce", "step_size": 2 / 255, "random_start": False}

@@ -9,6 +9,7 @@ from unperturb._util.registry import Entry, Registry
 View = Literal["exact", "surrogate", "bpda", "transfer", "black box"]
 AttackChoice = str | Callable[..., Any]
 CLEAN = "none"
+RESERVED = (CLEAN, "worst", "unbounded")  # the rows that a run makes for itself
 
 _PGD, _MI_DI, _SPSA = (f"unperturb.attacks.{name}" for name in ("pgd:PGD", "mi_di:MomentumDiverse", "spsa:SPSA"))
 _APGD, _SQUARE, _STANDARD, _RANDOM = (
@@ -61,7 +62,9 @@ ATTACKS = Registry(
         "low-frequency": AttackEntry("learned filters, within a perceptual budget", _LOW_FREQUENCY, "exact"),
         "gate-evade": AttackEntry("stays under a gate's threshold", f"{_GATE}:GateEvade", "exact", tailored=True),
         "gate-trip": AttackEntry("trips a gate on purpose", f"{_GATE}:GateTrip", "exact", tailored=True),
-        "guard-margin": AttackEntry("lowers a guard's margin", _GUARD, "exact", needs_classes=True, tailored=True),
+        "guard-margin": AttackEntry(
+            "lowers a guard's margin", _GUARD, "exact", needs_gradient=False, needs_classes=True, tailored=True
+        ),
     },
     others=f"a package.module:function of your own, or {CLEAN}",
 )

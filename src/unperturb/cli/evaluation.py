@@ -59,7 +59,8 @@ def certify(*, config: CertifyConfig) -> None:
     """Prove, by randomised smoothing, that no attack within an l2 radius changes an image's class.
 
     By default it runs the method one-shot on 100 images. Methods that see the image other than through white
-    noise, such as mani-pure and freqpure, are refused. --sigma 0.5 is a noise of 0.25 on pixels in [0, 1].
+    noise are refused, such as mani-pure, freqpure and the default's auto, which has a remover. --sigma 0.5 is
+    a noise of 0.25 on pixels in [0, 1].
     """
     config.check()
     from unperturb.evaluation.certify import Certification
@@ -93,6 +94,7 @@ def _print_report(report: Mapping[str, Any]) -> None:
     images = plural(report["data"]["count"], "image")
     result(f"{measure(report).capitalize()} in % on {images} at {threat_text(report)}, with 95% intervals")
     tries = max(row["worst_of"]["tries"] for row in report["results"])
+    flagged = ["flagged"] * any("flagged" in row for row in report["results"])
     rows = [
         (
             row["method"],
@@ -100,11 +102,13 @@ def _print_report(report: Mapping[str, Any]) -> None:
             row["view"] or "",
             percent(row),
             *(f"{100 * row[name]['accuracy']:.1f}" for name in ("majority_vote", "worst_of")),
+            *(f"{100 * row[name]['share']:.1f}" if name in row else "" for name in flagged),
             "(!)" if row["warnings"] else "",
         )
         for row in report["results"]
     ]
-    table(("method", "attack", "sees", "one draw", "vote", f"worst of {tries}", ""), rows, numbers=(3, 4, 5))
+    headings = ("method", "attack", "sees", "one draw", "vote", f"worst of {tries}", *flagged, "")
+    table(headings, rows, numbers=range(3, len(headings) - 1))
     for line in footnotes(report):
         result(line)
     if report["budgets"]:

@@ -15,7 +15,7 @@ from unperturb._util.files import check_writable, expand_home
 from unperturb._util.user_code import names_code
 from unperturb.attacks.budget import USUAL_EPS, parse_budgets
 from unperturb.attacks.presets import PRESETS, Preset, find_preset
-from unperturb.attacks.registry import ATTACKS, CLEAN, AttackChoice
+from unperturb.attacks.registry import ATTACKS, CLEAN, RESERVED, AttackChoice
 from unperturb.config.options import CLASSIFIER_HELP, Flag, ModelOptions, Repeated, completing, group
 from unperturb.data.specs import check_data_spec
 from unperturb.tasks.registry import TASKS
@@ -24,7 +24,6 @@ DATA, ATTACK, RUN = group("Model and data", 1), group("Attack", 3), group("Run",
 LARGEST_SIDE = 4096
 _MOST = {"batch_size": 1_000_000, "workers": 256, "draws": 10_000, "restarts": 1000}
 ON_OTHER_MODEL = "mi-di-other-model"
-_RESERVED = (CLEAN, "worst", "unbounded")  # rows of every report
 
 
 def check_count(name: str, value: int | None) -> None:
@@ -191,10 +190,8 @@ class AttackOptions(RunOptions):
 
     def _check_attacks(self) -> None:
         given: Any = self.attack_names(self.suite)
-        if isinstance(given, Mapping) and not all(
-            isinstance(name, str) and name not in _RESERVED for name in given
-        ):
-            raise UnperturbError(f"give each attack a name other than {', '.join(_RESERVED)}")
+        if isinstance(given, Mapping) and not all(isinstance(name, str) and name not in RESERVED for name in given):
+            raise UnperturbError(f"give each attack a name other than {', '.join(RESERVED)}")
         on_other = []
         for choice in given.values() if isinstance(given, Mapping) else given:
             if not (isinstance(choice, str) or callable(choice)):

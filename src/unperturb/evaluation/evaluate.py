@@ -11,7 +11,7 @@ from unperturb._util.errors import UnperturbError
 from unperturb._util.files import expand_home, write_json
 from unperturb.attacks.attack import Attack, choose_attacks, make_attack
 from unperturb.attacks.presets import Preset
-from unperturb.attacks.registry import CLEAN
+from unperturb.attacks.registry import ATTACKS, CLEAN
 from unperturb.attacks.threat import Threat
 from unperturb.config.evaluation import EvaluateConfig
 from unperturb.config.runs import AttackOptions
@@ -105,7 +105,8 @@ class Evaluation(Job):
             return {}
         names = (name for defence in self.setup.models.defences.values() for name in defence.tailored_attacks)
         shared = {**suite.tailored, **self.config.shared_settings}
-        return {name: replace(make_attack(name, shared=shared), word=name) for name in names}
+        usable = (name for name in names if self.setup.gives_gradient or not ATTACKS[name].needs_gradient)
+        return {name: replace(make_attack(name, shared=shared), word=name) for name in usable}
 
     def _defences_of(self, attack: Attack) -> list[str]:
         """The methods that a tailored attack is for."""
@@ -161,7 +162,7 @@ class Evaluation(Job):
             }
         groups, other = self.setup.sample.groups, self.setup.models.other
         return {
-            "job": "evaluate" if self.stops_early else "attack",
+            "job": self.config.command,
             "budgets": {str(threat): threat.eps for threat in self._threats},
             "draws": plan.draws,
             "attacks": {attack.word: attack.settings for attack in plan.attacks.values()},
@@ -246,7 +247,8 @@ class Evaluation(Job):
             defence = self.setup.models.defences[method]
             for row in (row for row in (*plan.rows, summary.WORST) if (method, row) in outcomes):
                 attack, outcome = plan.attacks.get(row), outcomes[method, row]
-                result = {"method": method, "attack": row, "view": attack and view_of(defence, attack)}
+                view = attack and view_of(defence, attack)
+                result: dict[str, Any] = {"method": method, "attack": row, "view": view}
                 result |= summary.scores(outcome)
                 if attack and attack.own_threat:
                     result["own_budget"] = str(attack.own_threat)
@@ -272,9 +274,10 @@ class Evaluation(Job):
         ]
         results, findings = judged[-1]
         raised = {finding._replace(message="") for finding in findings}
-        for threat, (_, own) in zip(self._threats, judged, strict=True):
-            new = (each for each in own if each._replace(message="") not in raised)
+        for threat, (_, own) in reversed(list(zip(self._threats, judged, strict=True))):
+            new = [each for each in own if each._replace(message="") not in raised]
             findings = [*findings, *(each._replace(message=f"At {threat}: {each.message}") for each in new)]
+            raised.update(each._replace(message="") for each in new)
         sweep = [
             {**_described(threat), "results": own} for threat, (own, _) in zip(self._threats, judged, strict=True)
         ]

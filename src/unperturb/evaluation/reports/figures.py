@@ -45,7 +45,7 @@ def budget_figure(report: Report) -> Figure:
         )
         own = [standing({"results": budget["results"]}, method) for budget in budgets]
         if method != BARE and own[0].unaware and (own[0].aware or own[0].querying):
-            unaware = [rows[0], *(each.unaware for each in own)]
+            unaware = [rows[0], *(each.unaware for each in own if each.unaware)]
             dotted = f" {label}, to an attacker\n who does not know it"
             axes.plot(eps, [row["accuracy"] for row in unaware], ".:", color=colour, label=dotted, clip_on=False)
     largest, ticks = budgets[-1]["eps_value"], {0.0: "0"}

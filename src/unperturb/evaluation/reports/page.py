@@ -96,14 +96,14 @@ def _bars(report: Mapping[str, Any], method: str) -> list[tuple[str, str, Any]]:
 
 
 def _render(name: str, report: Mapping[str, Any], **more: Any) -> str:
-    contents = {
+    contents: dict[str, Any] = {
         "report": report,
         "threat": threat_text(report),
         "measure": measure(report),
         "upper_bound": UPPER_BOUND,
     }
     contents |= {"footnotes": list(footnotes(report)), "budget_rows": budget_rows(report), **more}
-    filters = {"percent": percent, "subject": subject, "hardware": hardware_text}
+    filters: dict[str, Any] = {"percent": percent, "subject": subject, "hardware": hardware_text}
     return render("unperturb.evaluation.reports", f"{name}.html", contents, filters)
 
 

@@ -80,9 +80,10 @@ def budget_rows(report: Mapping[str, Any]) -> list[list[str]]:
 
 
 def flat_results(report: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The rows of every budget. The last two columns are there only if some row needs them."""
+    """The rows of every budget. The columns after `warnings` are there only if some row needs them."""
     budgets = report["budgets"] or [{**report["threat"], "results": report["results"]}]
-    targeted, perceptual = (any(name in row for row in report["results"]) for name in ("target_hit", "own_budget"))
+    used = {name for row in report["results"] for name in row}
+    shares = [name for name in ("flagged", "target_hit") if name in used]
     return [
         {name: row[name] for name in ("method", "attack", "view")}
         | {"norm": budget["norm"], "eps": budget["eps_value"]}
@@ -92,8 +93,8 @@ def flat_results(report: Mapping[str, Any]) -> list[dict[str, Any]]:
         | {"majority_vote": row["majority_vote"]["accuracy"], "tries": row["worst_of"]["tries"]}
         | {"worst_of_tries": row["worst_of"]["accuracy"], "psnr": row["psnr"], "ssim": row["ssim"]}
         | {"warnings": " ".join(row["warnings"])}
-        | ({"target_hit": (row.get("target_hit") or {}).get("share")} if targeted else {})
-        | ({"own_budget": row.get("own_budget")} if perceptual else {})
+        | {name: (row.get(name) or {}).get("share") for name in shares}
+        | ({"own_budget": row.get("own_budget")} if "own_budget" in used else {})
         for budget in budgets
         for row in budget["results"]
     ]

@@ -16,7 +16,7 @@ Result = Mapping[str, Any]
 _MOST_METHODS = 3
 _FEW_IMAGES = 100
 _DEAR, _LITTLE = 0.3, 0.1  # shares of the images: lost when clean, and recovered under attack
-_BROKEN_MODEL = ("near-chance", "shifted-labels", "probabilities", "nothing-found")
+_BROKEN_MODEL = ("near-chance", "shifted-labels", "normalisation", "probabilities", "nothing-found")
 _BROKEN_ATTACK = ("zero-gradient", "non-finite-gradient", "unbounded", "weaker-view-wins", "hidden-noise")
 
 
@@ -86,7 +86,7 @@ def _sweep(report: Report, methods: Sequence[str]) -> Iterator[str]:
         fallen = next((each["eps"] for each, (_, row) in budgets if row["accuracy"] < clean["accuracy"] / 2), None)
         parts += [f"at {fallen or 'no budget tried'} {_behind(name)}"] if attacked else []
     if parts:
-        yield f"Attacks first take over half of the clean {measure(report)} {', and '.join(parts)}."
+        yield f"Attacks first take over half of the clean {measure(report)} {'; '.join(parts)}."
 
 
 def _perceptual(report: Report, methods: Sequence[str]) -> Iterator[str]:

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from unperturb._util.errors import UnperturbError, summary
 from unperturb._util.files import atomic_write, check_writable, expand_home, real_path, write_json
 from unperturb.data.specs import name_and_split
-from unperturb.keys import FIRST_GENERATOR, GENERATOR
 from unperturb.models.formats.bundled import FORMAT_1, LATEST, Versions, is_reserved
 
 FORMAT_VERSION = 2
+_GENERATOR, _FIRST_GENERATOR = "splitmix64", "pcg64"  # not imported from keys, which loads torch
 _DAMAGE = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
 _ROUNDING = 3e-3  # a GPU's float32 convolutions keep ten bits
 _GRADIENT_ROUNDING = 5e-2  # rounding also switches some ReLUs
@@ -38,7 +38,7 @@ class Conventions(NamedTuple):
 
     version: int = FORMAT_VERSION
     bundled: Versions = LATEST
-    generator: str = GENERATOR
+    generator: str = _GENERATOR
     samples: Sequence[Sequence[str]] = ()
 
 
@@ -47,10 +47,10 @@ def stored_conventions(path: Path) -> Conventions:
     with suppress(OSError, *_DAMAGE):
         stored = json.loads((path / "run.json").read_bytes())
         if stored["format_version"] == 1:
-            return Conventions(1, FORMAT_1, FIRST_GENERATOR)
+            return Conventions(1, FORMAT_1, _FIRST_GENERATOR)
         return Conventions(
             bundled={**LATEST, **{k: v for k, v in dict(stored["bundled"]).items() if is_reserved(v)}},
-            generator=GENERATOR if stored.get("generator") == GENERATOR else FIRST_GENERATOR,
+            generator=_GENERATOR if stored.get("generator") == _GENERATOR else _FIRST_GENERATOR,
             samples=[list(map(str, ids)) for ids in stored.get("samples", ())],
         )
     return Conventions()

@@ -26,6 +26,7 @@ from unperturb.evaluation.scoring.checks import (
     check_label_shift,
     is_near_chance,
 )
+from unperturb.evaluation.scoring.normalisation import check_normalisation
 from unperturb.evaluation.scoring.plan import Shard
 from unperturb.evaluation.scoring.reference import Reference, with_clean_answers
 from unperturb.evaluation.scoring.statistics import interval
@@ -35,6 +36,7 @@ from unperturb.models.architectures.classifier import Classifier, class_names
 _SHOWN = 8
 _TRIED = 8
 _SPOT_CHECKED = 16
+_RENORMALISED = 64
 
 
 def draw_sample(
@@ -172,7 +174,7 @@ class Sample:
             self.shapes.append(shape)
             if lacks_labels:
                 outputs.append(self._outputs(images, self.batches[-1]))
-        self.shown = self._spread(_SHOWN)
+        self.shown = _spread(len(self.groups[0]), _SHOWN)  # which stay as the run grows
         self.reference = self._reference(outputs)
         self.findings = [*self._check_labels(), *check_empty(self.reference)]
 
@@ -227,17 +229,12 @@ class Sample:
     def shown_rows(self, shard: int) -> list[int]:
         return [position - self.batches[shard].start for position in self.shown if position in self.batches[shard]]
 
-    def _spread(self, most: int) -> list[int]:
-        count = len(self.groups[0])  # which stays as the run grows
-        positions = np.linspace(0, count - 1, min(most, count))
-        return [int(position) for position in positions.round()]
-
     def _check_labels(self) -> Iterator[Finding]:
         """A few images settle it where they can: a large classifier would take an hour over all of them."""
         if not self.reference.labelled or not self.label_count:
             return
         labelled = np.flatnonzero(self.labels != NO_LABEL)
-        some = labelled[np.linspace(0, len(labelled) - 1, min(_SPOT_CHECKED, len(labelled))).round().astype(int)]
+        some = labelled[_spread(len(labelled), _SPOT_CHECKED)]
         answers = self._answers(some.tolist())
         if len(some) < len(labelled) and is_near_chance(
             interval(self.labels[some] == answers)[0], self.label_count
@@ -245,11 +242,17 @@ class Sample:
             some, answers = labelled, self._answers(labelled.tolist())
         yield from check_label_shift(self.labels[some], answers, self._config.first_label)
         yield from check_clean_accuracy(BARE, float(np.mean(self.labels[some] == answers)), self.label_count)
+        some, models = labelled[_spread(len(labelled), _RENORMALISED)], self._models
+        batches = (batch.to(models.device) for batch in self._read(some.tolist()))
+        yield from check_normalisation(models.classifier, models.task, batches, self.labels[some])
+
+    def _read(self, positions: Sequence[int]) -> Iterator[Tensor]:
+        images = read_in_order(self.source, [self.indices[at] for at in positions])
+        return _batches(map(self.resize, images), self._batch)
 
     def _answers(self, positions: Sequence[int]) -> np.ndarray:
-        images = map(self.resize, read_in_order(self.source, [self.indices[at] for at in positions]))
         answers: list[int] = []
-        for batch in _batches(images, self._batch):
+        for batch in self._read(positions):
             own = positions[len(answers) : len(answers) + len(batch)]
             answers += self._models.task.answers(self._outputs(batch, own)).tolist()
         return np.array(answers)
@@ -263,6 +266,10 @@ class Sample:
         for image in self.source.read(indices):
             self.fingerprints.append(image_fingerprint(image))
             yield self.resize(image)
+
+
+def _spread(count: int, most: int) -> list[int]:
+    return np.linspace(0, count - 1, min(most, count)).round().astype(int).tolist()
 
 
 def _batches(images: Iterator[Tensor], size: int) -> Iterator[Tensor]:

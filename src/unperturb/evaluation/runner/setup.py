@@ -263,5 +263,5 @@ class WorkerModels:
 def _fingerprints(specs: ModelSpecs, models: LoadedModels) -> dict[str, str | None]:
     methods = describe_methods(specs, models, fingerprint)
     own = {f"method {name}": entry.get("weights") for name, entry in methods.items()}
-    other = models.other and fingerprint(models.other)
+    other = None if models.other is None else fingerprint(models.other)
     return {"classifier": fingerprint(models.classifier), "model to transfer from": other, **own}

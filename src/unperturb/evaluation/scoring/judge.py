@@ -1,6 +1,7 @@
 """Scores frozen images on draws that no attack has seen."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,16 +25,19 @@ def selection_draws(draws: int) -> int:
 
 
 @torch.no_grad()
-def score(defence: Defence, task: Task, x: Tensor, key: Key, draws: int, batch: int) -> tuple[Tensor, Tensor]:
-    """Every draw's answer, as (images, draws, ...), and what the model saw of each image on its first."""
-    predictions: list[Tensor] = []
+def score(defence: Defence, task: Task, x: Tensor, key: Key, draws: int, batch: int) -> tuple[Arrays, Tensor]:
+    """Every draw's answer and any flag, as (images, draws, ...), and what the model saw of each image first."""
+    found: dict[str, list[Tensor]] = defaultdict(list)
     seen, start = [], 0
     for rows, part_key in batched_draws(key.fold("score"), len(x), draws, batch):
-        purified = defence.model_input(x[rows], part_key)
-        predictions.append(task.answers(defence.model_output(purified, part_key)))
-        seen.append(purified[-start % draws :: draws].clone())
+        decision = defence.decide(x[rows], part_key)
+        found["predictions"].append(task.answers(decision.outputs))
+        if decision.flagged is not None:
+            found["flagged"].append(decision.flagged)
+        seen.append(decision.seen[-start % draws :: draws].clone())
         start += len(rows)
-    return torch.cat(predictions).unflatten(0, (len(x), draws)), torch.cat(seen)
+    arrays = {name: torch.cat(own).unflatten(0, (len(x), draws)).cpu().numpy() for name, own in found.items()}
+    return arrays, torch.cat(seen)
 
 
 def for_selection(target: Target, x: Tensor, key: Key, draws: int) -> Arrays:

@@ -149,7 +149,7 @@ class Plan:
         """The most that `run` does to one image."""
         work = []
         if attack := self._attack(stage):
-            model = _attacked_model(attack, stage, defences)
+            model = self._judged(stage, _attacked_model(attack, stage, defences))
             work.append(Work(model, attack.passes(model.random)))
         for method in stage.methods:
             defence = self._judged(stage, defences[method])
@@ -161,7 +161,8 @@ class Plan:
     def run(self, stage: Stage, shard: Shard, defences: Mapping[str, Defence], device: torch.device) -> Arrays:
         """The attack's arrays under their own names, and each method's under "<its place in the stage>.<name>"."""
         images, reference = shard.images.to(device), shard.reference.to(device)
-        x, key, arrays = images, Key(self.seed, shard.ids, generator=self.generator), {}
+        x, key = images, Key(self.seed, shard.ids, generator=self.generator)
+        arrays: Arrays = {}
         if stage.attack in self.saved:
             x = self.threat.project(shard.saved[stage.attack].to(device), images)
         elif stage.attack in shard.saved:
@@ -171,11 +172,11 @@ class Plan:
             arrays["adversarial"] = x.cpu().numpy()
 
         for place, method in enumerate(stage.methods):
-            defence, own = self._judged(stage, defences[method]), {}
+            defence = self._judged(stage, defences[method])
+            own: Arrays = {}
             draws, start = defence.draws(self.draws), time.perf_counter()
             if stage.part != "select":
-                predictions, seen = score(defence, self.task, x, key, draws, self.batch)
-                own["predictions"] = predictions.cpu().numpy()
+                own, seen = score(defence, self.task, x, key, draws, self.batch)
                 own["pass_seconds"] = np.array([(time.perf_counter() - start) / (draws * len(x))])
                 own |= {"shown_output": seen[shard.shown].float().cpu().numpy(), **fidelity(seen, images)}
                 arrays["shown_input"] = x[shard.shown].cpu().numpy()

@@ -51,4 +51,6 @@ class Reference:
         return {"right": right.reshape(answers.shape[:2]).numpy(), "vote": np.array(votes)}
 
     def text(self, answer: Tensor | NDArray[Any], *, named: bool = False) -> str:
+        if self.classes and int(answer) >= self.classes:  # a guard's floor, where the model would decide
+            return "undecided"
         return self.task.text(torch.as_tensor(answer), self.names if named else None)

@@ -20,7 +20,7 @@ Outcomes = Mapping[tuple[str, str], Arrays]  # by method and attack, with a row 
 _TRIES = 10
 _RETRY_POINTS = 40
 _PRIOR_DRAWS = 4
-_JUDGED = ("predictions", "right", "vote")
+_JUDGED = ("predictions", "right", "vote", "flagged")
 
 
 def image_accuracy(outcome: Arrays) -> NDArray[np.float64]:
@@ -39,17 +39,18 @@ def worst_case(plan: Plan, budgets: Sequence[Outcomes], method: str, *, random: 
     def stacked(name: str) -> NDArray[Any]:
         return np.stack([outcome[name] for outcome in rivals])
 
+    judged = [name for name in _JUDGED if all(name in outcome for outcome in rivals)]
     if len(rivals) == 2:
-        return {name: stacked(name)[-1] for name in _JUDGED}
+        return {name: stacked(name)[-1] for name in judged}
     if not plan.selects(method):  # under noise, each image's lowest score would only be its unluckiest draw
         scores = stacked("right").mean(2)
         lowest = scores.mean(1).argmin() if random else scores.argmin(0)
-        return {name: stacked(name)[lowest, np.arange(scores.shape[1])] for name in _JUDGED}
+        return {name: stacked(name)[lowest, np.arange(scores.shape[1])] for name in judged}
     right, loss = stacked("selection_right"), stacked("selection_loss")
     if random:  # so that one unlucky draw does not outweigh what an attack does on all the images
         right = right + right.mean(1, keepdims=True) * _PRIOR_DRAWS / selection_draws(plan.draws)
     choice = np.lexsort((-loss, right), axis=0)[0]
-    return {name: stacked(name)[choice, np.arange(len(choice))] for name in _JUDGED}
+    return {name: stacked(name)[choice, np.arange(len(choice))] for name in judged}
 
 
 def scores(outcome: Arrays) -> dict[str, Any]:
@@ -64,13 +65,14 @@ def scores(outcome: Arrays) -> dict[str, Any]:
         "worst_of": {"tries": tries, **_estimate(always_right(outcome["right"], tries))},
         "psnr": -10 * math.log10(squared_error) if squared_error else None,
         "ssim": float(outcome["ssim"].mean()) if "ssim" in outcome else None,
+        **({"flagged": _share(outcome["flagged"].mean(1))} if "flagged" in outcome else {}),
     }
 
 
 def target_hits(outcome: Arrays, targets: NDArray[Any], reference: NDArray[Any]) -> dict[str, Any] | None:
     """The share of draws that gave the attack's target, on the images for which that is a wrong answer."""
     hits = (outcome["predictions"] == targets[:, None]).mean(1)[targets != reference]
-    return {"count": len(hits), "share": float(hits.mean()), "interval": interval(hits)} if len(hits) else None
+    return {"count": len(hits), **_share(hits)} if len(hits) else None
 
 
 def retries(outcomes: Outcomes, methods: Sequence[str]) -> list[dict[str, Any]]:
@@ -120,6 +122,10 @@ def progress(plan: Plan, outcomes: Outcomes) -> list[dict[str, Any]]:
         if "trace_loss" in outcome and attack in plan.attacks
         if method == plan.methods[0] or plan.attacks[attack].view != "transfer"
     ]
+
+
+def _share(values: NDArray[Any]) -> dict[str, Any]:
+    return {"share": float(values.mean()), "interval": interval(values)}
 
 
 def _estimate(values: NDArray[Any]) -> dict[str, Any]:
