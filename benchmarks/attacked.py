@@ -18,12 +18,12 @@ from unperturb.models.formats.identity import fingerprint
 Labelled = tuple[Tensor, Tensor]
 
 
-def read(data: str, rows: slice, model: nn.Module, first_label: int = 0) -> Labelled:
+def read(data: str, rows: slice, model: nn.Module) -> Labelled:
     """Those rows of a data set, at the model's size and in 8 bits."""
     source = open_data(data)
     indices = range(len(source))[rows]
     images = torch.stack([*map(Resize("auto", model, colour=True), source.read(indices))])
-    return images, torch.tensor([source.labels[index] for index in indices]) - first_label
+    return images, torch.tensor([source.labels[index] for index in indices])
 
 
 def batches(images: Tensor) -> list[slice]:

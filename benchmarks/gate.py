@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from unperturb import Key, attack, load_classifier, load_defence, load_purifier
 from unperturb.defences.gated import Gated
-from unperturb.deploy.screening.calibration import calibrate
+from unperturb.deploy.screening.calibration import CORRECTIONS_PART, calibrate
 
 SHARES = (0, 0.15, 0.3, 0.45, 0.6)
 SHORTCUTS = (0.5, 0.8, 0.95)
@@ -39,7 +39,6 @@ class Setting(NamedTuple):
     train: str
     classifier: str
     other: str
-    first_label: int
     levels: int
     weak_levels: tuple[int, ...]
     calibration: int
@@ -52,10 +51,9 @@ SETTINGS = {
         "data/cifar10#train",
         "data/classifiers/resnet56.safetensors",
         "data/classifiers/resnet20.safetensors",
-        first_label=0,
         levels=8,
         weak_levels=(2, 1),
-        calibration=999,
+        calibration=499,
         counts=(160, 1000, 48, 16),
     ),
     "photos": Setting(
@@ -63,7 +61,6 @@ SETTINGS = {
         "data/photos/train",
         "timm/resnet50.a1_in1k",
         "timm/resnet18.a1_in1k",
-        first_label=1,
         levels=4,
         weak_levels=(1,),
         calibration=99,
@@ -182,22 +179,29 @@ def main(
     adaptive_count: int | None = None,
     adaptive_steps: int = 20,
     false_alarms: float = 0.02,
+    corrections_part: float = CORRECTIONS_PART,
+    share: float | None = None,
+    sigma: float | None = None,
     denoiser: str | None = None,
     precision: str = "auto",
 ) -> None:
-    """A --tuning-count of 0 takes the default share, and an --adaptive-count of 0 leaves those attacks out."""
+    """A --tuning-count of 0 takes --share or the default, and an --adaptive-count of 0 leaves those attacks out."""
     setting, given = SETTINGS[data], (count, clean_count, tuning_count, adaptive_count)
     count, clean_count, tuning_count, adaptive_count = (
         a if b is None else b for a, b in zip(setting.counts, given, strict=True)
     )
     model = load_classifier(setting.classifier, device="cpu")
-    gate = load_defence("gated", model, denoiser=denoiser, precision=precision, device="cpu", max_collapse=1)
-    images, labels = read(setting.test, slice(-setting.calibration), model, setting.first_label)
+    settings = {"max_collapse": 1} | ({} if sigma is None else {"sigma": sigma})
+    gate = load_defence("gated", model, denoiser=denoiser, precision=precision, device="cpu", **settings)
+    images, labels = read(setting.test, slice(-setting.calibration), model)
     known = inspected(gate, read(setting.test, slice(-setting.calibration, None), model)[0], seed=1)
-    limits = {each: calibrate(known.collapse, known.correction, false_alarms, each) for each in (0, *SHORTCUTS)}
-    gate, share = gate.with_settings(limits[0], None), None
+    limits = {
+        each: calibrate(known.collapse, known.correction, false_alarms, each, corrections_part)
+        for each in (0, *SHORTCUTS)
+    }
+    gate = gate.with_settings(limits[0], share)
     if tuning_count:
-        tuning = read(setting.train, slice(tuning_count), model, setting.first_label)
+        tuning = read(setting.train, slice(tuning_count), model)
         attacked = [inspected(gate, x, seed=2) for _, x in six_attacks(setting, model, tuning, store)]
         share = chosen_share(gate, attacked, tuning[1])
     gates = {shortcut: gate.with_settings(thresholds, share) for shortcut, thresholds in limits.items()}

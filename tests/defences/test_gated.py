@@ -55,6 +55,29 @@ def test_the_shortcut_runs_the_model_again_only_on_what_it_cannot_clear(images, 
     assert model.seen == passes
 
 
+def test_the_remover_runs_once_and_purifies_as_it_would_alone():
+    class Counted(WithRemover):
+        calls = 0
+
+        def forward(self, x, sigma):
+            return x
+
+        def remover(self, x):
+            self.calls += 1
+            return super().remover(x)
+
+    seen = gate(denoiser=(denoiser := Counted()), remover=True).decide(MIXED, Key(0)).seen
+    assert denoiser.calls == 1
+    alone = load_purifier("one-shot", denoiser, sigma=0.01, remover=True)(MIXED, Key(0))
+    torch.testing.assert_close(seen[3:], alone[3:])
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_bundled_purifier_gives_the_second_score(channels):
+    defence = load_defence("gated", lambda x: x.flatten(1)[:, :4], max_correction=1e-6)
+    assert defence.decide(torch.rand(2, channels, 16, 16)).flagged.all()
+
+
 def test_the_shortcut_misses_a_weak_attack_that_the_collapse_shows():
     weak = attacked(CLEAN, -LABELS + 1, levels=2)
     assert gate().decide(weak, Key(0)).flagged.all()

@@ -47,8 +47,12 @@ def _parameters(model: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
+def takes(model: Callable[..., Any], parameter: str) -> bool:
+    return parameter in _parameters(model)
+
+
 def takes_key(model: Callable[..., Any]) -> bool:
-    return "key" in _parameters(model)
+    return takes(model, "key")
 
 
 def try_on(model: Callable[..., Any], images: Tensor) -> Any:

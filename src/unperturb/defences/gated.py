@@ -12,6 +12,7 @@ from unperturb._util.checked import checked
 from unperturb._util.errors import UnperturbError
 from unperturb._util.notices import warn
 from unperturb._util.tensors import at_least_float32, check_images
+from unperturb.defences.adapter import takes
 from unperturb.defences.base import Decision, Defence, Timer
 from unperturb.defences.defended import Defended
 from unperturb.defences.preprocessor import Preprocessor, not_certifiable
@@ -85,9 +86,9 @@ class Gated(Defended):
 
     @property
     def share(self) -> float:
-        """It is known once the task is."""
-        assert self._task is not None
-        return (_USUAL_SHARE if self._share is None else self._share) if self._task.has_logits else 0
+        if self._share is not None:
+            return self._share
+        return _USUAL_SHARE if self._task is None or self._task.has_logits else 0
 
     def decide(self, images: Tensor, key: Key | None = None) -> Decision:
         check_images(images)
@@ -147,6 +148,9 @@ class Gated(Defended):
         return multiple(found.collapse, limits.max_collapse), multiple(found.correction, limits.max_correction)
 
     def _purified(self, images: Tensor, key: Key | None, estimate: Tensor | None) -> Tensor:
+        is_direct = self.purifier is self._preprocessor and not self._straight_through
+        if estimate is not None and is_direct and takes(self.purifier, "correction"):
+            return self.purifier(images, key=key, correction=estimate)  # so that the remover runs once
         if (purified := self.model_input(images, key)).shape[1:] != images.shape[1:]:
             raise UnperturbError("gated needs a purifier that keeps the image's shape")
         return purified.to(images)

@@ -14,7 +14,7 @@ from unperturb.defences.gated import Thresholds
 
 _ROUNDING = 1e-9
 _LEAST = 1e-6  # scores are stated as multiples of a threshold, and a higher one keeps the guarantee
-_CORRECTIONS_PART = 0.5
+CORRECTIONS_PART = 0.5
 
 
 def images_needed(false_alarms: float, scores: int) -> int:
@@ -32,13 +32,24 @@ def check_enough(count: int, false_alarms: float, scores: int) -> None:
         )
 
 
-def calibrate(collapse: Tensor, correction: Tensor | None, false_alarms: float, shortcut: float = 0) -> Thresholds:
-    """`shortcut` is the share of these images that the correction alone may clear, which can only flag fewer."""
+def calibrate(
+    collapse: Tensor,
+    correction: Tensor | None,
+    false_alarms: float,
+    shortcut: float = 0,
+    corrections_part: float = CORRECTIONS_PART,
+) -> Thresholds:
+    """The thresholds at which the two scores together flag at most `false_alarms` of such images.
+
+    Args:
+        shortcut: The share of these images that the correction alone may clear, which can only flag fewer.
+        corrections_part: The correction's share of the ranks. Each score gets one at least.
+    """
     check_enough(len(collapse), false_alarms, 1 if correction is None else 2)
     ranks = math.floor(false_alarms * (len(collapse) + 1) + _ROUNDING)
     if correction is None:
         return Thresholds(max_collapse=_largest(collapse, ranks))
-    own = max(1, math.floor(_CORRECTIONS_PART * ranks))
+    own = min(ranks - 1, max(1, math.floor(corrections_part * ranks)))
     cleared = max(own, round((1 - shortcut) * (len(correction) + 1)))
     return Thresholds(
         max_collapse=_largest(collapse, ranks - own),

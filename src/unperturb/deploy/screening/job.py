@@ -56,10 +56,11 @@ class ScreenJob:
 
     def _load(self) -> None:
         config, method = self.config, self._method
-        if self.clean is not None:  # any threshold will do until the clean images have set them
-            method = method.with_settings({"max_collapse": 1, "max_correction": None, "clear_below": None})
         task = config.task or method.settings.get("task")
-        method = method.with_settings({"task": task})
+        if self.clean is not None:  # any threshold will do until the clean images have set them
+            method = method.with_settings(
+                {"max_collapse": 1, "max_correction": None, "clear_below": None, "task": task}
+            )
         specs = ModelSpecs(
             pinned(config.classifier), {GATED: method}, config.precision, config.device, config.trust_code, task
         )
@@ -131,8 +132,9 @@ class ScreenJob:
         for batch, found in self._inspected(read_items(clean, passed_over), passed_over):
             paths += [item.path for item in batch]
             fingerprints += [item.fingerprint for item in batch]
-            for kept, new in ((collapses, found.collapse), (corrections, found.correction), (outputs, found.bare)):
-                kept.append(new.cpu())
+            collapses.append(found.collapse.cpu())
+            corrections.append(found.correction.cpu())
+            outputs.append(found.bare.cpu())
             advance(len(batch))
         check_enough(len(paths), self.config.false_alarms, 1 + self._has_remover)
         correction = torch.cat(corrections) if self._has_remover else None
@@ -171,14 +173,18 @@ class ScreenJob:
                 yield from self._together_or_alone([item], failed)
 
     def _suspects(self, batch: list[Item], found: Inspection, score: Tensor) -> Iterator[Suspect]:
-        multiples, answers = self._gate.multiples(found), [*map(self._task.answers, (found.bare, found.corrected))]
+        collapse, correction = self._gate.multiples(found)
+        bare, defended = self._task.answers(found.bare), self._task.answers(found.corrected)
         for row in (score > 1).nonzero()[:, 0].tolist():
             yield Suspect(
-                float(score[row]),
-                batch[row].path,
-                *(float(each[row]) for each in multiples),
-                *(self._text(each[row]) for each in answers),
-                *(thumbnail(image) for image in (batch[row].image, found.purified[row])),
+                score=float(score[row]),
+                path=batch[row].path,
+                collapse=float(collapse[row]),
+                correction=float(correction[row]),
+                bare_answer=self._text(bare[row]),
+                answer=self._text(defended[row]),
+                given=thumbnail(batch[row].image),
+                purified=thumbnail(found.purified[row]),
             )
 
     def _text(self, answer: Tensor) -> str:
