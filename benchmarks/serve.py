@@ -136,9 +136,8 @@ def beside_a_photo(url: str, route: str, files: list[bytes], seconds: float) -> 
 def under_load(answers: Answers, memory: list[int], clients: int) -> Counter[int | str]:
     p50, p99 = np.percentile([wait for _, wait in answers], (50, 99))
     failed, peaks = errors(answers), [part.max() / 1e6 for part in np.array_split(memory, 4)]
-    print(
-        f"{clients} clients: {len(answers):,} requests; errors: {dict(failed) or 0}; p50 {p50:.2f} s; p99 {p99:.2f} s"
-    )
+    print(f"{clients} clients: {len(answers):,} requests, p50 {p50:.2f} s, p99 {p99:.2f} s")
+    print(f"Errors: {dict(failed) or 0}")
     quarters = ", ".join(f"{peak:.0f}" for peak in peaks)
     print(f"Peak memory in each quarter: {quarters} MB. The last is {peaks[-1] / peaks[0]:.2f} times the first")
     return failed

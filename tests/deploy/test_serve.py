@@ -247,9 +247,9 @@ def test_bad_pictures_are_refused_while_the_model_is_busy(server):
 
 
 def test_length_is_limited_whether_or_not_it_is_stated(server):
-    for length in (10**12, "0" * 5000 + "999999"):
+    for length, status in [(10**12, b"413"), ("0" * 5000 + "999999", b"400")]:
         with server.begin(length) as connection:
-            assert connection.recv(12) == b"HTTP/1.1 413"
+            assert connection.recv(12) == b"HTTP/1.1 " + status
     headers = {"Content-Type": "multipart/form-data; boundary=b"}
     for data, status in [(flat(0), 200), (bytes(CONFIG.max_bytes), 413)]:
         assert server.client.post("/purify", content=iter([form(data)]), headers=headers).status_code == status

@@ -58,7 +58,7 @@ def at_least_float32(x: Tensor) -> Tensor:
 
 def widest_float(device: torch.device) -> torch.dtype:
     """Apple's GPUs have no float64."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
 
 
 def antialiased(images: Tensor, size: Sequence[int], mode: str) -> Tensor:

@@ -56,7 +56,7 @@ class Admission:
 
     def _check(self, headers: Headers, query: bytes) -> None:
         check_key(headers, self.api_key)
-        if float(headers.get("Content-Length", 0)) > self.config.max_bytes:  # int raises on very long numerals
+        if int(headers.get("Content-Length", 0)) > self.config.max_bytes:
             raise self._too_long()
         if not headers.get("Content-Type", "").lower().startswith("multipart/form-data"):
             raise HTTPException(415, "send multipart/form-data, with the picture as the file `image`")

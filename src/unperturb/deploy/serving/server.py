@@ -21,7 +21,9 @@ class Server:
         metrics = Metrics()
         self.batcher, self._report = Batcher(pipeline, config, metrics), pipeline.report
         app = make_app(pipeline, config, api_key, self.batcher.submit, metrics)
-        self._http = uvicorn.Server(uvicorn.Config(app, log_level="error", ws="none", server_header=False))
+        # Named, or uvicorn would take whichever parser and event loop happen to be installed.
+        plain = uvicorn.Config(app, http="h11", loop="asyncio", ws="none", log_level="error", server_header=False)
+        self._http = uvicorn.Server(plain)
 
     def serve(self, listener: socket.socket) -> None:
         """Returns after `stop`, once every request under way is answered."""
