@@ -96,7 +96,7 @@ def test_a_method_that_changes_the_size_is_explained(capsys):
     assert "must return images of the shape (1, 3, 9, 12), not (1, 3, 9, 11)" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("part", ["_write", "as_written"])
+@pytest.mark.parametrize("part", ["write_picture", "as_written"])
 def test_a_bug_of_ours_is_not_blamed_on_the_picture(part, monkeypatch):
     monkeypatch.setattr(f"unperturb.deploy.folder.{part}", lambda *_: {}["bug"])
     with pytest.raises(KeyError):

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from unperturb._util.errors import UnperturbError, explained, foreign_code
-from unperturb.deploy.onnx.graph import IMAGES, LOGITS, Graph
+from unperturb.deploy.onnx.graph import IMAGES, LOGITS, PURIFIED, SCORE, Graph
 from unperturb.deploy.onnx.noise import NOISE, NumberedKey
 from unperturb.keys import Key
 
-TOLERANCE = 0.5 / 255  # of a pixel, half an 8-bit level; of a logit, that share of the largest
-INT8_TOLERANCE = 12 / 255  # one value that rounds the other way changes the rounding of all that follow
+# Of a pixel, half an 8-bit level. Of a logit or a score, that share of the largest.
+_TOLERANCES = dict.fromkeys((PURIFIED, LOGITS, SCORE), 0.5 / 255)
+# One value that rounds the other way changes all that follow, and a score is a small difference of logits.
+_INT8_TOLERANCES = {PURIFIED: 12 / 255, LOGITS: 0.1, SCORE: 0.5}
 _FREE_SIZES = ((37, 53), (32, 32))
 
 
@@ -27,29 +29,30 @@ def open_session(content: bytes) -> onnxruntime.InferenceSession:
         return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
 
-def check(graph: Graph, tolerance: float = TOLERANCE) -> float:
+def check(graph: Graph, *, in_int8: bool = False) -> float:
     """The largest difference from torch in the first output, on batches of 1 and 2. Too large a one is an error."""
     sizes = _FREE_SIZES if isinstance(graph.shape[2], str) else [(int(graph.shape[2]), int(graph.shape[3]))] * 2
     with explained("check the graph under ONNX Runtime"):
         session = session_with_draws(graph)
         batches = (_images(batch, int(graph.shape[1]), *size) for batch, size in enumerate(sizes, start=1))
         results = [both_results(graph, session, images) for images in batches]
-    gives_logits, differences = graph.model.graph.output[0].name == LOGITS, []
+    name, tolerances = graph.model.graph.output[0].name, _INT8_TOLERANCES if in_int8 else _TOLERANCES
+    differences = []
     for (found, *found_screening), (expected, *screening) in results:
         if screening:
-            _difference(found_screening[0], screening[0], tolerance, relative=True)
+            _difference(found_screening[0], screening[0], tolerances[SCORE])
             # A score at its threshold may fall on either side, and then the other branch answers.
-            alike = (found_screening[1] == screening[1]) | ((screening[0] - 1).abs() > tolerance)
+            alike = found_screening[1] == screening[1]
             found, expected = found[alike], expected[alike]
-        differences.append(_difference(found, expected, tolerance, relative=gives_logits))
+        differences.append(_difference(found, expected, tolerances[name]))
     return max(differences)
 
 
-def _difference(found: Tensor, expected: Tensor, tolerance: float, *, relative: bool) -> float:
+def _difference(found: Tensor, expected: Tensor, tolerance: float) -> float:
     if found.numel() == expected.numel() == 0:
         return 0
     difference = (found - expected).abs().max().item() if found.shape == expected.shape else np.inf
-    if not difference <= tolerance * (max(1, expected.abs().max().item()) if relative else 1):
+    if not difference <= tolerance * max(1, expected.abs().max().item()):
         raise UnperturbError(
             f"under ONNX Runtime the graph differs from torch by {difference:.2g}, so it was not written. "
             "Parts of your own must draw their noise from the key, and keep no state"

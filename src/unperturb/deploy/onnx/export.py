@@ -8,7 +8,7 @@ from unperturb.defences.defended import Defended
 from unperturb.defences.loading import build_defence
 from unperturb.defences.preprocessor import Preprocessor, as_preprocessor
 from unperturb.deploy.loading import load_models
-from unperturb.deploy.onnx.check import INT8_TOLERANCE, TOLERANCE, check
+from unperturb.deploy.onnx.check import check
 from unperturb.deploy.onnx.description import describe
 from unperturb.deploy.onnx.graph import Graph, build_graph
 from unperturb.models.architectures.classifier import class_names
@@ -45,8 +45,7 @@ class OnnxExport:
 
     def write(self, graph: Graph) -> float:
         """Writes the file if the graph agrees with torch, and returns their largest difference."""
-        in_int8 = self.preprocessor.describe().get("precision") == "int8"
-        difference = check(graph, INT8_TOLERANCE if in_int8 else TOLERANCE)
+        difference = check(graph, in_int8=self.preprocessor.describe().get("precision") == "int8")
         with atomic_write(self.config.file) as file:
             file.write(graph.model.SerializeToString())
         return difference

@@ -25,7 +25,7 @@ from unperturb.models.architectures.classifier import Classifier
 from unperturb.models.architectures.replacing import with_attributes
 
 IMAGES, PURIFIED, LOGITS, SCORE, FLAGGED = "images", "purified", "logits", "score", "flagged"
-_FREE = ("height", "width")
+_FREE: Shape = ("height", "width")
 _IR_VERSION = 8  # opset 18's own; the exporter's newer one would only shut out older runtimes
 _LARGEST_FILE = 2**31 - 2**26  # protobuf's limit, less room for the nodes
 
@@ -62,8 +62,8 @@ def build_graph(
     purified_size = sized.preprocessing.size if sized is not None else size or _needed_size(preprocessor)
     preprocessor = _for_size(preprocessor, purified_size)
     channels = _channels(preprocessor, sized)
-    shape = ("batch", channels, *((purified_size if sized is None else size) or _FREE))
-    purified_shape = ("batch", channels, *(purified_size or _FREE))
+    shape: Shape = ("batch", channels, *((purified_size if sized is None else size) or _FREE))
+    purified_shape: Shape = ("batch", channels, *(purified_size or _FREE))
     method = preprocessor if defence is None else with_attributes(defence, purifier=preprocessor)
     outputs = [PURIFIED] if defence is None else [LOGITS, SCORE, FLAGGED] if defence.screens else [LOGITS]
 

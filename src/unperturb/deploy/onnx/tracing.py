@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from unperturb._util.errors import foreign_code
 
-OPSET = 18  # the first whose Resize antialiases
+OPSET = 18
 DOMAIN = "unperturb"
 
 Shape = Sequence[int | str]  # a name stands for a length that is free

@@ -52,7 +52,8 @@ class Int8(Frozen):
         return network
 
     def forward(self, x: Tensor, *conditions: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or self._needs_floats(x):
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        if traced or self._needs_floats(x):
             return super().forward(x, *conditions)
         network, images = self.quantised(), x.to(self._like)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):

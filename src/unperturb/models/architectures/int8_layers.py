@@ -90,7 +90,7 @@ class Int8Conv(nn.Module):
             term = _dequantise(_quantise(self._in_graph(x), _MIDDLE), _MIDDLE)
             return _quantise(_dequantise(total, self._target_zero) + term, self._target_zero)
         total = total.contiguous(memory_format=torch.channels_last)
-        summed = (1.0, 0, torch.uint8, 1.0, 0, "sum", 1.0, "none", [], "")
+        summed: tuple[Any, ...] = (1.0, 0, torch.uint8, 1.0, 0, "sum", 1.0, "none", [], "")
         return torch.ops.onednn.qconv2d_pointwise.binary(
             self._padded(x), *self._kernel, total, self._added, *self._geometry, *summed
         )
