@@ -103,7 +103,7 @@ def _specs(experiment: Experiment) -> list[object]:
         spec for role in experiment.models.values() for spec in (role.default, role.first_default, role.download)
     ]
     for each in experiment.conditions:
-        texts += [each.method, each.attack_on, *each.set.values()]
+        texts += [each.method, each.attack, each.attack_on, *each.set.values()]
     return [part for text in texts if isinstance(text, str) for part in (text, *_values(text))]
 
 

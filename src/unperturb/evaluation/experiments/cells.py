@@ -169,8 +169,11 @@ class Grid:
 
 def _attack(choice: str) -> Attack:
     """A store knows an attack by its name and settings, which say too little of code or of a second model."""
-    if names_code(choice) or (attack := make_attack(choice)).entry.on_other_model:
-        raise UnperturbError("an attack of your own, or one made on a second model, runs in evaluate only")
+    runs_code = any(map(names_code, [choice, *parse_choice(choice)[1].values()]))
+    if runs_code or (attack := make_attack(choice)).entry.on_other_model:
+        raise UnperturbError(
+            "an attack with code of your own, or one made on a second model, runs in evaluate only"
+        )
     return attack
 
 

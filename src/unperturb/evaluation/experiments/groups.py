@@ -59,11 +59,11 @@ def _data_by_set(group: str, text: str) -> dict[str, str]:
 
 def _own_config(name: str, experiment: Experiment, config: ReproduceConfig) -> ReproduceConfig:
     out = expand_home(config.out or "")
-    labels = [line.label.casefold() for line in (*experiment.rows, *experiment.columns)]
+    labels = [row.label for row in experiment.rows] + [column.label for column in experiment.columns]
     return replace(
         config,
         out=out / name,
         store=config.store or out / "store",
         model=tuple(text for text in config.model if text.partition("=")[0].strip() in experiment.models),
-        skip=tuple(text for text in config.skip if any(text.casefold() in label for label in labels)),
+        skip=tuple(text for text in config.skip if any(text.casefold() in label.casefold() for label in labels)),
     )

@@ -39,7 +39,7 @@ def load_denoiser_file(request: ModelRequest[Path]) -> Tiled:
 def load_published(request: ModelRequest[str]) -> Tiled:
     path = fetched(CHECKPOINTS[request.source])
     with explained(f"read {path}"):
-        return load_denoiser_file(ModelRequest(**vars(request) | {"source": path}))
+        return load_denoiser_file(ModelRequest(path, {}, request.precision, request.dtype, request.device))
 
 
 def recognise(content: Any) -> tuple[ResearchUNet, Preconditioning]:
