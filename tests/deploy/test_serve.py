@@ -27,6 +27,7 @@ from unperturb.deploy.serving.pipeline import Pipeline, Query
 from unperturb.deploy.serving.server import Server
 from unperturb.diffusion.tiling import Tiled
 from unperturb.models.architectures.classifier import Classifier, Preprocessing
+from unperturb.models.architectures.precision import has_int8
 
 KEY = "s3cret"
 CONFIG = ServeConfig(draws=3, batch_size=8, queue=7, max_bytes=50_000, max_pixels=10_000, max_purified_pixels=2_500)
@@ -436,6 +437,23 @@ def test_a_photo_is_given_up_when_its_client_goes(tiled):
     denoiser.permits.release(100)
     assert server.post("/purify", flat(0)).status_code == 200
     assert (denoiser.tiles, server.log) == (1, [])
+
+
+@pytest.mark.skipif(not has_int8(), reason="needs AVX2")
+def test_a_pause_leaves_int8_as_it_is_even_on_the_first_call_which_quantises(monkeypatch):
+    def pause():
+        if not inside:
+            inside.append(True)
+            passed.append(pipeline.run([Query(image[:, :70, :70] / 2, classify=False)], 1))
+            inside.clear()
+
+    monkeypatch.setattr("secrets.randbits", lambda _bits: 5)
+    pipeline, inside, passed = Pipeline.load(ServeConfig(precision="int8", device="cpu"), print), [], []
+    image = torch.rand(3, 80, 90)
+    with pipeline.pausing(pause):
+        (served,) = pipeline.run([Query(image, classify=False)], 1)
+    assert 2 <= len(passed) < 12
+    assert torch.equal(served, load_purifier(precision="int8", device="cpu")(image[None], Key(5))[0])
 
 
 def test_a_gate_gives_the_librarys_flag_and_score_and_counts_them(tmp_path):

@@ -44,6 +44,13 @@ def _turn_off() -> None:
             switch.fp32_precision = "ieee"
 
 
+def call_exactly(network: Callable[..., Any], x: Tensor, *conditions: Any) -> Any:
+    """`network(x, *conditions)`, without TF32 wherever that could be used."""
+    if x.is_cuda and x.dtype == torch.float32:
+        return call_without_tf32(network, x, *conditions)
+    return network(x, *conditions)
+
+
 def call_without_tf32(network: Callable[..., Any], x: Tensor, *conditions: Any) -> Any:
     """`network(x, *conditions)`, with TF32 off now and while the gradient passes back to `x`."""
     entry = x.view_as(x)

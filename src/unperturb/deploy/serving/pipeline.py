@@ -95,10 +95,10 @@ class Pipeline:
 
     @contextmanager
     def pausing(self, pause: Callable[[], None]) -> Iterator[None]:
-        """Calls `pause` where the method can safely be run again from inside: before each tile or layer."""
+        """Calls `pause` where the method can safely be run again from inside: before each call of a network."""
         with ExitStack() as hooks:
             if (method := self.preprocessor) is not None:
-                for part in [method.network] if method.runs_users_code else _our_layers(method):
+                for part in [method.network] if method.runs_users_code else _down_to_networks(method):
                     if isinstance(part, nn.Module) and not isinstance(part, torch.jit.ScriptModule):  # has no hooks
                         hooks.enter_context(part.register_forward_pre_hook(lambda *_: pause()))
             yield
@@ -149,12 +149,12 @@ class Pipeline:
         ]
 
 
-def _our_layers(module: nn.Module) -> Iterator[nn.Module]:
-    """A user's module that we wrap may keep state, or run under autocast, so it is never interrupted."""
+def _down_to_networks(module: nn.Module) -> Iterator[nn.Module]:
+    """A network, which states its precision, is never interrupted: it may be quantising, or under autocast."""
     yield module
-    if not hasattr(module, "__wrapped__"):
+    if not hasattr(module, "precision"):
         for child in module.children():
-            yield from _our_layers(child)
+            yield from _down_to_networks(child)
 
 
 def _alarms(decision: Decision, count: int) -> list[tuple[bool | None, float | None]]:

@@ -104,7 +104,8 @@ def _image_routes(pipeline: Pipeline, config: ServeConfig, submit: Submit, metri
 
 async def _outcome(future: Future[Outcome], request: Request) -> Tensor | Verdict:
     # With the body read, the only message still to come is that the client has gone.
-    answer, leaving = asyncio.wrap_future(future), asyncio.ensure_future(request.receive())
+    leaving: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
+    answer = asyncio.wrap_future(future)
     try:
         await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
         if not answer.done():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError, explained, foreign_code
+from unperturb._util.tf32 import call_exactly
 from unperturb.keys import Key
 from unperturb.models.architectures.outputs import in_batches, like
 from unperturb.models.formats.graph_inputs import read_input
@@ -94,7 +95,7 @@ class OnnxNetwork(nn.Module):
             # Copies, since some converted layers work in place.
             inputs = [each.to(self._like, copy=True) for each in self._feed(batch, key)]
             with explained(f"run the model in torch on a batch of shape {tuple(inputs[0].shape)}"), foreign_code():
-                found = self.converted(*inputs)
+                found = call_exactly(self.converted, *inputs)
                 named = dict(zip(self._outputs, found if len(self._outputs) > 1 else [found], strict=True))
                 return {name: torch.as_tensor(named[name]) for name in self._tensor_outputs}
 

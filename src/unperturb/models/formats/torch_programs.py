@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError, explained, foreign_code
+from unperturb._util.tf32 import call_exactly
 from unperturb.models.architectures.classifier import AnySizeClassifier, Classifier
 from unperturb.models.architectures.outputs import in_batches, like
 from unperturb.models.formats.graph_inputs import GraphInput, graph_preprocessing, read_input
@@ -47,7 +48,7 @@ class SavedProgram(nn.Module):
     def _run(self, x: Tensor) -> Any:
         task = f"run the model on a batch of shape {tuple(x.shape)}; if it takes another size, add ,size=N"
         with explained(task), foreign_code():
-            return self.program(x)
+            return call_exactly(self.program, x)
 
 
 def load_torchscript(request: ModelRequest[Path]) -> nn.Module:
