@@ -66,9 +66,9 @@ def test_the_remover_runs_once_and_purifies_as_it_would_alone():
             self.calls += 1
             return super().remover(x)
 
-    seen = gate(denoiser=(denoiser := Counted()), remover=True).decide(MIXED, Key(0)).seen
+    seen = gate(denoiser=(denoiser := Counted()), remover=1).decide(MIXED, Key(0)).seen
     assert denoiser.calls == 1
-    alone = load_purifier("one-shot", denoiser, sigma=0.01, remover=True)(MIXED, Key(0))
+    alone = load_purifier("one-shot", denoiser, sigma=0.01, remover=1)(MIXED, Key(0))
     torch.testing.assert_close(seen[3:], alone[3:])
 
 

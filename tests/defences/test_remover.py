@@ -15,17 +15,19 @@ class Removing(GaussianDenoiser):
 
 def test_the_correction_is_subtracted_before_the_noise():
     images = torch.rand(2, 3, 5, 7, dtype=torch.float64, requires_grad=True)
-    removing, plain = (load_purifier("one-shot", Removing(), remover=on, copies=2) for on in (True, False))
+    removing, plain = (load_purifier("one-shot", Removing(), remover=gain, copies=2) for gain in (1.5, 0))
     assert torch.allclose(removing.correction(images), (images - 0.5) / 4)
-    assert torch.allclose(removing(images, Key(0)), plain(images - removing.correction(images), Key(0)))
+    assert torch.allclose(removing(images, Key(0)), plain(images - 1.5 * removing.correction(images), Key(0)))
     assert torch.allclose(removing(images, Key(0), correction=0 * images), plain(images, Key(0)))
+    known = removing.correction(images)
+    assert torch.allclose(removing(images, Key(0), correction=known), removing(images, Key(0)))
     assert torch.autograd.gradcheck(lambda x: removing(x, Key(0)), images, fast_mode=True)
 
 
 def test_a_method_with_a_remover_needs_one_and_cannot_be_certified():
     assert load_purifier("one-shot", GaussianDenoiser()).correction(torch.rand(1, 3, 4, 4)) is None
     with pytest.raises(UnperturbError, match="has no remover"):
-        load_purifier("one-shot,remover=true", GaussianDenoiser())
+        load_purifier("one-shot,remover=1", GaussianDenoiser())
     with pytest.raises(UnperturbError, match="remover sees the image"):
         load_purifier("auto").smoothing_sigma(3)
     assert load_purifier("one-shot", sigma=0.5).smoothing_sigma(3) == 0.25

@@ -61,3 +61,9 @@ def test_the_mode_replaces_only_the_layers_that_it_suits(changes, side, replaced
         found = layer(x)
     assert_close(found, layer(x), atol=1e-4, rtol=0)
     assert len(calls) == replaced
+
+
+def test_its_output_may_be_changed_in_place():
+    x, weight = torch.randn(1, 4, 6, 6, requires_grad=True), torch.randn(4, 4, 3, 3)
+    ours, theirs = winograd.convolve(x, weight).relu_(), torch.conv2d(x, weight, padding=1).relu()
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, theirs)), atol=1e-4, rtol=0)

@@ -193,6 +193,9 @@ class TrainDenoiserConfig(TrainConfig):
     """Also train a remover, which estimates the attack before any noise is added. Give its channels at each level,
     such as 32,64, or none. It needs --classifier and --attack transfer."""
 
+    remover_gain: Annotated[float | None, _REMOVER] = None
+    "The multiple of the remover's estimate that the method auto will subtract. The default is 2."
+
     remover_weight: Annotated[float | None, _REMOVER] = None
     "The weight of the remover's squared error in the loss. The default is 0.5."
 

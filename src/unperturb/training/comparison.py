@@ -39,7 +39,7 @@ def compare(inputs: TrainingInputs, objective: DenoiserObjective, device: torch.
         denoisers = {"before": inputs.model(inputs.settings.init), "after": inputs.out}
         methods = {
             # The model that it started from may have had no remover.
-            name: load_purifier("one-shot", each, **used | {"remover": "remover" in suited_settings(each)})
+            name: load_purifier("one-shot", each, **used | {"remover": suited_settings(each).get("remover", 0)})
             for name, each in denoisers.items()
         }
         report = _evaluate(inputs, guided, methods, device)

@@ -83,7 +83,16 @@ class DenoiserObjective:
         self.config = DenoiserConfig(
             channels=image_channels(inputs, (shape for each in shapes for shape in each)),
             **settings.model_dump(
-                include={"architecture", "widths", "blocks", "preconditioning", "sigma", "copies", "remover"}
+                include={
+                    "architecture",
+                    "widths",
+                    "blocks",
+                    "preconditioning",
+                    "sigma",
+                    "copies",
+                    "remover",
+                    "remover_gain",
+                }
             ),
         )
         self.network = initial_network(self.config, inputs.start, settings.seed, group.device)

@@ -104,7 +104,7 @@ class RunIdentity:
         return roles | ({"the teacher": teacher} if (teacher := getattr(settings, "teacher", None)) else {})
 
     def _described(self, known_by: Callable[[str], str]) -> dict[str, Any]:
-        described = self._inputs.settings.model_dump(mode="json")
+        described = self._inputs.settings.model_dump(mode="json", exclude={"remover_gain"})  # which only use reads
         if not described.get("remover"):  # runs from before there were removers lack these
             for table in (described, *described["data"]):
                 for name in _REMOVER_SETTINGS:

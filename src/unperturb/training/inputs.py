@@ -30,7 +30,7 @@ _SETTINGS = {
 }
 _NETWORK = ("architecture", "widths", "blocks", "preconditioning")
 # As in the last stage of the bundled model's own training. Without attacks, it would unlearn what they taught it.
-_FINE_TUNING = {
+_FINE_TUNING: dict[str, Any] = {
     "learning_rate": 0.005,
     "sigma_max": 1.5,
     "focus": 0.9,
@@ -38,7 +38,13 @@ _FINE_TUNING = {
     "attack": "transfer",
     "attacked": 0.8,
 }
-_WITH_REMOVER = {"learning_rate": 0.002, "attack_steps": 10, "attacked": 0.7, "sigma_max": 0.6}
+_WITH_REMOVER: dict[str, Any] = {
+    "attack": "transfer",
+    "learning_rate": 0.002,
+    "attack_steps": 10,
+    "attacked": 0.7,
+    "sigma_max": 0.6,
+}
 # A classifier resizes what it is shown, so it should be shown about as much of a photo as it will be in use.
 _PHOTO_CROP, _PHOTO_BATCH = 224, 4
 
@@ -181,7 +187,9 @@ def _with_init(
     # What a remover cannot be trained with leaves it out.
     plain = table.get("attack", "transfer") != "transfer" or table.get("teacher") or table.get("class_weight")
     if guided and not plain and stored.get("remover") and table.get("remover", True):
-        table = {"remover": stored["remover"], "attack": "transfer"} | _WITH_REMOVER | table
+        table = (
+            {name: stored[name] for name in ("remover", "remover_gain") if name in stored} | _WITH_REMOVER | table
+        )
     if fine_tunes:
         table = _FINE_TUNING | table
         if pair and sides and sides[1] > pair.largest_small:

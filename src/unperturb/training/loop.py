@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from unperturb._util.errors import UnperturbError, foreign_code
 from unperturb._util.tf32 import tf32_off
 from unperturb._util.words import plural
+from unperturb.models.architectures.remover import WithRemover
 from unperturb.models.devices import device_name
 from unperturb.models.formats.trained import ClassifierConfig, DenoiserConfig
 from unperturb.training.crops import CropSampler
@@ -27,6 +28,7 @@ from unperturb.training.settings import TrainingSettings
 _WARM_UP = 0.02
 _HALF_LIFE = 0.02  # of the averaged weights, as a share of the steps so far
 _ADAM_SHARE = 0.25  # of Muon's learning rate
+_REMOVER_RATE = 4  # at the denoiser's rate, a remover long stays no better than a linear filter
 _NARROWEST = 16  # a matrix with a shorter side, such as a first or last layer, is left to Adam
 _PROGRESS_KEY = "tally"  # as the first release's checkpoints have it
 
@@ -88,13 +90,18 @@ class Trainer:
         self._platform = {"hardware": _hardware(group), "precision": str(dtype).removeprefix("torch.")}
         self.progress = TrainingProgress.model_validate(self._platform)
         self._weights = list(self._network.parameters())
-        hidden = [w for w in self._weights if w.ndim == 4 and min(w.shape[:2]) >= _NARROWEST]
-        rest = [w for w in self._weights if not any(w is other for other in hidden)]
-        rate = settings.learning_rate
-        self._optimisers: list[torch.optim.Optimizer] = [
-            torch.optim.Adam(rest, _ADAM_SHARE * rate, betas=(0.9, 0.99), fused=True),
-            *([Muon(hidden, rate, settings.weight_decay, dtype)] if hidden else []),
-        ]
+        self._optimisers: list[torch.optim.Optimizer] = []
+        parts = [(self._network, 1)]
+        if isinstance(self._network, WithRemover):
+            parts = [(self._network.denoising, 1), (self._network.remover, _REMOVER_RATE)]
+        for part, factor in parts:
+            hidden = [w for w in part.parameters() if w.ndim == 4 and min(w.shape[:2]) >= _NARROWEST]
+            rest = [w for w in part.parameters() if not any(w is other for other in hidden)]
+            rate = factor * settings.learning_rate
+            self._optimisers += [
+                torch.optim.Adam(rest, _ADAM_SHARE * rate, betas=(0.9, 0.99), fused=True),
+                *([Muon(hidden, rate, settings.weight_decay, dtype)] if hidden else []),
+            ]
 
     @property
     def images(self) -> int:

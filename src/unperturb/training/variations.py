@@ -42,7 +42,9 @@ def zoomed(images: Tensor, side: int, random: np.random.Generator) -> Tensor:
     full = images.shape[2]
     if full == side:
         return images
-    window = side if random.random() < 0.25 else int(random.integers(side, min(full, side / _SMALLEST_ZOOM) + 1))
+    window = (
+        side if random.random() < 0.25 else int(random.integers(side, min(full, int(side / _SMALLEST_ZOOM)) + 1))
+    )
     top, left = random.integers(full - window + 1, size=2)
     images = images[:, :, top : top + window, left : left + window]
     mode = "bicubic" if random.random() < 0.7 else "bilinear"

@@ -81,7 +81,7 @@ class _Convolution(torch.autograd.Function):
         kept: list[Tensor] = []
         y = _convolved(x.permute(0, 2, 3, 1), _filters(weight), kept if ctx.needs_input_grad[1] else None)
         ctx.save_for_backward(weight, *kept)
-        return y.permute(0, 3, 1, 2)
+        return y.permute(0, 3, 1, 2).detach()  # or it is a view, which nothing may change in place
 
     @staticmethod
     @torch.autograd.function.once_differentiable

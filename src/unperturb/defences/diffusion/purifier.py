@@ -168,7 +168,8 @@ class Purifier(Preprocessor):
         if side := rounds[0].resize:
             image = functional.interpolate(image, (side, side), mode="bilinear")
         elif correction is not None and rounds[0].remover:
-            rounds[0], x = replace(rounds[0], remover=False), 2 * (image - correction.to(image)) - 1
+            x = 2 * image.sub(correction.to(image), alpha=rounds[0].remover) - 1
+            rounds[0] = replace(rounds[0], remover=0)
         for number, round_ in enumerate(rounds):
             x = self._round(round_, key.fold(number), x, image, is_last=number == len(rounds) - 1)
         assert x is not None
@@ -185,7 +186,7 @@ class Purifier(Preprocessor):
         """The first round has no `start`: it is made from `image` as needed, which saves a photo's memory."""
         total, rerun = None, partial(recomputed, global_noise=self.runs_users_code)
         if round_.remover:
-            start = self._removed((2 * image).sub_(1) if start is None else start)
+            start = self._removed((2 * image).sub_(1) if start is None else start, round_.remover)
         for copy in range(round_.copies):
             pair_key = key if copy < 2 else key.fold("pair").fold(copy // 2)
             add_noise = partial(self._add_noise, round_, pair_key.fold("noise"), (-1) ** copy)
@@ -204,8 +205,8 @@ class Purifier(Preprocessor):
         assert total is not None
         return total
 
-    def _removed(self, x: Tensor) -> Tensor:
-        return x - cast(Any, self.denoiser).remover(x)
+    def _removed(self, x: Tensor, gain: float) -> Tensor:
+        return x.sub(cast(Any, self.denoiser).remover(x), alpha=gain)
 
     def _add_noise(self, round_: Round, key: Key, sign: int, x: Tensor) -> Tensors:
         return (x.add(round_.noise(x, key), alpha=sign * round_.sigmas[0]),)

@@ -27,7 +27,9 @@ _PROCESSES: dict[str, Process] = {"edm": EDM(), "ve": VE(), "vp": VP()}
 _T100 = ddpm_sigma(100)
 
 
-def one_shot(*, sigma: Sigma = None, t: DdpmStep = None, remover: bool = False) -> list[Round]:
+def one_shot(
+    *, sigma: Sigma = None, t: DdpmStep = None, remover: Annotated[float, Field(ge=0, le=10)] = 0
+) -> list[Round]:
     return [Round([_level(sigma, t, default=0.25), 0], remover=remover)]
 
 

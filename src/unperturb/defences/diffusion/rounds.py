@@ -28,7 +28,8 @@ class Round:
             which cancels most of its effect. That also takes away randomness that an attacker would face.
         surrogate_steps: The steps that a surrogate attack takes through this round, if the method prescribes
             them. 0 leaves the round out.
-        remover: Whether the denoiser's remover first takes out what it can of an attack, before the noise.
+        remover: Before the noise, this multiple of the attack that the denoiser's remover finds is subtracted.
+            An estimate of least squares falls short of the attack, so more than 1 does better.
         resize: The side that images are scaled to before the first round. They are scaled back after the last.
     """
 
@@ -38,7 +39,7 @@ class Round:
     guides: Sequence[Guide] = ()
     copies: int = 1
     surrogate_steps: int | None = None
-    remover: bool = False
+    remover: float = 0
     resize: int | None = None
 
     def __post_init__(self) -> None:

@@ -52,7 +52,7 @@ class _Config(pydantic.BaseModel, frozen=True):
 class DenoiserConfig(_Config, frozen=True):
     """`sigma` is the level that it was trained to be used at, in one step, and `copies` how many to average.
 
-    `remover` has the widths of its remover, if it has one.
+    `remover` has the widths of its remover, if it has one. `remover_gain` times its estimate is subtracted.
     """
 
     kind: str = "denoiser"
@@ -63,9 +63,10 @@ class DenoiserConfig(_Config, frozen=True):
     sigma: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     copies: Copies = 1
     remover: Widths | None = None
+    remover_gain: Annotated[float, Field(gt=0, le=10)] = 2
 
     def suited_settings(self) -> dict[str, Any]:
-        removal = {"remover": True} if self.remover else {}
+        removal = {"remover": self.remover_gain} if self.remover else {}
         return {} if self.sigma is None else {"sigma": self.sigma, "copies": self.copies, **removal}
 
     @pydantic.model_validator(mode="after")
