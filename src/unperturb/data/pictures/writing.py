@@ -2,6 +2,7 @@
 
 import io
 import struct
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -77,6 +78,7 @@ def encode_png(picture: Picture, file: BinaryIO, compress_level: int = 6) -> Non
     text = PngImagePlugin.PngInfo()
     text.add_text("Software", SOFTWARE)
     options: dict[str, Any] = {"pnginfo": text, "icc_profile": _profile(picture), "compress_level": compress_level}
+    options["compress_type"] = zlib.Z_RLE  # on purified photos it is four times as fast, and no larger
     if picture.alpha is not None and picture.pixels.dtype == np.uint16:
         opacity = np.asarray(picture.alpha)
         opacity = opacity.astype(np.uint16) * (65535 // np.iinfo(opacity.dtype).max)

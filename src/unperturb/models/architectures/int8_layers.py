@@ -60,7 +60,7 @@ class Int8Conv(nn.Module):
         # The grids' steps go into the weights, so the kernel needs only one factor for each output channel.
         weight = weight * source.step
         unit = weight.abs().amax((1, 2, 3)).clamp_min(1e-12) / _LARGEST_WEIGHT
-        whole = (weight / unit[:, None, None, None]).round().to(torch.int8).contiguous()
+        whole = _rounded(weight / unit[:, None, None, None]).to(torch.int8).contiguous()
         offset = torch.zeros_like(unit) if bias is None else (bias / unit).round().clamp(-(2**30), 2**30)
         self.register_buffer("weight", whole)
         self.register_buffer(
@@ -106,6 +106,15 @@ class Int8Conv(nn.Module):
             _onnx("DequantizeLinear", each, self.scale, None, axis=0) for each in (self.weight, self.bias)
         )
         return functional.conv2d(_dequantise(x, self._source_zero), weight, bias, self._stride, self._padding)
+
+
+def _rounded(weight: Tensor) -> Tensor:
+    """Whole numbers that keep each kernel's sum, so that the errors cancel where neighbouring pixels are alike."""
+    taps = weight.flatten(2).clamp(-_LARGEST_WEIGHT, _LARGEST_WEIGHT)
+    below = taps.floor()
+    remainders = taps - below
+    ranks = remainders.argsort(dim=2, descending=True, stable=True).argsort(2)
+    return (below + (ranks < remainders.sum(2, keepdim=True).round())).view(weight.shape)
 
 
 def _repeated(values: Tensor, length: int) -> Tensor:

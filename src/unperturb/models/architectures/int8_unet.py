@@ -13,9 +13,6 @@ from unperturb.models.architectures.light_unet import LightUNet
 from unperturb.models.architectures.replacing import with_parts
 from unperturb.models.architectures.unet import UNet, mirrored
 
-_HEADROOM = 1.0
-_EVEN = 0.5
-
 
 class _Ranges:
     """The least and greatest value of each channel that enters, and that leaves, each layer of a network."""
@@ -34,10 +31,8 @@ class _Ranges:
     def grid(self, layers: Iterable[nn.Module], side: str = "in") -> Grid:
         lows, highs = zip(*(self._seen[layer, side] for layer in layers), strict=True)
         low, high = torch.stack(lows).amin(0), torch.stack(highs).amax(0)
-        # A channel that the examples hardly stirred may do more on a photo.
-        return Grid(
-            _HEADROOM * torch.minimum(low, _EVEN * low.mean()), _HEADROOM * torch.maximum(high, _EVEN * high.mean())
-        )
+        # No channel gets less than the mean range: one that the examples hardly stirred may do more on a photo.
+        return Grid(torch.minimum(low, low.mean()), torch.maximum(high, high.mean()))
 
 
 class _ReluBlock(nn.Module):
