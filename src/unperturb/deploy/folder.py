@@ -147,10 +147,8 @@ class FolderJob:
         pictures = [replace(picture, pixels=np.empty_like(picture.pixels, order="C")) for picture in originals]
         rows = strips(self.preprocessor, *originals[0].pixels.shape[:2])
         for top, images in purified_strips(self.preprocessor, partial(_to_images, originals), rows, key):
-            for picture, image in zip(pictures, images, strict=True):
-                levels = (image * np.iinfo(picture.pixels.dtype).max).round_().numpy()
-                for channel, plane in enumerate(levels):  # NumPy is slow along an axis of three
-                    picture.pixels[top : top + len(plane), :, channel] = plane
+            _store(images, pictures, top)
+            del images
         return pictures
 
     def _labelled(
@@ -183,6 +181,13 @@ def _write(results: list[_Unwritten]) -> list[Purified | Failure]:
         return result
 
     return [each if isinstance(each, Failure) else outcome(*each) for each in results]
+
+
+def _store(images: Tensor, pictures: list[Picture], top: int) -> None:
+    for picture, image in zip(pictures, images, strict=True):
+        for channel, plane in enumerate(image):  # NumPy is slow along an axis of three
+            levels = (plane * np.iinfo(picture.pixels.dtype).max).round_().numpy()
+            picture.pixels[top : top + len(plane), :, channel] = levels
 
 
 def _to_images(pictures: list[Picture], rows: range | None = None) -> Tensor:

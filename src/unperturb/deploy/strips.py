@@ -48,8 +48,9 @@ def purified_strips(
         strip = preprocess(preprocessor, read(each), _StripKey(key, each))
         if shared is not None:
             strip[:, :, :_OVERLAP] = torch.lerp(shared, strip[:, :, :_OVERLAP], fade)
-        shared = strip[:, :, -_OVERLAP:]
+        shared = strip[:, :, -_OVERLAP:].clone()
         yield each.start, strip if each is rows[-1] else strip[:, :, :-_OVERLAP]
+        del strip
 
 
 class _StripKey(Key):

@@ -35,7 +35,8 @@ def from_pillow(image: Image.Image) -> Picture:
         if image.has_transparency_data:
             image = image.convert(mode + "A")
             alpha = image.getchannel("A")
-        image = image.convert(mode)
+        if image.mode != mode:  # or else it would be copied
+            image = image.convert(mode)
     return Picture(np.atleast_3d(np.array(image)), alpha, profile)
 
 
