@@ -15,7 +15,7 @@ from unperturb import evaluate, load_purifier
 from unperturb.evaluation.reports.figures import tidy
 from unperturb.evaluation.reports.tables import percent
 
-SIGMAS = {"default": (0.12, 0.17, 0.22, 0.3, 0.4), "robust": (0.2, 0.3, 0.45)}
+SIGMAS = {"default@1": (0.12, 0.17, 0.22, 0.3, 0.4), "robust@1": (0.2, 0.3, 0.45)}
 Result = dict[str, Any]
 
 

@@ -36,11 +36,14 @@ def test_a_method_with_a_remover_needs_one_and_cannot_be_certified():
 @pytest.mark.parametrize(("shape", "name"), [((3, 64, 20), "small"), ((3, 20, 65), "photo"), ((1, 9, 9), "small")])
 def test_default_picks_by_the_longer_side(shape, name):
     images = torch.rand(1, *shape)
-    pair, one = (load_purifier(denoiser=spec, precision="float32") for spec in ("default", name))
+    usual = {"precision": "float32", **suited_settings("default")}
+    pair, one = (load_purifier(denoiser=spec, **usual) for spec in ("default", name))
     assert torch.equal(pair(images, Key(0)), one(images, Key(0)))
     assert torch.equal(pair.correction(images), one.correction(images))
 
 
-def test_both_of_its_models_are_made_for_the_same_settings():
-    assert suited_settings("small") == suited_settings("photo") == load_denoiser().suited_settings
-    assert suited_settings("default")["remover"]
+def test_auto_takes_the_pairs_settings_from_its_name_or_from_the_loaded_denoiser():
+    settings = suited_settings("default")
+    for denoiser in (None, load_denoiser()):
+        (round_,) = load_purifier("auto", denoiser).rounds
+        assert (round_.sigmas[0], round_.remover) == (settings["sigma"], settings["remover"])

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 class BySize(nn.Module):
     """Gives `small` the images with no side above `largest_small`, and `large` the rest. Both have removers."""
 
-    def __init__(self, small: nn.Module, large: nn.Module, largest_small: int) -> None:
+    def __init__(
+        self, small: nn.Module, large: nn.Module, largest_small: int, suited_settings: dict[str, Any]
+    ) -> None:
         super().__init__()
         self.small, self.large, self.largest_small = small, large, largest_small
         self.channels: Any = large.channels
-        self.suited_settings: Any = large.suited_settings
+        self.suited_settings = suited_settings
 
     def fingerprint_settings(self) -> dict[str, int]:
         return {"largest_small": self.largest_small}

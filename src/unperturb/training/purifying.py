@@ -1,7 +1,7 @@
 """What a denoiser with a remover learns. An image goes through both and then a classifier, as it does in use.
 
-The squared error alone leaves the part of an attack that looks like the image, and that part still fools the
-classifier. The classifier's features reach the remover too, and make it take out more (Liao et al. 2018).
+The remover learns from its squared error alone. The classifier's gradient is so noisy that, when it reached the
+remover too, the remover stayed no better than a linear filter.
 """
 
 from collections.abc import Sequence
@@ -92,7 +92,9 @@ class PurifierObjective(DenoiserObjective):
 
         x, sigma = 2 * inputs - 1, self._levels(number, step, rows)
         correction = self._remover(x.flip(axes)).flip(axes)
-        noisy = torch.addcmul(x - correction, per_image(sigma, x), self._inputs.key(rows, number, step).normal(x))
+        noisy = torch.addcmul(
+            x - correction.detach(), per_image(sigma, x), self._inputs.key(rows, number, step).normal(x)
+        )
         estimate = self._denoiser(noisy.flip(axes), sigma).flip(axes)
         missed = [2 * (inputs - images) - correction]
         for part in range(1, settings.remover_batches):

@@ -45,7 +45,7 @@ def load_trained(request: ModelRequest[Repository]) -> nn.Module:
     is_trained(request.source)  # which refuses a model whose training has not finished
     if pair := by_size(request.source):
         small, large = (load_trained(replace(request, source=each)) for each in (pair.small, pair.large))
-        return BySize(small, large, pair.largest_small)
+        return BySize(small, large, pair.largest_small, pair.settings)
     suits_int8 = request.source.folder in _MADE_FOR_INT8 and request.device.type == "cpu" and has_int8()
     if request.precision == "auto" and suits_int8:
         return in_int8(load_trained_denoiser(request.source, torch.float32, request.device))
@@ -62,5 +62,5 @@ def suited_settings(denoiser: object) -> dict[str, Any]:
         if isinstance(found, Path) or not is_trained(found):
             return {}
         if pair := by_size(found):
-            found = pair.large
+            return pair.settings
         return read_config(found.folder, DenoiserConfig).suited_settings()
