@@ -16,11 +16,16 @@ from small_models import smooth_images
 import unperturb
 from unperturb import Defended, Key, load_classifier, load_purifier
 from unperturb.cli.app import run
+from unperturb.defences.base import Defence
 from unperturb.models.architectures.precision import has_int8
 from unperturb.models.formats.trained import DenoiserConfig, save_trained
 
 CHEAP = ["--denoiser", "small_models:gaussian", "--method", "one-shot"]
 pytestmark = pytest.mark.usefixtures("scratch_folder", "quick_tracing")
+
+
+def whole():
+    return Defence(torch.nn.Flatten())
 
 
 def randomised(network):
@@ -91,6 +96,14 @@ def test_a_gate_in_int8_answers_as_torch_does(tmp_path, capsys):
     model = onnx.load("gate.onnx")
     assert onnx.TensorProto.INT8 in {weight.data_type for weight in model.graph.initializer}
     assert {node.domain for node in model.graph.node} == {""}  # other runtimes read no functions
+
+
+def test_a_guard_answers_as_torch_does():
+    method, images = "guarded,guard=mnist-lenet,bonus=3", smooth_images(3, 1, 28, 28)
+    assert run(["export", "--out", "guard.onnx", "--method", method, "--classifier", "mnist-lenet"]) == 0
+    (logits,) = onnxruntime.InferenceSession("guard.onnx").run(None, {"images": images.numpy()})
+    bare = load_classifier("mnist-lenet", precision="float32", device="cpu")(images)
+    np.testing.assert_allclose(logits, bare + 3 * torch.eye(10)[bare.argmax(1)], atol=2e-4)
 
 
 def test_the_file_has_its_settings_and_no_paths(defended):
@@ -167,6 +180,10 @@ def test_only_its_own_file_is_replaced_unasked(defended, capsys):
         (["--out", "kept.onnx", "--device", "cuda"], "CPU"),
         (["--out", "kept.onnx", "--method", "cgdm"], "cannot be exported"),
         (["--out", "kept.onnx", "--method", "gated"], "needs a --classifier"),
+        (
+            ["--out", "kept.onnx", "--method", f"{__name__}:whole", "--classifier", "mnist-lenet"],
+            "images into images",
+        ),
         (["--out", "kept.onnx", "--method", "jpeg"], "jpeg cannot be exported"),
         (["--out", "kept.onnx", "--method", "bit-depth", "--noise-input"], "adds no noise"),
         (["--out", "kept.onnx", "--method", "bit-depth", "--classifier", "own_parts:InTuple"], "one tensor"),

@@ -38,7 +38,7 @@ def test_the_result_does_not_depend_on_where_the_strips_meet():
     assert len(noise.transpose(0, 1).flatten(1).round(decimals=2).unique(dim=0)) == 1001
 
 
-@pytest.mark.parametrize("method", ["ddpm,steps=2", "one-shot,noise=mani", "jpeg"])
+@pytest.mark.parametrize("method", ["ddpm,steps=2", "one-shot,noise=mani", "one-shot,resize=64", "jpeg"])
 def test_a_method_that_needs_the_whole_picture_gets_it(method):
     purifier = load_purifier(method, None if method == "jpeg" else GaussianDenoiser())
     assert strips.strips(purifier, 1001, 20) == [range(1001)]

@@ -36,7 +36,7 @@ def export(*, config: ExportConfig) -> None:
     if config.size is None and not isinstance(graph.shape[2], str):
         note("This denoiser or method needs a fixed size: --size chooses another.")
     if graph.shape != graph.purified_shape:
-        note("It resizes the images to {} × {} pixels, and then purifies them.".format(*graph.purified_shape[2:]))
+        note("It first resizes the images to {} × {} pixels.".format(*graph.purified_shape[2:]))
     elif isinstance(graph.shape[2], str) and (largest := getattr(denoiser, "largest_small", None)):
         note(f"It holds the denoiser for photos. For images of up to {largest} pixels, give their --size.")
     note(f"Under ONNX Runtime it is within {difference:.1e} of torch.")

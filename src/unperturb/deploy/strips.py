@@ -33,7 +33,8 @@ def _is_local(preprocessor: Preprocessor) -> bool:
     if len(preprocessor.rounds) != 1 or preprocessor.runs_users_code:
         return False
     (only,) = preprocessor.rounds
-    return len(only.sigmas) == 2 and only.sigmas[1] == 0 and type(only.noise) is WhiteNoise and not only.guides
+    is_one_step = len(only.sigmas) == 2 and only.sigmas[1] == 0
+    return is_one_step and type(only.noise) is WhiteNoise and not (only.guides or only.resize)
 
 
 def purified_strips(

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from unperturb._util.errors import UnperturbError
 from unperturb._util.files import atomic_write
 from unperturb.config.deploy import ExportConfig
 from unperturb.defences.defended import Defended
@@ -26,7 +27,8 @@ class OnnxExport:
         else:
             self.classifier = load_classifier(config.classifier, device="cpu", trust_code=config.trust_code)
             defence = build_defence(self.method, self.classifier, self.config.precision, "cpu")
-            assert isinstance(defence, Defended)
+            if not isinstance(defence, Defended):
+                raise UnperturbError(f"{config.method_name} must turn images into images to be exported")
             self.whole, self.preprocessor = defence, as_preprocessor(defence.purifier)
         self.preprocessor.check_exportable()
 
