@@ -27,7 +27,7 @@ def load_classifier(
             weights, as in `weights.pt,arch=resnet18`; or `package.module:function` for a factory whose module
             takes images in [0, 1]. `size=`, `mean=` and `std=` may follow it. docs/models.md has the details.
         precision: "float32" gives the labels that the model gives elsewhere; "auto" is faster.
-        device: By default CUDA where there is one, otherwise the CPU.
+        device: By default CUDA, then MPS, then the CPU: the first that works.
         classes: For CLIP, a list of names, a text file of them, "cifar10", or "imagenet" (the default).
         templates: For CLIP, a list or a text file of prompts with `{}` for the name, or "imagenet" for
             OpenAI's 80. Both can also follow the spec, as in `open_clip/RN50,classes=cifar10`.
