@@ -56,11 +56,13 @@ def brightest_of_four(images):
     return images.flatten(1) + torch.tensor([0.1, 0.05, 0, -0.05])
 
 
-@pytest.mark.parametrize("name", ["pgd-transfer", "mi-di-transfer,chance=0", "apgd-eot", "pgd-eot,loss=margin"])
+@pytest.mark.parametrize(
+    "name", ["pgd-transfer", "mi-di-transfer,chance=0", "apgd-eot", "pgd-eot,loss=margin,random_start=false"]
+)
 def test_a_targeted_attack_reaches_the_least_likely_class_where_a_plain_one_takes_the_nearest(name):
     images = torch.full((2, 1, 2, 2), 0.5)
     plain, aimed = (
-        attack(name, brightest_of_four, images, eps=0.1, steps=10, **own) for own in ({}, {"target": 3})
+        attack(name, brightest_of_four, images, eps=0.1, steps=10, key=Key(0), **own) for own in ({}, {"target": 3})
     )
     assert [brightest_of_four(x).argmax(1).tolist() for x in (plain, aimed)] == [[1, 1], [3, 3]]
 
@@ -191,3 +193,11 @@ def test_a_functions_digest_follows_its_code_and_the_values_that_it_holds():
 
     digests = [*map(code_digest, variants())]
     assert (len(set(digests)), digests) == (12, [*map(code_digest, variants())])
+
+
+def test_a_digest_follows_a_global_of_an_inner_function_and_a_librarys_settings():
+    def digest(size, steps):
+        names = {"__name__": "notebook", "SIZE": size, "pgd": foolbox.attacks.LinfPGD(steps=steps)}
+        return code_digest(eval("lambda x: (pgd, lambda: x + SIZE)", names))
+
+    assert len({digest(1, 10), digest(1, 10), digest(2, 10), digest(1, 40)}) == 3

@@ -141,6 +141,7 @@ def test_without_thresholds_it_warns():
         ({"max_collapse": 0}, "max_collapse = 0"),
         ({"clear_below": 4}, "must not be above max_correction"),
         ({"clear_below": 1, "denoiser": Flattening()}, "needs a purifier with a remover"),
+        ({"max_collapse": None, "denoiser": Flattening()}, "max_correction alone needs a purifier with a remover"),
         ({"shar": 0.2}, "own settings are .*share.*no setting 'shar'"),
         ({"purifier": "gated"}, "purifier = 'gated': use auto"),
         ({"purifier": "none", "sigma": None}, "needs a purifier"),

@@ -86,6 +86,29 @@ def test_a_guard_that_does_not_fit_is_explained(settings, message):
         guarded(**settings)(IMAGES)
 
 
+def test_the_floor_competes_for_the_worst_case_of_a_defence_with_more_draws():
+    defence = guarded(Guard(), sized(8), purifier="one-shot", sigma=0.001, denoiser=WithRemover())
+    report = evaluate(
+        (IMAGES, LABELS), Guard(), {"it": defence}, ["pgd-transfer", "guard-margin"], steps=4, draws=3
+    )
+    floor, worst = report["results"][-2:]
+    assert (floor["draws"], worst["draws"], floor["accuracy"], worst["accuracy"]) == (1, 3, 0.5, 0.5)
+
+
+def test_restarts_of_guard_margin_are_chosen_without_the_model():
+    def calls(restarts):
+        attack("guard-margin", guarded(model := Fragile()), IMAGES, LABELS, steps=2, restarts=restarts)
+        return model.seen
+
+    assert calls(3) == calls(1)
+
+
+def test_the_verdict_ranks_no_defence_above_the_guard_for_having_met_no_attack():
+    methods = {"unattacked": lambda x: x, "it": guarded()}
+    verdict = evaluate((IMAGES, LABELS), Fragile(), methods, ["guard-margin"], steps=4, draws=1)["verdict"]
+    assert "The best defence, it," in verdict
+
+
 def test_other_names_for_the_classes_draw_a_warning_and_larger_images_are_shrunk():
     with pytest.warns(UserWarning, match="'night' where the model has '=dark'"):
         defence = guarded(guard=sized(4, ["night", "day"]))

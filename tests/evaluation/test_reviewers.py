@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from toys import DIRECTION, Function, Linear, at_distances, noise, save_data, score, unreliable
 
-from unperturb import UnperturbError, evaluate, load_defence
+from unperturb import UnperturbError, evaluate, load_defence, tune
 from unperturb.attacks.attack import make_attack
 from unperturb.cli.app import run
 from unperturb.evaluation.runner.models import LoadedModels
@@ -36,7 +36,7 @@ def test_one_command_gives_the_exact_curve_its_chart_and_its_tables(capsys):
         assert [float(row["accuracy"]) for row in csv.DictReader(file) if row["attack"] == "worst"] == [
             *curve.values()
         ]
-    assert "over half of the clean accuracy at 6/255 without a defence" in capsys.readouterr().out
+    assert "below half of its clean value without a defence at 6/255" in capsys.readouterr().out
     assert r"3/255 & 62.5 (31--86) \\" in Path("out/report.tex").read_text()
     assert Image.open("out/eps.png").width > 500
 
@@ -187,3 +187,8 @@ def test_certify_with_no_method_leaves_the_defaults_remover_out(capsys):
 def test_mistakes_are_explained(options, message):
     with pytest.raises(UnperturbError, match=message):
         evaluate(DATA, Linear(), [], **options)
+
+
+def test_tune_refuses_attacks_that_all_have_budgets_of_their_own():
+    with pytest.raises(UnperturbError, match="add an attack that keeps to it"):
+        tune(at_distances([0.1] * 2), Linear(), "bit-depth", ["low-frequency"])

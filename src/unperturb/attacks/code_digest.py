@@ -1,11 +1,13 @@
 """What tells one function of the user's from another without running it."""
 
+import dis
 import functools
 import hashlib
 import inspect
 import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 from unperturb.models.architectures.digests import digest
 
 _DEEPEST = 6
+_Plain = bool | int | float | str | bytes | np.generic | None
 
 
 def code_digest(function: Any) -> str:
@@ -24,7 +27,7 @@ def code_digest(function: Any) -> str:
 
 
 def _parts(value: Any, home: str | None, depth: int) -> Iterator[str]:
-    if isinstance(value, bool | int | float | str | bytes | np.generic | None):
+    if isinstance(value, _Plain):
         yield repr(value)
     elif isinstance(value, np.ndarray):
         yield repr(value.tolist())
@@ -47,15 +50,22 @@ def _contents(value: Any, home: str | None) -> list[Any]:
         return [value.__func__, value.__self__]
     if inspect.iscode(value):
         return [value.co_code, value.co_consts, value.co_names]
-    if getattr(value, "__module__", None) != home:
-        return []
+    public = {name: each for name, each in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+    if getattr(value, "__module__", None) != home:  # such as a library's attack, made with the user's settings
+        is_code = inspect.ismodule(value) or inspect.isclass(value)
+        return [] if is_code else [pair for pair in public.items() if isinstance(pair[1], _Plain)]
     if inspect.isfunction(value):
-        named = inspect.getclosurevars(value)
-        referred = sorted({**named.globals, **named.nonlocals}.items())
+        named = {name: value.__globals__[name] for name in _names(value.__code__) & value.__globals__.keys()}
+        referred = sorted({**named, **inspect.getclosurevars(value).nonlocals}.items())
         return [_source(value), value.__defaults__, value.__kwdefaults__, *referred]
     kind = value if inspect.isclass(value) else type(value)
-    public = {name: each for name, each in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
     return [public, *filter(inspect.isfunction, vars(kind).values())]
+
+
+def _names(code: CodeType) -> set[str]:
+    """The globals that it reads, also in the functions and comprehensions inside it."""
+    own = {each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    return own.union(*map(_names, filter(inspect.iscode, code.co_consts)))
 
 
 def _source(function: Any) -> Any:

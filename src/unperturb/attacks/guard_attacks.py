@@ -1,7 +1,7 @@
 """An attack on a guard alone. What it leaves right is right whatever the model behind the guard says."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Protocol, cast
+from typing import Annotated
 
 import torch
 from pydantic import Field
@@ -14,11 +14,6 @@ from unperturb.attacks.threat import Threat
 from unperturb.keys import Key
 from unperturb.tasks.classify import Classify
 from unperturb.tasks.losses import LossName
-
-
-class HasGuard(Protocol):
-    def floor(self) -> Any:
-        """The guard's logits and one more, which is the largest wherever the model could decide."""
 
 
 class _AgainstRivals(Classify):
@@ -36,6 +31,8 @@ class _AgainstRivals(Classify):
 class GuardMargin:
     """PGD on the lead of the right class in the guard's logits. It never calls the model.
 
+    Its target is the floor: the guard's logits and one more, which is the largest wherever the model could decide.
+
     Args:
         steps: Gradient steps in each run.
         rivals: After the run against all classes, the images that still stand get one against each of this many,
@@ -46,12 +43,12 @@ class GuardMargin:
     rivals: Annotated[int, Field(ge=0, le=1000)] = 3
 
     def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
-        floor, pgd = cast(HasGuard, target.model).floor(), PGD(steps=self.steps, eot=1)
+        floor, pgd = target.model, PGD(steps=self.steps, eot=1)
         with torch.no_grad():
             draws = batched_draws(key.fold("rivals"), len(images), 1, target.batch)
             logits = torch.cat([floor(images[rows], own)[:, :-1] for rows, own in draws])
         ranked = logits.scatter(1, target.reference[:, None], torch.inf).argsort(1, descending=True)
-        whole = replace(target, model=floor, random=floor.random, reference=ranked, task=_AgainstRivals())
+        whole = replace(target, reference=ranked, task=_AgainstRivals())
         x = pgd(whole, images, threat, key).clone()
         for rank in range(1, min(self.rivals + 1, ranked.shape[1])):
             own = key.fold("rival").fold(rank)
@@ -59,7 +56,7 @@ class GuardMargin:
             if not len(rows):
                 break
             own = own.with_ids([(key.ids or range(len(x)))[row] for row in rows.tolist()])
-            standing = Target(floor, ranked[rows], floor.random, target.batch, whole.task)
+            standing = Target(floor, ranked[rows], target.random, target.batch, whole.task)
             aimed = replace(standing, reference=ranked[rows][:, [0, rank]])
             x[rows] = standing.more_harmful(x[rows], pgd(aimed, images[rows], threat, own), own.fold("choice"), 1)
         return x

@@ -108,7 +108,7 @@ class Defence(nn.Module):
         return self
 
     def judged_under(self, attack: str) -> "Defence":
-        """What the images of one of its tailored attacks are scored on."""
+        """What one of its tailored attacks works on, and is scored on."""
         return self
 
     @property

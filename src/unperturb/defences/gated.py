@@ -111,10 +111,11 @@ class Gated(Defended):
         bare = at_least_float32(task.read(returned, count))
         if (estimate := self._preprocessor.correction(images)) is not None:
             correction = 255 * at_least_float32(estimate).square().mean((1, 2, 3)).clamp_min(1e-20).sqrt().to(bare)
-        elif clear_below is None:
+        elif clear_below is None and self.thresholds.max_collapse is not None:
             correction = bare.new_zeros(count)
-        else:
-            raise UnperturbError("clear_below needs a purifier with a remover, as the bundled default has")
+        else:  # no image would ever be flagged
+            setting = "max_correction alone" if clear_below is None else "clear_below"
+            raise UnperturbError(f"{setting} needs a purifier with a remover, as the bundled default has")
         if may_skip and clear_below is not None:
             rows = (correction > clear_below).nonzero()[:, 0].to(images.device)
             purified, again = self._some_purified(images, key, estimate, rows, returned)

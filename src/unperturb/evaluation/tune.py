@@ -57,6 +57,8 @@ class Tuning(Evaluation):
         if entry and entry.tuning_preset and not (config.preset or config.attack):
             config = replace(config, preset=entry.tuning_preset)
         super().__init__(config, scratch)
+        if all(attack.own_threat for attack in self.plan.attacks.values()):
+            raise UnperturbError("tune chooses by the worst case at --eps, so add an attack that keeps to it")
 
     def _methods(self, conventions: Conventions) -> Mapping[str, Method]:
         config = self.config

@@ -53,7 +53,7 @@ def verdict(report: Report, methods: Sequence[str] | None = None, *, advise: boo
     """Its paragraphs, with the answer first. `methods` are the defences to speak of, by default the best few."""
     standings = {name: standing(report, name) for name in report["methods"]}
     bare = standings.pop(BARE, None)
-    ranked = sorted(standings, key=lambda name: [-row["accuracy"] for row in _by_weight(standings[name])])
+    ranked = sorted(standings, key=lambda name: _rank(standings[name]))
     paragraphs: list[Iterable[str]] = [_bare(report, bare)] if bare else []
     if methods is None and len(ranked) > _MOST_METHODS:
         paragraphs.append([f"These are the best {_MOST_METHODS} of the {len(ranked)} defences."])
@@ -84,9 +84,10 @@ def _sweep(report: Report, methods: Sequence[str]) -> Iterator[str]:
         (_, clean), *attacked = budget_curve(report, name)
         budgets = zip(report["budgets"], attacked, strict=False)
         fallen = next((each["eps"] for each, (_, row) in budgets if row["accuracy"] < clean["accuracy"] / 2), None)
-        parts += [f"at {fallen or 'no budget tried'} {_behind(name)}"] if attacked else []
+        where = f"at {fallen}" if fallen else "at none of these budgets"
+        parts += [f"{_behind(name)} {where}"] if attacked else []
     if parts:
-        yield f"Attacks first take over half of the clean {measure(report)} {'; '.join(parts)}."
+        yield f"The {measure(report)} first falls below half of its clean value {', and '.join(parts)}."
 
 
 def _perceptual(report: Report, methods: Sequence[str]) -> Iterator[str]:
@@ -100,8 +101,9 @@ def _behind(method: str) -> str:
     return "without a defence" if method == BARE else f"behind {method}"
 
 
-def _by_weight(own: Standing) -> list[Result]:
-    return [row for row in (own.worst, own.unaware, own.clean) if row]
+def _rank(own: Standing) -> list[float]:
+    """The best comes first, and a defence that no attack applied to comes last."""
+    return [own.worst is None, *(-row["accuracy"] for row in (own.worst, own.unaware, own.clean) if row)]
 
 
 def _share(row: Result) -> str:
@@ -186,7 +188,7 @@ def _advice(report: Report, bare: Standing | None, best: Standing | None) -> Ite
             yield "No attack ran, so this says nothing about safety: next, run --preset quick."
     elif codes.intersection(_BROKEN_ATTACK):
         yield "Next, deal with the warnings: an attack did not work as it should, so these figures are too high."
-    elif bare and not _is_vulnerable(bare):
+    elif bare and bare.worst and not _is_vulnerable(bare):
         yield "That is no proof of safety: next, try more --steps, or the largest --eps that you care about."
     elif best is None:
         yield "Next, see what a defence recovers, with evaluate --method auto."

@@ -149,7 +149,7 @@ class Plan:
         """The most that `run` does to one image."""
         work = []
         if attack := self._attack(stage):
-            model = self._judged(stage, _attacked_model(attack, stage, defences))
+            model = _attacked_model(attack, stage, defences)
             work.append(Work(model, attack.passes(model.random)))
         for method in stage.methods:
             defence = self._judged(stage, defences[method])

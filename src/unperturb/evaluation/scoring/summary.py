@@ -37,7 +37,8 @@ def worst_case(plan: Plan, budgets: Sequence[Outcomes], method: str, *, random: 
     rivals = [budgets[-1][method, clean], *(outcomes[method, row] for outcomes in budgets for row in attacks)]
 
     def stacked(name: str) -> NDArray[Any]:
-        return np.stack([outcome[name] for outcome in rivals])
+        """A guard's floor may have no noise, and so one draw, where its defence has several."""
+        return np.stack(np.broadcast_arrays(*(outcome[name] for outcome in rivals)))
 
     judged = [name for name in _JUDGED if all(name in outcome for outcome in rivals)]
     if len(rivals) == 2:

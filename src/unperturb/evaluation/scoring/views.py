@@ -7,7 +7,7 @@ from unperturb.models.architectures.precision import float_twin
 
 def seen_by(defence: Defence, attack: Attack) -> Defence:
     """Rounding to int8 is no defence, so only an attack that has nothing but the answers meets it."""
-    view = _part_seen(defence, attack)
+    view = defence.judged_under(attack.name) if attack.entry.tailored else _part_seen(defence, attack)
     return view if attack.view == "black box" else float_twin(view)
 
 
