@@ -137,7 +137,7 @@ def test_the_wheel_holds_the_package_and_nothing_else(built):
         f"models/weights/{model.name}/{file}"
         for model in FOLDER.iterdir()
         for file in ("config.json", "model.safetensors", "README.md")
-    }
+    } - {"models/weights/default@2/model.safetensors"}  # that name stands for two other models
     data = {name.removeprefix("unperturb/") for name in names - metadata if not name.endswith(".py")}
     experiments = {name for name in data if re.fullmatch(r"evaluation/experiments/bundled/.*\.toml", name)}
     templates = {name for name in data if name.endswith(".jinja")}

@@ -128,10 +128,13 @@ def test_tf32_comes_back_after_a_failed_gradient(users_tf32):
 
 
 def test_torchs_defaults_are_left_as_defaults():
+    def followers():
+        with torch.backends.flags(fp32_precision="ieee"):  # which reaches only the switches that were never set
+            return switches()
+
+    before = switches(), followers()
     with tf32_off():
         with tf32_off():
             pass
         assert switches() == ("ieee", "ieee")
-    assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32) == (True, False)
-    with torch.backends.flags(fp32_precision="ieee"):  # which reaches only the switches that were never set
-        assert switches() == ("ieee", "ieee")
+    assert (switches(), followers()) == before

@@ -135,7 +135,7 @@ class DemoConfig(DeployOptions):
 
     @property
     def classifier_spec(self) -> str:
-        return self.classifier or ("cifar10-wrn" if self.offline else "timm/resnet50.a1_in1k")
+        return self.classifier or ("cifar10-airbench" if self.offline else "timm/resnet50.a1_in1k")
 
     @property
     def file(self) -> Path:

@@ -1,6 +1,5 @@
 """The contract between a defence and everything that attacks, scores, prices or stores it."""
 
-import copy
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,6 +16,7 @@ from unperturb.defences.preprocessor import Preprocessor, not_certifiable
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier
 from unperturb.models.architectures.precision import input_dtype
+from unperturb.models.architectures.replacing import with_attributes
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
 
@@ -144,11 +144,7 @@ class Defence(nn.Module):
         return timed(self, gradient)
 
     def _with(self, **changes: Any) -> Self:
-        twin = copy.copy(self)
-        twin._modules = dict(self._modules)
-        for name, value in changes.items():
-            setattr(twin, name, value)
-        return twin
+        return with_attributes(self, **changes)
 
 
 def adapted_model(model: Callable[..., Any], image: Tensor, task: Task) -> Adapter:

@@ -1,4 +1,4 @@
-"""What a denoiser with a remover learns. An image goes through both and then a classifier, as it does in use.
+"""What a denoiser with a remover learns. An image goes through both, and then through a classifier.
 
 The remover learns from its squared error alone. The classifier's gradient is so noisy that, when it reached the
 remover too, the remover stayed no better than a linear filter.
@@ -69,7 +69,7 @@ class PurifierObjective(DenoiserObjective):
     def _crops(
         self, number: int, step: int, rows: Sequence[int], offset: Sequence[int] = (0, 0), part: int = 0
     ) -> tuple[Tensor, Tensor]:
-        """The clean crops, and the same with the first rows attacked. Each `part` of a step has others."""
+        """The clean crops, and the same with the first rows attacked. Each `part` draws and varies them anew."""
         each, attacked = self.sets[number], sum(row < self._attacked_rows(number) for row in rows)
         first = part * each.settings.batch
         pairs = self._banks[number].draw(step, [first + row for row in rows[:attacked]], offset)

@@ -29,7 +29,7 @@ class Round:
         surrogate_steps: The steps that a surrogate attack takes through this round, if the method prescribes
             them. 0 leaves the round out.
         remover: Before the noise, this multiple of the attack that the denoiser's remover finds is subtracted.
-            An estimate of least squares falls short of the attack, so more than 1 does better.
+            Once leaves the part of the attack that looks like the image, so more can do better.
         resize: The side that images are scaled to before the first round. They are scaled back after the last.
     """
 

@@ -36,7 +36,7 @@ def load_denoiser(
             or `package.module:function` for a factory of such a module.
         precision: "auto" is the fastest that suits the model and the hardware. The others are "int8", "float32",
             "bfloat16", "float16" and "float64".
-        device: By default CUDA where there is one, otherwise the CPU.
+        device: By default CUDA, then MPS, then the CPU: the first that works.
     """
     return load_model(DEFAULT_DENOISER if spec is None else spec, "denoiser", precision, device)
 
