@@ -11,6 +11,7 @@ nav:
       - tutorial-engineer.md
       - tutorial-researcher.md
   - User guide:
+      - choosing.md
       - models.md
       - data.md
       - methods.md
