@@ -91,7 +91,11 @@ def test_an_interrupted_training_resumes_to_the_same_weights(name, command, caps
 
 @pytest.mark.usefixtures("stored")
 def test_settings_files_and_trained_models_give_what_they_gave():
-    images, key, outputs = toys.at_distances([0.1, 1])[0], unperturb.Key(0, generator="pcg64"), np.load("outputs.npz")
+    images, key, outputs = (
+        toys.at_distances([0.1, 1])[0],
+        unperturb.Key(0, generator="pcg64"),
+        np.load("outputs.npz"),
+    )
     for name in ("settings.toml", "tuned.toml"):
         purified = unperturb.load_purifier(name, precision="float32")(images, key=key)
         assert purified.numpy() == pytest.approx(outputs[name], abs=1e-4)

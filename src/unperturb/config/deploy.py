@@ -233,7 +233,9 @@ class ExportConfig(DeployOptions):
     "Replace a file that unperturb did not write. An input is never replaced."
 
     classifier: Annotated[
-        str | None, _MODEL, Parameter(help=f"Resize for this classifier, purify, and then run it. {CLASSIFIER_HELP}")
+        str | None,
+        _MODEL,
+        Parameter(help=f"Resize for this classifier, purify, and then run it. {CLASSIFIER_HELP}"),
     ] = None
 
     @property
