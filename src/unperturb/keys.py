@@ -87,6 +87,12 @@ class Key:
         return noise.reshape(like.shape).to(like.dtype)
 
 
+def key_for_rows(key: Key, rows: Tensor, count: int) -> Key:
+    """For these rows of a batch of `count` images, so that each keeps the noise that it has in the whole."""
+    ids = key.ids or range(count)
+    return key.with_ids([ids[row] for row in rows.tolist()])
+
+
 @contextmanager
 def borrowed_generators(device: torch.device) -> Iterator[list[torch.Generator]]:
     """Torch's global generators, for one of our threads at a time. They are put back as they were."""

@@ -11,7 +11,7 @@ from unperturb._util.checked import checked
 from unperturb.attacks.pgd import PGD
 from unperturb.attacks.target import Count, Passes, Target, batched_draws
 from unperturb.attacks.threat import Threat
-from unperturb.keys import Key
+from unperturb.keys import Key, key_for_rows
 from unperturb.tasks.classify import Classify
 from unperturb.tasks.losses import LossName
 
@@ -55,7 +55,7 @@ class GuardMargin:
             rows = whole.read(x, own.fold("standing"), "margin", 1).right.nonzero()[:, 0]
             if not len(rows):
                 break
-            own = own.with_ids([(key.ids or range(len(x)))[row] for row in rows.tolist()])
+            own = key_for_rows(own, rows, len(x))
             standing = Target(floor, ranked[rows], target.random, target.batch, whole.task)
             aimed = replace(standing, reference=ranked[rows][:, [0, rank]])
             x[rows] = standing.more_harmful(x[rows], pgd(aimed, images[rows], threat, own), own.fold("choice"), 1)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from unperturb._util.errors import foreign_code
 from unperturb.attacks.threat import Threat
-from unperturb.keys import Key
+from unperturb.keys import Key, key_for_rows
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
 from unperturb.tasks.losses import LossName
@@ -118,8 +118,7 @@ class Target:
 
     def draws(self, key: Key, rows: Tensor, draws: int) -> Iterator[tuple[Tensor, Key]]:
         """`batched_draws` for some of the images, each of which keeps the noise that it has in the whole batch."""
-        ids = key.ids or range(len(self.reference))
-        own = key.with_ids(ids[row] for row in rows.tolist())
+        own = key_for_rows(key, rows, len(self.reference))
         return ((part.to(rows.device), k) for part, k in batched_draws(own, len(rows), draws, self.batch))
 
     def _is_wrong(self, outputs: Tensor, rows: Tensor) -> Tensor:

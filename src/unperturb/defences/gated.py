@@ -16,7 +16,7 @@ from unperturb.defences.adapter import takes
 from unperturb.defences.base import Decision, Defence, Timer
 from unperturb.defences.defended import Defended
 from unperturb.defences.preprocessor import Preprocessor, not_certifiable
-from unperturb.keys import Key
+from unperturb.keys import Key, key_for_rows
 from unperturb.tasks.base import Task
 from unperturb.tasks.outputs import choose_task
 from unperturb.tasks.registry import TASKS
@@ -162,7 +162,7 @@ class Gated(Defended):
         """The images and the model's outputs, purified in those `rows`. Each keeps the noise of its place."""
         if len(rows) == 0:
             return images, returned
-        key = key and key.with_ids([(key.ids or range(len(images)))[row] for row in rows.tolist()])
+        key = key and key_for_rows(key, rows, len(images))
         part = self._purified(images[rows], key, None if estimate is None else estimate[rows])
         again = with_rows(returned, len(images), rows, self.model_output(part, key))
         return images.index_copy(0, rows, part), again

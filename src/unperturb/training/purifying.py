@@ -67,7 +67,7 @@ class PurifierObjective(DenoiserObjective):
         return max(1, round(settings.attacked * settings.focus * self.sets[number].settings.batch))
 
     def _crops(
-        self, number: int, step: int, rows: Sequence[int], offset: Sequence[int] = (0, 0), part: int = 0
+        self, number: int, step: int, rows: Sequence[int], offset: Sequence[int], part: int = 0
     ) -> tuple[Tensor, Tensor]:
         """The clean crops, and the same with the first rows attacked. Each `part` draws and varies them anew."""
         each, attacked = self.sets[number], sum(row < self._attacked_rows(number) for row in rows)
