@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from unperturb import Key, attack
+from unperturb._util.tensors import device_of
 from unperturb.data.sources import open_data
 from unperturb.evaluation.runner.sample import Resize, usual_batch
 from unperturb.evaluation.scoring.statistics import interval
@@ -19,11 +20,11 @@ Labelled = tuple[Tensor, Tensor]
 
 
 def read(data: str, rows: slice, model: nn.Module) -> Labelled:
-    """Those rows of a data set, at the model's size and in 8 bits."""
-    source = open_data(data)
+    """Those rows of a data set, at the model's size and in 8 bits, on its device."""
+    source, device = open_data(data), device_of(model)
     indices = range(len(source))[rows]
     images = torch.stack([*map(Resize("auto", model, colour=True), source.read(indices))])
-    return images, torch.tensor([source.labels[index] for index in indices])
+    return images.to(device), torch.tensor([source.labels[index] for index in indices], device=device)
 
 
 def batches(images: Tensor) -> list[slice]:
@@ -41,18 +42,18 @@ def stored_attack(folder: Path, word: str, model: nn.Module, data: Labelled, lev
     made, weights = [], fingerprint(model)
     for rows in batches(data[0]):
         images, labels = (each[rows] for each in data)
-        content = f"{word} {levels} {weights} {rows.start}".encode() + images.numpy().tobytes()
+        content = f"{word} {levels} {weights} {rows.start}".encode() + images.cpu().numpy().tobytes()
         if not (path := folder / f"{hashlib.sha256(content).hexdigest()[:20]}.npy").exists():
             x = attack(word, model, images, labels, eps=levels / 255, key=Key(rows.start))
             folder.mkdir(parents=True, exist_ok=True)
-            np.save(path, (255 * x).round().byte().numpy())
+            np.save(path, (255 * x).round().byte().cpu().numpy())
         made.append(torch.from_numpy(np.load(path)) / 255)
-    return torch.cat(made)
+    return torch.cat(made).to(data[0].device)
 
 
 def percent(hits: Tensor) -> str:
     """The share, with its 95% interval."""
-    low, high = interval(hits.double().numpy())
+    low, high = interval(hits.double().cpu().numpy())
     return f"{100 * hits.double().mean():.1f} ({100 * low:.0f}–{100 * high:.0f})"
 
 

@@ -99,7 +99,7 @@ def inspected(gate: Gated, images: Tensor, seed: int) -> Found:
 def six_attacks(setting: Setting, model: nn.Module, data: Labelled, store: Path) -> Iterator[tuple[str, Tensor]]:
     for name, word in ON_THE_MODEL.items():
         yield name, stored_attack(store, word, model, data, setting.levels)
-    other = load_classifier(setting.other, device="cpu")
+    other = load_classifier(setting.other, device=data[0].device, precision="float32")
     yield "Another model's MI-DI", stored_attack(store, "mi-di-transfer", other, data, setting.levels)
 
 
@@ -144,7 +144,7 @@ def processor_seconds(model: nn.Module, images: Tensor) -> float:
 def print_shortcuts(gates: dict[float, Gated], found: dict[str, Found], attacks: list[str], clean: Tensor) -> None:
     bare = processor_seconds(gates[0].classifier, clean)
     rows = [
-        [f"{share:g}", f"{processor_seconds(gate, clean) / bare:.2f}×"]
+        [f"{share:g}", f"{processor_seconds(gate, clean) / bare:.2f}×" if clean.is_cpu else ""]
         + [f"{100 * found[name].flagged(gate).double().mean():.0f}" for name in attacks]
         for share, gate in gates.items()
     ]
@@ -184,19 +184,20 @@ def main(
     sigma: float | None = None,
     denoiser: str | None = None,
     precision: str = "auto",
+    device: str = "auto",
 ) -> None:
     """A --tuning-count of 0 takes --share or the default, and an --adaptive-count of 0 leaves those attacks out."""
     setting, given = SETTINGS[data], (count, clean_count, tuning_count, adaptive_count)
     count, clean_count, tuning_count, adaptive_count = (
         a if b is None else b for a, b in zip(setting.counts, given, strict=True)
     )
-    model = load_classifier(setting.classifier, device="cpu")
+    model = load_classifier(setting.classifier, device=device, precision="float32")
     settings = {"max_collapse": 1} | ({} if sigma is None else {"sigma": sigma})
-    gate = load_defence("gated", model, denoiser=denoiser, precision=precision, device="cpu", **settings)
+    gate = load_defence("gated", model, denoiser=denoiser, precision=precision, device=device, **settings)
     images, labels = read(setting.test, slice(-setting.calibration), model)
     known = inspected(gate, read(setting.test, slice(-setting.calibration, None), model)[0], seed=1)
     limits = {
-        each: calibrate(known.collapse, known.correction, false_alarms, each, corrections_part)
+        each: calibrate(known.collapse.cpu(), known.correction.cpu(), false_alarms, each, corrections_part)
         for each in (0, *SHORTCUTS)
     }
     gate = gate.with_settings(limits[0], share)

@@ -23,7 +23,6 @@ from unperturb.tasks.losses import margin
 
 BONUSES = (0, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 3)
 LEVELS = 8
-BATCH = 64
 
 
 def right(guard: Tensor, model: Tensor, bonus: float, labels: Tensor) -> Tensor:
@@ -48,11 +47,12 @@ def least_leads(alone: Guarded, chosen: Guarded, data: Labelled, words: list[str
     The later attacks face the guard with the worst possible model, on the images that stand at the chosen bonus.
     """
     images, labels = data
+    batch = 1000 if images.is_cuda else 64
     leads = {"none": (lead := -margin(logits_of(alone.guard, images), labels))}
     for word, target, least in [("guard-margin", alone, 0), *((w, chosen.floor(), chosen.bonus) for w in words)]:
         rows, lead = lead > least, lead.clone()
         if rows.any():
-            x = attack(word, target, images[rows], labels[rows], eps=LEVELS / 255, key=Key(0), batch_size=BATCH)
+            x = attack(word, target, images[rows], labels[rows], eps=LEVELS / 255, key=Key(0), batch_size=batch)
             lead[rows] = lead[rows].minimum(-margin(logits_of(alone.guard, x), labels[rows]))
         leads[word] = lead
     return leads
@@ -88,12 +88,14 @@ def main(
     steps: int = 30,
     queries: int = 300,
     store: Path | None = None,
+    device: str = "auto",
 ) -> None:
     """--store may be that of gate.py, whose transferred PGD is the same. --exact-count images face the whole."""
-    model = load_classifier(classifier, device="cpu")
+    model = load_classifier(classifier, device=device, precision="float32")
 
     def defence(bonus: float, purifier: str = "none") -> Guarded:
-        return load_defence("guarded", model, guard=guard, bonus=bonus, purifier=purifier, device="cpu")
+        settings = {"guard": guard, "bonus": bonus, "purifier": purifier}
+        return load_defence("guarded", model, **settings, device=device, precision="float32")
 
     alone, (images, labels) = defence(0), read(data, slice(-1000), model)
     images, labels = images[:count], labels[:count]

@@ -277,6 +277,15 @@ def test_mi_di_without_resizing_follows_the_sum_of_its_normalised_gradients():
     torch.testing.assert_close(attack("mi-di-transfer", model, images, labels, steps=6, chance=0), x)
 
 
+def test_mi_di_shrinks_as_torch_does():
+    images = 0.1 + torch.rand(16, 3, 20, 30, generator=torch.Generator().manual_seed(0))
+    seen = make_attack("mi-di-transfer").algorithm.diversified(images, Key(0))
+    for image, shown in zip(images, seen, strict=True):
+        kept = shown[:, shown[0].any(1)][:, :, shown[0].any(0)]
+        resized = nn.functional.interpolate(image[None], kept.shape[1:], mode="bilinear")[0]
+        torch.testing.assert_close(kept, resized)
+
+
 def test_mi_di_shrinks_seven_images_in_ten_by_up_to_its_share():
     seen = make_attack("mi-di-transfer").algorithm.diversified(torch.ones(500, 1, 100, 100), Key(0))
     sides = (seen[:, 0].amax(2) > 0).sum(1)

@@ -97,10 +97,10 @@ def test_a_photos_crops_keep_their_place_on_the_classifiers_grid():
 
     photos = InMemory(torch.full((4, 3, 96, 96), 0.5), None)
     sampler = CropSampler(photos, size=96, values=1, transform=lambda x: x, batch=4, seed=0, flip=False)
-    sizes = {"size": 32, "rows": 4, "reuse": 1, "most_steps": 8}
+    sizes = {"size": 32, "batch": 4, "attacked": 4, "reuse": 1, "most_steps": 8}
     bank = AttackBank(sampler, [corners], Threat("linf", EPS), **sizes, seed=(0,), device=torch.device("cpu"))
-    pairs = [pair for step in range(12) for pair in bank.draw(step, range(4), (3, 6))]
-    mean = torch.stack([attacked - clean for clean, attacked in pairs]).mean((0, 1))
+    pairs = [bank.draw(step, range(4), (3, 6)) for step in range(12)]
+    mean = torch.cat([attacked - clean for clean, attacked in pairs]).mean((0, 1))
     folded = mean.reshape(4, GRID, 4, GRID).mean((0, 2))
     assert divmod(int(folded.argmin()), GRID) == (3, 6)
 

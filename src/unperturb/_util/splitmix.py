@@ -38,7 +38,7 @@ def normal(streams: Sequence[Stream], length: int, device: torch.device) -> Tens
 def draw(xp: ModuleType, streams: Sequence[Stream], length: int, device: Any, most_words: int) -> Any:
     pairs = (length + 1) // 2
     noise = xp.empty((len(streams), pairs, 2), dtype=xp.float32, device=device)
-    table = xp.asarray(streams, dtype=xp.int64, device=device)
+    table = xp.asarray(np.array(streams, dtype=np.int64), device=device)
     columns = max(1, min(pairs, most_words))
     rows = most_words // columns
     for left in range(0, pairs, columns):

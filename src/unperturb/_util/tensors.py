@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -76,3 +77,10 @@ def device_of(module: nn.Module) -> torch.device | None:
     """Where the module's weights are, if it has any."""
     weights = itertools.chain(module.parameters(), module.buffers())
     return next((weight.device for weight in weights), None)
+
+
+def sent_to(like: Tensor, values: Tensor | Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
+    """`values` on the device of `like`, and by default in its dtype. It does not wait for a GPU's queued work."""
+    dtype = dtype or like.dtype
+    tensor = values if isinstance(values, Tensor) else torch.tensor(values, dtype=dtype)
+    return tensor.to(like.device, dtype, non_blocking=like.is_cuda)

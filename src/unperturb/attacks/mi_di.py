@@ -6,9 +6,9 @@ from typing import Annotated
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn import functional
 
 from unperturb._util.checked import checked
+from unperturb._util.tensors import sent_to
 from unperturb.attacks.target import Count, Passes, Positive, Target
 from unperturb.attacks.threat import Threat
 from unperturb.keys import Key
@@ -48,17 +48,29 @@ class MomentumDiverse:
         return x
 
     def diversified(self, images: Tensor, key: Key) -> Tensor:
-        chances = torch.special.ndtr(key.fold("diverse").normal(torch.empty(len(images), 4))).tolist()
-        return torch.cat([self._shrunk(x, *own) for x, own in zip(images.split(1), chances, strict=True)])
-
-    def _shrunk(self, image: Tensor, whether: float, how_far: float, down: float, across: float) -> Tensor:
-        if whether >= self.chance:
-            return image
-        height, width = image.shape[2:]
-        rows, columns = (min(side - 1, round(side * self.shrink * how_far)) for side in (height, width))
-        top, left = min(rows, int(down * (rows + 1))), min(columns, int(across * (columns + 1)))
-        small = functional.interpolate(image, (height - rows, width - columns), mode="bilinear")
-        return functional.pad(small, (left, columns - left, top, rows - top))
+        chances = torch.special.ndtr(key.fold("diverse").normal(torch.empty(len(images), 4))).double()
+        whether, how_far, down, across = chances.split(1, 1)
+        if not (chosen := whether < self.chance).any():
+            return images
+        for axis, where in ((2, down), (3, across)):
+            side = images.shape[axis]
+            lost = chosen * (side * self.shrink * how_far).round().clamp_max(side - 1)
+            images = _shrunk(images, axis, side - lost, (where * (lost + 1)).floor().minimum(lost))
+        return images
 
     def passes(self, random: bool) -> Passes:
         return Passes(0, self.steps)
+
+
+def _shrunk(images: Tensor, axis: int, kept: Tensor, start: Tensor) -> Tensor:
+    """Each image resized bilinearly to its own length `kept` along one axis, and placed at `start` on black."""
+    side = images.shape[axis]
+    shape = (len(images), 1, *((side, 1) if axis == 2 else (1, side)))
+    place = torch.arange(side) - start
+    source = ((place + 0.5) * side / kept - 0.5).clamp(0, side - 1).view(shape)
+    inside = ((place >= 0) & (place < kept)).view(shape)
+    before, after = (
+        images.gather(axis, sent_to(images, index, torch.int64).expand_as(images)) * sent_to(images, inside * share)
+        for index, share in ((source.floor(), 1 - source.frac()), (source.ceil(), source.frac()))
+    )
+    return before + after

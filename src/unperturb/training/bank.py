@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from unperturb._util.tensors import sent_to
 from unperturb.attacks.mi_di import MomentumDiverse
 from unperturb.attacks.threat import Threat, unit_rms
+from unperturb.diffusion.denoisers import per_image
 from unperturb.keys import Key
 from unperturb.tasks.losses import log_odds, margin
 from unperturb.training.crops import CropSampler
@@ -19,15 +20,9 @@ Logits = Callable[[Tensor, Key], Tensor]
 # A classifier's strides make an attack depend on where it lies, so crops keep their place on a grid this fine.
 GRID = 8
 _LOTS_KEPT = 64
-_VARIED = 0.15
-_FULL_STRENGTH = 0.6
-
-
-class _Lot(NamedTuple):
-    """Images that were attacked together."""
-
-    images: Tensor
-    attacks: Tensor
+_VARIED, _HONEST_VARIED = 0.15, 0.5
+_FULL_STRENGTH, _STRENGTHS = 0.6, (0.1, 1.4)
+_IMAGE, _ATTACK, _HONEST = range(3)
 
 
 class AttackBank:
@@ -37,7 +32,8 @@ class AttackBank:
         sampler: Gives the squares that are attacked.
         victims: The classifiers, which take turns.
         size: The side of a training crop.
-        rows: How many crops a step draws.
+        batch: How many crops a step draws.
+        attacked: How many of those, the first, are attacked. The others are honest, and half of them are varied.
         most_steps: The steps of the longest attack.
     """
 
@@ -48,7 +44,8 @@ class AttackBank:
         threat: Threat,
         *,
         size: int,
-        rows: int,
+        batch: int,
+        attacked: int,
         reuse: int,
         most_steps: int,
         seed: Sequence[int],
@@ -57,41 +54,54 @@ class AttackBank:
         self._sampler, self._victims, self._threat, self._device = sampler, victims, threat, device
         self._size, self._reuse, self._most_steps, self._seed = size, reuse, most_steps, seed
         self._side = max(size, sampler.size * 3 // 4 // GRID * GRID)  # which leaves room to shrink a photo
-        self._count = math.ceil(rows * size**2 / self._side**2)
-        self._lots: dict[int, _Lot] = {}
+        self._batch, self._attacked = batch, attacked
+        self._count = math.ceil(attacked * size**2 / self._side**2)
+        self._lots: dict[int, Tensor] = {}
 
     @property
     def slack(self) -> int:
         """By how much a crop may lie off the grid. Whole images have no room for that."""
         return GRID if self._side >= self._size + GRID and self._size >= 4 * GRID else 0
 
-    def draw(self, step: int, rows: Sequence[int], offset: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
-        """Each row's crop, clean and attacked. It starts `offset` pixels before the grid, less than `slack`."""
+    def draw(self, step: int, rows: Sequence[int], offset: Sequence[int], part: int = 0) -> tuple[Tensor, Tensor]:
+        """These rows' crops, clean and as they arrive. Each `part` of a step has other crops.
+
+        A crop starts `offset` pixels before the grid, which is less than `slack`.
+        """
+        pool, random = self._pool(step), np.random.default_rng([*self._seed, 5, step, part])
+        places = (self._side - self._size - self.slack) // GRID + 1
+        top, left = (GRID * random.integers(places, size=self._batch) + -at % GRID for at in offset)
+        index, is_attacked = random.integers(len(pool), size=self._batch), np.arange(self._batch) < self._attacked
+        weakened = random.random(self._batch) >= _FULL_STRENGTH
+        strength = is_attacked * np.where(weakened, random.uniform(*_STRENGTHS, self._batch), 1)
+        chosen = np.stack([index, np.where(is_attacked, _IMAGE, _HONEST), top, left])[:, rows]
+        images, kinds, tops, lefts = sent_to(pool, torch.from_numpy(chosen), torch.int64)
+        crops = pool.unfold(3, self._size, 1).unfold(4, self._size, 1)
+        clean, attack = crops[images, kinds, :, tops, lefts].float(), crops[:, _ATTACK][images, :, tops, lefts]
+        return clean, (clean + per_image(torch.from_numpy(strength[rows]), clean) * attack).clamp(0, 1)
+
+    def _pool(self, step: int) -> Tensor:
+        """The kept lots of the victim whose turn it is."""
         turns = len(self._victims)
         newest = step // self._reuse + turns - 1
         kept = range(max(0, newest + 1 - max(_LOTS_KEPT, turns)), newest + 1)
-        self._lots = {number: self._lots.get(number) or self._attacked(number) for number in kept}
-        lots = [lot for number, lot in self._lots.items() if number % turns == step % turns]
-        return [self._crop(lots, offset, np.random.default_rng([*self._seed, 5, step, row])) for row in rows]
+        self._lots = {number: self._lots[number] if number in self._lots else self._lot(number) for number in kept}
+        return torch.cat([lot for number, lot in self._lots.items() if number % turns == step % turns])
 
-    def _crop(self, lots: list[_Lot], offset: Sequence[int], random: np.random.Generator) -> tuple[Tensor, Tensor]:
-        lot, index = lots[random.integers(len(lots))], random.integers(self._count)
-        places = (self._side - self._size - self.slack) // GRID + 1
-        top, left = (GRID * random.integers(places) + -at % GRID for at in offset)
-        image, attack = (each[index, :, top : top + self._size, left : left + self._size].float() for each in lot)
-        strength = 1 if random.random() < _FULL_STRENGTH else random.uniform(0.1, 1.4)
-        return image, (image + strength * attack).clamp(0, 1)
-
-    def _attacked(self, number: int) -> _Lot:
+    def _lot(self, number: int) -> Tensor:
+        """For each image: itself, its attack, and an honest version of it."""
         random = np.random.default_rng([*self._seed, 6, number])
         # The step at which it is first needed, so that the sampler already holds its images.
         step = max(0, number - len(self._victims) + 1) * self._reuse
         squares = self._sampler.draw(step, range(self._count))[0].split(1)
-        images = torch.stack([varied(zoomed(each, self._side, random)[0], _VARIED, random) for each in squares])
-        images, victim = images.to(self._device), self._victims[number % len(self._victims)]
-        key = Key(int(random.integers(1 << 62)))
+        plain = [zoomed(each, self._side, random)[0] for each in squares]
+        images, honest = (
+            torch.stack([varied(each, chance, random) for each in plain]).to(self._device)
+            for chance in (_VARIED, _HONEST_VARIED)
+        )
+        victim, key = self._victims[number % len(self._victims)], Key(int(random.integers(1 << 62)))
         attacked = mixed_attack(victim, images, self._threat, self._most_steps, random, key)
-        return _Lot(images.half(), (attacked - images).half())
+        return torch.stack([images, attacked - images, honest], 1).half()
 
 
 def mixed_attack(
@@ -108,8 +118,8 @@ def mixed_attack(
         clean = victim(images, key)
     count, classes = clean.shape
     answers = clean.argmax(1)
-    targets = (answers + torch.from_numpy(random.integers(1, classes, count)).to(answers)) % classes
-    kinds = torch.from_numpy(random.choice(3, count, p=[0.6, 0.15, 0.25])).to(answers)
+    targets = (answers + sent_to(answers, torch.from_numpy(random.integers(1, classes, count)))) % classes
+    kinds = sent_to(answers, torch.from_numpy(random.choice(3, count, p=[0.6, 0.15, 0.25])))
     budget, velocity = threat.per_pixel(images[0].numel()), torch.zeros_like(images)
     for step in range(steps):
         logits = victim(diversity.diversified(x.requires_grad_(), key.fold(step)), key)

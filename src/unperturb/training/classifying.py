@@ -87,8 +87,8 @@ class ClassifierObjective:
 
     def loss(self, step: int, spent: float) -> Tensor:
         rows, device = self._group.rows(self._data.batch), self._group.device
-        images, indices = self.samplers[0].draw(step, rows)
-        images, labels = images.to(device), self._labels[indices].to(device)
+        images, indices = self.samplers[0].draw(step, rows, device)
+        labels = self._labels[indices].to(device)
         if self._settings.adversarial:
             # The attack must not enter the batch statistics, and needs no gradient of the weights.
             self.network.eval().requires_grad_(False)

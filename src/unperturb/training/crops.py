@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from unperturb._util.errors import UnperturbError
@@ -72,30 +71,30 @@ class CropSampler:
         self._steps_a_part = math.ceil(laps * len(self) / self._parts / batch)
         self._turn = -1
         self._indices: list[int] = []
-        self._images: list[Tensor] = []
+        self._images: list[NDArray[np.float16]] = []  # NumPy cuts a crop in a fraction of torch's time
 
     def __len__(self) -> int:
         return len(self._trained_on)
 
-    def draw(self, step: int, rows: Sequence[int]) -> tuple[Tensor, list[int]]:
+    def draw(self, step: int, rows: Sequence[int], device: torch.device | None = None) -> tuple[Tensor, list[int]]:
         """These rows of the step's batch, and their indices in the data set."""
         self.prepare(step)
         turn, within = self._place(step)
-        chances = np.random.default_rng([self._seed, 1, step]).random((self._batch, 3))
+        chances = np.random.default_rng([self._seed, 1, step]).random((self._batch, 3)).tolist()
         crops, indices = [], []
         for row in rows:
             lap, place = divmod(within * self._batch + row, len(self._images))
             chosen = _order(len(self._images), self._seed, 2, turn, lap)[place]
-            crop = self._crop(self._images[chosen], chances[row, :2], self._shift)
-            crops.append(crop.flip(2) if self._flip and chances[row, 2] < 0.5 else crop)
+            crop = self._crop(self._images[chosen], chances[row][:2], self._shift)
+            crops.append(crop[:, :, ::-1] if self._flip and chances[row][2] < 0.5 else crop)
             indices.append(self._indices[chosen])
-        return torch.stack(crops).float(), indices
+        return torch.from_numpy(np.array(crops)).to(device).float(), indices
 
     def read_held_out(self, most: int = _MOST_HELD_OUT) -> tuple[Tensor, list[int]]:
         """The centre of each held-out image, and their indices in the data set."""
         found = itertools.islice(readable(self._source, self.held_out), most)
-        centres = {index: self._crop(self._transform(image), (0.5, 0.5), 0).clone() for index, image in found}
-        return torch.stack(list(centres.values())), list(centres)
+        centres = {index: self._crop(self._transform(x).numpy(), (0.5, 0.5), 0).copy() for index, x in found}
+        return torch.from_numpy(np.array(list(centres.values()))), list(centres)
 
     def _place(self, step: int) -> tuple[int, int]:
         """How many parts were read before this step's, and how many steps that part has already served."""
@@ -109,11 +108,15 @@ class CropSampler:
             self._turn, self._indices, self._images = turn, [], []
             for index, image in readable(self._source, np.sort(self._trained_on[chosen]).tolist()):
                 self._indices.append(index)
-                self._images.append(self._transform(image).half())
+                self._images.append(self._transform(image).half().contiguous().numpy())
 
-    def _crop(self, image: Tensor, place: Any, shift: int) -> Tensor:
-        if shift or min(image.shape[1:]) < self.size:
-            rows, columns = (shift + math.ceil(max(0, self.size - side) / 2) for side in image.shape[1:])
-            image = functional.pad(image, (columns, columns, rows, rows), mode="replicate")
-        top, left = (int(at * (side - self.size + 1)) for at, side in zip(place, image.shape[1:], strict=True))
-        return image[:, top : top + self.size, left : left + self.size]
+    def _crop(self, image: NDArray[Any], place: Sequence[float], shift: int) -> NDArray[Any]:
+        for axis, at in enumerate(place, 1):
+            side = image.shape[axis]
+            margin = shift + math.ceil(max(0, self.size - side) / 2)
+            start = int(at * (side + 2 * margin - self.size + 1)) - margin
+            if 0 <= start <= side - self.size:
+                image = image[:, start : start + self.size] if axis == 1 else image[:, :, start : start + self.size]
+            else:
+                image = image.take(np.arange(start, start + self.size), axis, mode="clip")
+        return image

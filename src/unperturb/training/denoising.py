@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError
+from unperturb._util.tensors import sent_to
 from unperturb.attacks.threat import Threat
 from unperturb.data.source import Source
 from unperturb.diffusion.denoisers import per_image
@@ -145,13 +146,13 @@ class DenoiserObjective:
             total_loss(self._terms, self._forward(number, step, spent)) / each.settings.batch
             for number, each in enumerate(self.sets)
         ]
-        pixels = losses[0].new_tensor([each.settings.batch * each.size**2 for each in self.sets])
+        pixels = sent_to(losses[0], [each.settings.batch * each.size**2 for each in self.sets])
         return torch.stack(losses) @ pixels / pixels.sum()
 
     def _forward(self, number: int, step: int, spent: float) -> StepOutputs:
         settings, data, classifiers = self._settings, self.sets[number].settings, self.sets[number].classifiers
         rows = self._group.rows(data.batch)
-        images = self.sets[number].sampler.draw(step, rows)[0].to(self._group.device)
+        images = self.sets[number].sampler.draw(step, rows, self._group.device)[0]
         key = self._inputs.key(rows, number, step)
         batch = _Batch(images, images, self._levels(number, step, rows), key.normal(images))
         warm = spent >= settings.warm_up

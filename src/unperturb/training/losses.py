@@ -10,6 +10,8 @@ from unperturb.diffusion.denoisers import per_image
 from unperturb.training.features import Activations, feature_distance, label_distance
 from unperturb.training.settings import DenoiserSettings
 
+_SLIGHT = 0.1  # of a budget: below this, the remover's loss is a squared error
+
 
 @dataclass(frozen=True)
 class StepOutputs:
@@ -82,10 +84,13 @@ class RecognitionLoss(LossTerm):
 
 
 class RemovalLoss(LossTerm):
-    """The remover must find the attack, and nothing in an honest image."""
+    """The remover must find the attack, and nothing in an honest image.
+
+    The root makes a small error count, so the remover answers noise with nothing, and not with a little.
+    """
 
     def __call__(self, outputs: StepOutputs) -> Tensor | None:
-        return None if outputs.missed is None else outputs.missed.square().mean((1, 2, 3))
+        return None if outputs.missed is None else (outputs.missed.square().mean((1, 2, 3)) + _SLIGHT**2).sqrt()
 
 
 def loss_terms(settings: DenoiserSettings) -> list[LossTerm]:

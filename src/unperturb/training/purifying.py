@@ -22,9 +22,9 @@ from unperturb.training.inputs import TrainingInputs
 from unperturb.training.losses import StepOutputs
 from unperturb.training.networks import MixedPrecision
 from unperturb.training.processes import ProcessGroup
-from unperturb.training.variations import varied, zoomed
 
-_VARIED = 0.5
+import os
+_THROUGH = os.environ.get('UP_THROUGH')
 _SCORED_PIXELS = 1 << 18
 
 
@@ -55,51 +55,33 @@ class PurifierObjective(DenoiserObjective):
             [victim.logits for victim in victims],
             each.settings.threat,
             size=each.size,
-            rows=self._attacked_rows(number),
+            batch=each.settings.batch,
+            attacked=max(1, round(settings.attacked * settings.focus * each.settings.batch)),
             reuse=settings.reuse,
             most_steps=settings.attack_steps,
             seed=(settings.seed, number),
             device=self._group.device,
         )
 
-    def _attacked_rows(self, number: int) -> int:
-        settings = self._settings
-        return max(1, round(settings.attacked * settings.focus * self.sets[number].settings.batch))
-
-    def _crops(
-        self, number: int, step: int, rows: Sequence[int], offset: Sequence[int], part: int = 0
-    ) -> tuple[Tensor, Tensor]:
-        """The clean crops, and the same with the first rows attacked. Each `part` draws and varies them anew."""
-        each, attacked = self.sets[number], sum(row < self._attacked_rows(number) for row in rows)
-        first = part * each.settings.batch
-        pairs = self._banks[number].draw(step, [first + row for row in rows[:attacked]], offset)
-        if honest := rows[attacked:]:
-            for row, square in zip(honest, each.sampler.draw(step, honest)[0].split(1), strict=True):
-                random = np.random.default_rng([self._settings.seed, number, 7, step, first + row])
-                image = varied(zoomed(square, each.size, random)[0], _VARIED, random).to(self._group.device)
-                pairs.append((image, image))
-        clean, inputs = zip(*pairs, strict=True)
-        return torch.stack(clean), torch.stack(inputs)
-
     def _forward(self, number: int, step: int, spent: float) -> StepOutputs:
-        settings, each, slack = self._settings, self.sets[number], self._banks[number].slack
-        rows = self._group.rows(each.settings.batch)
+        settings, each, bank = self._settings, self.sets[number], self._banks[number]
+        rows, slack = self._group.rows(each.settings.batch), bank.slack
         random = np.random.default_rng([settings.seed, number, 8, step])
         top, left = random.integers(max(1, slack), size=2).tolist()
-        images, inputs = self._crops(number, step, rows, (top, left))
+        images, inputs = bank.draw(step, rows, (top, left))
         # An attack holds for the classifier only as it was made, so the networks alone see the mirror image.
         axes = [3] if each.settings.flip and random.random() < 0.5 else []
 
         x, sigma = 2 * inputs - 1, self._levels(number, step, rows)
         correction = self._remover(x.flip(axes)).flip(axes)
         noisy = torch.addcmul(
-            x - correction.detach(), per_image(sigma, x), self._inputs.key(rows, number, step).normal(x)
+            x - settings.remover_gain * (correction if _THROUGH else correction.detach()), per_image(sigma, x), self._inputs.key(rows, number, step).normal(x)
         )
         estimate = self._denoiser(noisy.flip(axes), sigma).flip(axes)
         missed = [2 * (inputs - images) - correction]
         for part in range(1, settings.remover_batches):
             offset = random.integers(max(1, slack), size=2).tolist()
-            more = self._crops(number, step, rows, offset, part)
+            more = bank.draw(step, rows, offset, part)
             honest, given = (crops.flip(3) if each.settings.flip and part % 2 else crops for crops in more)
             missed.append(2 * (given - honest) - self._remover(2 * given - 1))
         budget = 2 * each.settings.threat.per_pixel(each.held_out[0].numel())

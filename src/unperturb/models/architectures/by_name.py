@@ -23,7 +23,7 @@ DENOISER_ARCHITECTURES = Registry(
 USUAL_DENOISER = "unet"
 
 _CLASSIFIER = re.compile(
-    r"guard|lenet|airbench(?P<mirror>-mirror)?|resnet-?(?P<layers>\d{1,3})|wrn-?(?P<depth>\d{1,3})-(?P<widening>[1-9]|[12]\d)"
+    r"(?P<guard>guard)(?:-(?P<width>[1-9]\d{1,2}))?|lenet|airbench(?P<mirror>-mirror)?|resnet-?(?P<layers>\d{1,3})|wrn-?(?P<depth>\d{1,3})-(?P<widening>[1-9]|[12]\d)"
 )
 
 
@@ -72,8 +72,8 @@ def build_classifier(name: str, *, classes: int, channels: int, size: int) -> "n
         return CifarResNet(int(found["layers"]) // 6, classes, channels)
     if found["depth"]:
         return WideResNet(int(found["depth"]), int(found["widening"]), classes, channels)
-    if found[0] == "guard":
-        return GuardNet(classes, channels)
+    if found["guard"]:
+        return GuardNet(classes, channels, int(found["width"] or 64))
     if found[0] == "lenet":
         return LeNet(classes, channels, size)
     return AirbenchNet(classes, channels, mirror=bool(found["mirror"]))

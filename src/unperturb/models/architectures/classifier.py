@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError
-from unperturb._util.tensors import antialiased, at_least_float32, check_images, device_of
+from unperturb._util.tensors import antialiased, at_least_float32, check_images, device_of, sent_to
 from unperturb.models.architectures.outputs import map_tensors
 
 _LUMA = (0.299, 0.587, 0.114)
@@ -148,7 +148,7 @@ def _normalise(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor
         x = (x * x.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
     if x.shape[1] not in (1, len(mean)):
         raise UnperturbError(f"the classifier takes images of {len(mean)} channels, not {x.shape[1]}")
-    return (x - x.new_tensor(mean)[:, None, None]) / x.new_tensor(std)[:, None, None]
+    return (x - sent_to(x, mean)[:, None, None]) / sent_to(x, std)[:, None, None]
 
 
 def _centre_crop(images: Tensor, size: tuple[int, int]) -> Tensor:

@@ -3,7 +3,6 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
-_WIDTHS = (64, 128, 256)
 _PEAK_SHARE = 1 / 4
 
 
@@ -28,9 +27,9 @@ class _Stage(nn.Module):
 class GuardNet(nn.Module):
     """Normalised images to logits. Its first layers work on 2 × 2 cells."""
 
-    def __init__(self, classes: int, channels: int = 3) -> None:
+    def __init__(self, classes: int, channels: int = 3, width: int = 64) -> None:
         super().__init__()
-        first, second, third = _WIDTHS
+        first, second, third = width, 2 * width, 4 * width
         self.stem = nn.Sequential(_layer(4 * channels, first), _layer(first, first))
         self.stages = nn.Sequential(_Stage(first, second, 2), _Stage(second, third, 1))
         self.head = nn.Linear(third, classes)

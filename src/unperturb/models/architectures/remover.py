@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unperturb._util.tensors import at_least_float32
+from unperturb._util.tensors import at_least_float32, sent_to
 from unperturb.models.architectures.light_unet import LightUNet
 
 # Brightness and two colour differences. Photos have little fine detail in colour, and attacks have much.
@@ -37,7 +37,7 @@ def fine_detail(x: Tensor) -> Tensor:
     padded = functional.pad(at_least_float32(x), (1, 1, 1, 1), mode="replicate")
     rows = padded[:, :, :-2] + padded[:, :, 1:-1] + padded[:, :, 2:]
     fine = x - (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]) / 9
-    gains = fine.new_tensor(_GREY_GAIN if x.shape[1] == 1 else _COLOUR_GAINS)[:, :, None, None]
+    gains = sent_to(fine, _GREY_GAIN if x.shape[1] == 1 else _COLOUR_GAINS)[:, :, None, None]
     first, *rest = (gains[:, plane] * fine[:, plane : plane + 1] for plane in range(x.shape[1]))
     return sum(rest, first).clamp(-_MOST_DETAIL, _MOST_DETAIL).to(x)
 
