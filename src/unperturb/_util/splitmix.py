@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unperturb._util.tensors import queued
+
 # Words made at a time. A CPU is fastest while they stay in its cache, and a GPU with few, large operations.
 _CPU_WORDS, _GPU_WORDS = 2**14, 2**23
 _FEWEST_BIT_CHANGES = 24
@@ -38,7 +40,9 @@ def normal(streams: Sequence[Stream], length: int, device: torch.device) -> Tens
 def draw(xp: ModuleType, streams: Sequence[Stream], length: int, device: Any, most_words: int) -> Any:
     pairs = (length + 1) // 2
     noise = xp.empty((len(streams), pairs, 2), dtype=xp.float32, device=device)
-    table = xp.asarray(streams, dtype=xp.int64, device=device)
+    table = xp.asarray(streams, dtype=xp.int64, device="cpu")
+    if xp is torch:
+        table = queued(table, noise.device)
     columns = max(1, min(pairs, most_words))
     rows = most_words // columns
     for left in range(0, pairs, columns):

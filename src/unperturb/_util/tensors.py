@@ -56,6 +56,11 @@ def at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def queued(constant: Tensor, device: torch.device) -> Tensor:
+    """A small tensor on `device`. A plain copy to CUDA would first wait for all the work under way there."""
+    return constant.to(device, non_blocking=device.type == "cuda")
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     """Apple's GPUs have no float64."""
     return torch.float64 if device.type in ("cpu", "cuda") else torch.float32

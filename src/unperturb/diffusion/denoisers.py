@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError
-from unperturb._util.tensors import at_least_float32
+from unperturb._util.tensors import at_least_float32, queued
 from unperturb.diffusion.processes import VP
 
 Prediction = Literal["epsilon", "v_prediction", "sample"]
@@ -29,7 +29,7 @@ def sigma_per_image(sigma: float | Tensor, x: Tensor) -> Tensor:
 
 def per_image(values: Tensor, x: Tensor) -> Tensor:
     """One value an image, ready to broadcast against `x`."""
-    return values.to(x).reshape(-1, *[1] * (x.ndim - 1))
+    return queued(values.to(x.dtype), x.device).reshape(-1, *[1] * (x.ndim - 1))
 
 
 class GaussianDenoiser(nn.Module):
@@ -72,7 +72,7 @@ class Preconditioned(nn.Module, ABC):
         x = at_least_float32(x)
         # Some conventions take log sigma or divide by it.
         c_skip, c_out, c_in, time = self.scalings(sigma_per_image(sigma, x).clamp_min(1e-8))
-        output = self.network(per_image(c_in, x) * x, time.to(x))
+        output = self.network(per_image(c_in, x) * x, queued(time.to(x.dtype), x.device))
         return torch.addcmul(per_image(c_skip, x) * x, per_image(c_out, x), output)
 
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from unperturb._util.errors import UnperturbError
 from unperturb._util.tensors import at_least_float32, device_of
 from unperturb._util.user_code import is_ours
-from unperturb.diffusion.denoisers import sigma_per_image
+from unperturb.diffusion.denoisers import Preconditioned, sigma_per_image
 
 # Pixels in one network call. A CPU slows down once activations leave its cache; a GPU needs filling.
 _CPU_CALL_PIXELS = 16 * 32 * 32
@@ -140,7 +140,9 @@ class Tiled(nn.Module):
         if torch.compiler.is_exporting():
             return self.denoiser(tiles, sigma.to(tiles))
         count = self._tiles_a_call(tiles, tiles.shape[2:])
-        calls = zip(tiles.split(count), sigma.to(tiles).split(count), strict=True)
+        # Ours read sigma on the CPU, and fetching it back would stall a GPU at every call.
+        levels = sigma.to(tiles.dtype) if isinstance(self.denoiser, Preconditioned) else sigma.to(tiles)
+        calls = zip(tiles.split(count), levels.split(count), strict=True)
         if recompute and tiles.requires_grad:
             options: Any = {"use_reentrant": False, "preserve_rng_state": not is_ours(self.denoiser)}
             return torch.cat([checkpoint(self.denoiser, *call, **options) for call in calls])

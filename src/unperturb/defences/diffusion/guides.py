@@ -9,6 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from unperturb._util.checked import checked
+from unperturb._util.tensors import queued
 from unperturb.defences.diffusion.spectra import frequency_radius
 from unperturb.diffusion.step import Step
 
@@ -58,7 +59,7 @@ class Recombination:
         rows, columns = (radius <= reach).nonzero(as_tuple=True)
         radius = radius[rows, columns]
         parts = (rows, columns, radius <= self.amplitude_radius, radius <= self.phase_radius)
-        return Disc(span, *(part.to(device) for part in parts))
+        return Disc(span, *(queued(part, device) for part in parts))
 
     def displacement(self, estimate: Tensor, image: Tensor, disc: Disc) -> Tensor:
         displacement = torch.empty_like(estimate)

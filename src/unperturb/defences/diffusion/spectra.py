@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unperturb._util.tensors import widest_float
+from unperturb._util.tensors import queued, widest_float
 
 
 def frequency_radius(height: int, width: int, columns: int | None = None) -> Tensor:
@@ -22,8 +22,8 @@ class Rings:
 
     def __init__(self, height: int, width: int, count: int, device: torch.device) -> None:
         radius = frequency_radius(height, width)
-        self.index = (count * radius / radius.max().clamp_min(1e-9)).long().clamp_max_(count - 1).to(device)
-        radius = radius.to(device, widest_float(device))
+        self.index = queued((count * radius / radius.max().clamp_min(1e-9)).long().clamp_max_(count - 1), device)
+        radius = queued(radius.to(widest_float(device)), device)
         self._count = count
         # rfft2 leaves out the mirror image of these columns.
         self._multiplicity = radius.new_ones(radius.shape[1])
