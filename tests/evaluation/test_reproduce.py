@@ -498,7 +498,7 @@ def test_a_groups_mistakes_are_named_before_anything_is_written(options, message
     assert (message in capsys.readouterr().err, Path("out").exists()) == (True, False)
 
 
-def test_the_script_for_a_cpu_tunes_on_training_images_and_uses_that_sigma(monkeypatch):
+def test_the_script_tunes_on_training_images_and_uses_that_sigma(monkeypatch):
     save_data()
     with np.load("data.npz") as data:
         images, labels = data["images"], data["labels"]
@@ -511,3 +511,12 @@ def test_the_script_for_a_cpu_tunes_on_training_images_and_uses_that_sigma(monke
     )
     assert (tuning["data"]["name"], report["data"]["name"]) == ("both.npz#train", "both.npz")
     assert {result["sigma"] for result in report["results"]} == {None, tuning["settings"]["sigma"]}
+
+
+def test_the_script_carries_on_past_a_failed_experiment(monkeypatch):
+    save_data()
+    options = f"{TOYS} {CHEAP} --out out --stage mani-pure --skip Reading"  # a label that only the second has
+    monkeypatch.setattr(sys, "argv", f"papers.py {options}".split())
+    with pytest.raises(SystemExit, match=r"did not finish: mani-pure/findings/parts\."):
+        runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "papers.py"), run_name="__main__")
+    assert Path("out/mani-pure/findings/readings/report.json").exists()
