@@ -57,6 +57,11 @@ def at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def queued(constant: Tensor, device: torch.device) -> Tensor:
+    """A small tensor on `device`. A plain copy to CUDA would first wait for all the work under way there."""
+    return constant.to(device, non_blocking=device.type == "cuda")
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     """Apple's GPUs have no float64."""
     return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
@@ -80,7 +85,7 @@ def device_of(module: nn.Module) -> torch.device | None:
 
 
 def sent_to(like: Tensor, values: Tensor | Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
-    """`values` on the device of `like`, and by default in its dtype. It does not wait for a GPU's queued work."""
+    """`values` on the device of `like`, and by default in its dtype."""
     dtype = dtype or like.dtype
     tensor = values if isinstance(values, Tensor) else torch.tensor(values, dtype=dtype)
-    return tensor.to(like.device, dtype, non_blocking=like.is_cuda)
+    return queued(tensor.to(dtype), like.device)
