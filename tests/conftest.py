@@ -2,7 +2,6 @@ import gc
 import multiprocessing.forkserver
 import os
 
-import dask
 import pytest
 import torch
 from diffusers import DDPMScheduler
@@ -26,6 +25,8 @@ def _no_waiting():
 @pytest.fixture(scope="session")
 def fork_server():
     """New processes, Dask's workers among them, share one import of torch. They still get their work pickled."""
+    import dask  # here, so that the GPU's tests run without it
+
     ours = ("cli.app", "evaluation.evaluate", "integrations.transform")
     multiprocessing.set_forkserver_preload(["distributed", *(f"unperturb.{name}" for name in ours)])
     multiprocessing.forkserver.ensure_running()
