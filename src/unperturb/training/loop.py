@@ -28,8 +28,7 @@ from unperturb.training.settings import TrainingSettings
 _WARM_UP = 0.02
 _HALF_LIFE = 0.02  # of the averaged weights, as a share of the steps so far
 _ADAM_SHARE = 0.25  # of Muon's learning rate
-import os
-_REMOVER_RATE = float(os.environ.get('UP_RATE', 4))  # a remover is small, and learns several times as fast at this multiple of the rate
+_REMOVER_RATE = 2  # a remover is small, and learns faster at this multiple of the rate
 _NARROWEST = 16  # a matrix with a shorter side, such as a first or last layer, is left to Adam
 _PROGRESS_KEY = "tally"  # as the first release's checkpoints have it
 

@@ -23,8 +23,6 @@ from unperturb.training.losses import StepOutputs
 from unperturb.training.networks import MixedPrecision
 from unperturb.training.processes import ProcessGroup
 
-import os
-_THROUGH = os.environ.get('UP_THROUGH')
 _SCORED_PIXELS = 1 << 18
 
 
@@ -74,9 +72,10 @@ class PurifierObjective(DenoiserObjective):
 
         x, sigma = 2 * inputs - 1, self._levels(number, step, rows)
         correction = self._remover(x.flip(axes)).flip(axes)
-        noisy = torch.addcmul(
-            x - settings.remover_gain * (correction if _THROUGH else correction.detach()), per_image(sigma, x), self._inputs.key(rows, number, step).normal(x)
-        )
+        removed = correction.detach()
+        if settings.remover_guidance:
+            removed = settings.remover_gain * removed.lerp(correction, settings.remover_guidance)
+        noisy = torch.addcmul(x - removed, per_image(sigma, x), self._inputs.key(rows, number, step).normal(x))
         estimate = self._denoiser(noisy.flip(axes), sigma).flip(axes)
         missed = [2 * (inputs - images) - correction]
         for part in range(1, settings.remover_batches):
