@@ -197,10 +197,7 @@ class TrainDenoiserConfig(TrainConfig):
     "The multiple of the remover's estimate that the method auto will subtract. The default is 2."
 
     remover_weight: Annotated[float | None, _REMOVER] = None
-    "The weight of the remover's squared error in the loss. The default is 0.5."
-
-    remover_guidance: Annotated[float | None, _REMOVER] = None
-    "The share of the other losses' gradient that reaches the remover. The default is 0."
+    "The weight of the remover's error in the loss. The default is 0.5."
 
     remover_batches: Annotated[int | None, _REMOVER] = None
     "The batches that the remover sees in a step. All but the first go to it alone. The default is 1."

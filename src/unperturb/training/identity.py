@@ -23,7 +23,6 @@ _LATER_SETTINGS = {"weight_decay": 0.02, "label_smoothing": 0.0, "architecture":
 _REMOVER_SETTINGS = (
     "remover",
     "remover_weight",
-    "remover_guidance",
     "remover_batches",
     "reuse",
     "victims",

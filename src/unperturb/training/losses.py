@@ -10,7 +10,7 @@ from unperturb.diffusion.denoisers import per_image
 from unperturb.training.features import Activations, feature_distance, label_distance
 from unperturb.training.settings import DenoiserSettings
 
-_SLIGHT = 0.1  # of a budget: below this, the remover's loss is a squared error
+_SLIGHT = 0.25  # of a budget: below this, the remover's loss is a squared error
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What a denoiser with a remover learns. An image goes through both, and then through a classifier.
 
-The remover learns from its squared error alone. The classifier's gradient is so noisy that, when it reached the
-remover too, the remover stayed no better than a linear filter.
+The remover learns from its own error alone. When the classifier's gradient reached it too, it changed clean images
+five times as much, and did worse against attacks on other classifiers.
 """
 
 from collections.abc import Sequence
@@ -72,10 +72,8 @@ class PurifierObjective(DenoiserObjective):
 
         x, sigma = 2 * inputs - 1, self._levels(number, step, rows)
         correction = self._remover(x.flip(axes)).flip(axes)
-        removed = correction.detach()
-        if settings.remover_guidance:
-            removed = settings.remover_gain * removed.lerp(correction, settings.remover_guidance)
-        noisy = torch.addcmul(x - removed, per_image(sigma, x), self._inputs.key(rows, number, step).normal(x))
+        noise = self._inputs.key(rows, number, step).normal(x)
+        noisy = torch.addcmul(x - correction.detach(), per_image(sigma, x), noise)
         estimate = self._denoiser(noisy.flip(axes), sigma).flip(axes)
         missed = [2 * (inputs - images) - correction]
         for part in range(1, settings.remover_batches):

@@ -98,7 +98,6 @@ class DenoiserSettings(TrainingSettings, frozen=True, title="a denoiser's traini
     remover: Widths | None = None
     remover_gain: Annotated[float, Field(gt=0, le=10)] = 2
     remover_weight: Weight = 0.5
-    remover_guidance: Share = 0
     remover_batches: Annotated[int, Field(ge=1, le=64)] = 1
     reuse: Annotated[int, Field(ge=1, le=10_000)] = 8
 
