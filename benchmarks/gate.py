@@ -18,8 +18,9 @@ from attacked import Labelled, in_batches, percent, print_table, read, stored_at
 from torch import Tensor, nn
 
 from unperturb import Key, attack, load_classifier, load_defence, load_purifier
+from unperturb.config.screen import ScreenConfig
 from unperturb.defences.gated import Gated
-from unperturb.deploy.screening.calibration import CORRECTIONS_PART, calibrate
+from unperturb.deploy.screening.calibration import CORRECTIONS_PART, calibrate, correction_under_noise
 
 SHARES = (0, 0.15, 0.3, 0.45, 0.6)
 SHORTCUTS = (0.5, 0.8, 0.95)
@@ -180,6 +181,7 @@ def main(
     adaptive_steps: int = 20,
     false_alarms: float = 0.02,
     corrections_part: float = CORRECTIONS_PART,
+    sensor_noise: float = ScreenConfig.sensor_noise,
     share: float | None = None,
     sigma: float | None = None,
     denoiser: str | None = None,
@@ -195,9 +197,11 @@ def main(
     settings = {"max_collapse": 1} | ({} if sigma is None else {"sigma": sigma})
     gate = load_defence("gated", model, denoiser=denoiser, precision=precision, device=device, **settings)
     images, labels = read(setting.test, slice(-setting.calibration), model)
-    known = inspected(gate, read(setting.test, slice(-setting.calibration, None), model)[0], seed=1)
+    clean = read(setting.test, slice(-setting.calibration, None), model)[0]
+    known = inspected(gate, clean, seed=1)
+    noisy = in_batches(lambda x, key: correction_under_noise(gate.preprocessor, x, sensor_noise, key), clean)
     limits = {
-        each: calibrate(known.collapse.cpu(), known.correction.cpu(), false_alarms, each, corrections_part)
+        each: calibrate(known.collapse, known.correction, false_alarms, each, corrections_part, noisy)
         for each in (0, *SHORTCUTS)
     }
     gate = gate.with_settings(limits[0], share)
@@ -215,6 +219,11 @@ def main(
     everything = honest_variants(images[:clean_count]) | six | weak
     found = {name: inspected(gate, x, seed=3) for name, x in everything.items()}
     print_results(gates[0], found, labels, list(six))
+    strict = gate.with_settings(
+        calibrate(known.collapse, known.correction, false_alarms, 0, corrections_part), share
+    )
+    rows = [[name, percent(each.flagged(strict))] for name, each in found.items()]
+    print_table("With no allowance for sensor noise", ["Images", "Flagged"], rows)
     print_shortcuts(gates, found, [*six, *weak], images[: clean_count // 4])
     if adaptive_count:
         budgets = [levels for levels in (1, 2, 4, 8) if levels <= setting.levels]

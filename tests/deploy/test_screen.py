@@ -48,6 +48,14 @@ def table(folder="out"):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.parametrize("levels", [0, 2, 4])
+def test_the_threshold_allows_for_sensor_noise(levels):
+    """This remover finds all the noise: the clean images' one level, the added levels, and two roundings."""
+    found = screened(sensor_noise=levels)
+    assert found.settings["max_correction"] == pytest.approx(1.1 * (1 + levels**2 + 1 / 6) ** 0.5, rel=0.1)
+    assert found.flagged.tolist() == IS_ATTACKED
+
+
 @pytest.mark.parametrize(("count", "rate"), [(40, 0.05), (40, 0.12), (100, 0.02), (100, 0.29), (9, 0.5)])
 @pytest.mark.parametrize("scores", ["opposed", "alike", "heavy-tailed", "tied", "one"])
 def test_of_any_images_at_most_the_rate_are_flagged_by_the_others(scores, count, rate):

@@ -89,3 +89,8 @@ def sent_to(like: Tensor, values: Tensor | Sequence[Any], dtype: torch.dtype | N
     dtype = dtype or like.dtype
     tensor = values if isinstance(values, Tensor) else torch.tensor(values, dtype=dtype)
     return queued(tensor.to(dtype), like.device)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """As a `precision` is spelt: "float32"."""
+    return str(dtype).removeprefix("torch.")

@@ -20,6 +20,7 @@ from unperturb.tasks.registry import TASKS
 GATED = "gated"
 THRESHOLDS = ("max_collapse", "max_correction")
 TABLE_NAME, PAGE_NAME, SETTINGS_NAME = OUTPUTS = ("screen.csv", "screen.html", "settings.toml")
+_CALIBRATING = ("false_alarms", "sensor_noise", "shortcut")
 _GATE = group("Thresholds", 3)
 
 
@@ -38,6 +39,10 @@ class ScreenConfig(MethodOptions):
 
     false_alarms: Annotated[float, _GATE] = 0.02
     "The most that the chance of flagging an honest image may be. 0.02 needs 99 clean images."
+
+    sensor_noise: Annotated[float, _GATE] = 2
+    """The noise, in grey levels of 255, that honest images may have beyond that of the clean ones. More of it lets
+    weaker attacks on other models through."""
 
     shortcut: Annotated[float, _GATE] = 0
     """The share of honest images, from 0 to 1, to clear by the remover alone, with no purifying and no second pass
@@ -82,6 +87,8 @@ class ScreenConfig(MethodOptions):
             )
         if not (_is_number(self.shortcut) and 0 <= self.shortcut <= 1):
             raise UnperturbError(f"--shortcut is a share from 0 to 1, such as 0.8, not {self.shortcut!r}")
+        if not (_is_number(self.sensor_noise) and 0 <= self.sensor_noise <= 255):
+            raise UnperturbError(f"--sensor-noise is in grey levels, from 0 to 255, not {self.sensor_noise!r}")
         if not hasattr(self.seed, "__index__"):
             raise UnperturbError(f"seed must be a whole number, not {self.seed!r}")
         for name in ("count", "batch_size"):
@@ -99,8 +106,11 @@ class ScreenConfig(MethodOptions):
         has_thresholds = self.gate.settings.keys() & {*THRESHOLDS}
         if self.clean is None and not has_thresholds:
             raise UnperturbError("screen needs --clean: images known not to be attacked, which set its thresholds")
-        if self.clean is None and (self.shortcut or self.false_alarms != ScreenConfig.false_alarms):
-            raise UnperturbError("--false-alarms and --shortcut set new thresholds, which needs --clean")
+        changed = any(getattr(self, name) != getattr(ScreenConfig, name) for name in _CALIBRATING)
+        if self.clean is None and changed:
+            raise UnperturbError(
+                "--false-alarms, --sensor-noise and --shortcut set thresholds, so they need --clean"
+            )
         if isinstance(self.clean, str | os.PathLike):
             check_data_spec(self.clean)
 

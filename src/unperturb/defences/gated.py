@@ -57,6 +57,11 @@ class Inspection(NamedTuple):
     correction: Tensor
 
 
+def correction_size(estimate: Tensor) -> Tensor:
+    """For each image, the root mean square in grey levels."""
+    return 255 * at_least_float32(estimate).square().mean((1, 2, 3)).clamp_min(1e-20).sqrt()
+
+
 class Gated(Defended):
     """The bare model's outputs or, for a flagged image, the purified logits less `share` of the bare ones.
 
@@ -110,7 +115,7 @@ class Gated(Defended):
             task = self._task = self._checked(choose_task(self._task_name, self.classifier, returned, count))
         bare = at_least_float32(task.read(returned, count))
         if (estimate := self._preprocessor.correction(images)) is not None:
-            correction = 255 * at_least_float32(estimate).square().mean((1, 2, 3)).clamp_min(1e-20).sqrt().to(bare)
+            correction = correction_size(estimate).to(bare)
         elif clear_below is None and self.thresholds.max_collapse is not None:
             correction = bare.new_zeros(count)
         else:  # no image would ever be flagged

@@ -10,7 +10,7 @@ from torch import nn
 
 from unperturb._util.errors import UnperturbError
 from unperturb._util.notices import warn
-from unperturb._util.tensors import device_of
+from unperturb._util.tensors import device_of, dtype_name
 from unperturb._util.words import plural
 from unperturb.models.hardware import check_device
 
@@ -87,7 +87,7 @@ def precision_of(module: nn.Module) -> str | None:
             return stated
         for weight in part.parameters(recurse=False):
             if weight.is_floating_point():
-                return str(weight.dtype).removeprefix("torch.")
+                return dtype_name(weight.dtype)
     return None
 
 

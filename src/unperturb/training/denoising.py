@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError
-from unperturb._util.tensors import sent_to
+from unperturb._util.tensors import dtype_name, sent_to
 from unperturb.attacks.threat import Threat
 from unperturb.data.source import Source
 from unperturb.diffusion.denoisers import per_image
@@ -124,7 +124,7 @@ class DenoiserObjective:
             flip=data.flip,
         )
         held_out, indices = sampler.read_held_out(_MOST_SCORED)
-        trial, precision = held_out[:2].to(self._group.device), str(self._dtype).removeprefix("torch.")
+        trial, precision = held_out[:2].to(self._group.device), dtype_name(self._dtype)
         if self._teacher is not None:
             check_teacher(self._teacher, trial)
         elif teacher := self._settings.teacher:

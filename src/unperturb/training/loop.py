@@ -13,6 +13,7 @@ from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError, foreign_code
+from unperturb._util.tensors import dtype_name
 from unperturb._util.tf32 import tf32_off
 from unperturb._util.words import plural
 from unperturb.models.architectures.remover import WithRemover
@@ -87,7 +88,7 @@ class Trainer:
         self._objective, self._settings, self._group = objective, settings, group
         self._network = objective.network
         self.average = copy.deepcopy(self._network).eval().requires_grad_(False)
-        self._platform = {"hardware": _hardware(group), "precision": str(dtype).removeprefix("torch.")}
+        self._platform = {"hardware": _hardware(group), "precision": dtype_name(dtype)}
         self.progress = TrainingProgress.model_validate(self._platform)
         self._weights = list(self._network.parameters())
         self._optimisers: list[torch.optim.Optimizer] = []

@@ -10,8 +10,9 @@ from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from unperturb._util.tensors import dtype_name
 from unperturb.data.source import Source
 from unperturb.diffusion.denoisers import per_image
 from unperturb.models.architectures.remover import WithRemover
@@ -45,7 +46,7 @@ class PurifierObjective(DenoiserObjective):
         each, settings = self.sets[number], self._settings
         victims, trial = list(each.classifiers), each.held_out[:2].to(self._group.device)
         for name in each.settings.victims:
-            precision = str(self._dtype).removeprefix("torch.")
+            precision = dtype_name(self._dtype)
             victims.append(GuidingClassifier(self._inputs, name, precision, trial, resize=True))
             self.frozen_models.setdefault(name, victims[-1].identity)
         return AttackBank(

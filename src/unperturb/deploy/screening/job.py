@@ -18,7 +18,7 @@ from unperturb.defences.methods import with_auto_resolved
 from unperturb.defences.preprocessor import Preprocessor
 from unperturb.defences.settings_files import SettingsFile, write_settings
 from unperturb.deploy.predictions import label_names
-from unperturb.deploy.screening.calibration import calibrate, check_enough, images_needed
+from unperturb.deploy.screening.calibration import calibrate, check_enough, correction_under_noise, images_needed
 from unperturb.deploy.screening.inputs import Images, Item, OnFailure, open_images, read_items, stacked
 from unperturb.deploy.screening.outputs import Suspect, thumbnail, write_outputs
 from unperturb.deploy.screening.result import Screening
@@ -128,17 +128,24 @@ class ScreenJob:
         def passed_over(reason: str) -> None:
             warn(f"passing over a clean image: {reason}")
 
-        paths, fingerprints, collapses, corrections, outputs = [], [], [], [], []
+        paths, fingerprints, collapses, corrections, noisy, outputs = [], [], [], [], [], []
+        config = self.config
         for batch, found in self._inspected(read_items(clean, passed_over), passed_over):
             paths += [item.path for item in batch]
             fingerprints += [item.fingerprint for item in batch]
             collapses.append(found.collapse.cpu())
             corrections.append(found.correction.cpu())
             outputs.append(found.bare.cpu())
+            if self._has_remover and config.sensor_noise:
+                images, key = stacked(batch).to(self._device), self._key(batch)
+                noisy.append(correction_under_noise(self.purifier, images, config.sensor_noise, key).cpu())
             advance(len(batch))
-        check_enough(len(paths), self.config.false_alarms, 1 + self._has_remover)
+        check_enough(len(paths), config.false_alarms, 1 + self._has_remover)
         correction = torch.cat(corrections) if self._has_remover else None
-        thresholds = calibrate(torch.cat(collapses), correction, self.config.false_alarms, self.config.shortcut)
+        under_noise = torch.cat(noisy) if noisy else None
+        thresholds = calibrate(
+            torch.cat(collapses), correction, config.false_alarms, config.shortcut, under_noise=under_noise
+        )
         share = self._method.settings.get("share")
         if self._task.has_logits and all(map(self._task.are_probabilities, outputs)):
             warn("the model returns probabilities, which hide most of an answer's collapse: give it logits instead")
@@ -156,11 +163,13 @@ class ScreenJob:
             ):
                 yield from self._together_or_alone(batch, failed)
 
+    def _key(self, batch: list[Item]) -> Key:
+        return Key(self.config.seed, [item.fingerprint for item in batch])
+
     def _together_or_alone(self, batch: list[Item], failed: OnFailure) -> Iterator[tuple[list[Item], Inspection]]:
-        key = Key(self.config.seed, [item.fingerprint for item in batch])
         try:
             with explained(f"screen {batch[0].path}"):
-                found = self._gate.inspect(stacked(batch).to(self._device), key, may_skip=True)
+                found = self._gate.inspect(stacked(batch).to(self._device), self._key(batch), may_skip=True)
         except UnperturbError as error:
             reason = str(error)
         else:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError
+from unperturb._util.tensors import dtype_name
 from unperturb._util.tf32 import call_without_tf32
 from unperturb.models.architectures.digests import digest
 from unperturb.models.architectures.outputs import like
@@ -79,7 +80,7 @@ class Frozen(nn.Module):
 
     @property
     def precision(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+        return dtype_name(self.dtype)
 
     def float_twin(self) -> "Frozen":
         return self

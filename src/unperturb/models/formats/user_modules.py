@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError, foreign_code
+from unperturb._util.tensors import dtype_name
 from unperturb._util.user_code import imported
 from unperturb.models.architectures.int8 import in_int8
 from unperturb.models.architectures.outputs import like
@@ -51,7 +52,7 @@ class _InPrecision(nn.Module):
     def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
         self.module, self.dtype, self.training = module, dtype, module.training
-        self.precision, self._loaded_in = str(dtype).removeprefix("torch."), input_dtype(module)
+        self.precision, self._loaded_in = dtype_name(dtype), input_dtype(module)
         for name in ("channels", "labels", "task", "differentiable", "gradients"):
             if hasattr(module, name):
                 setattr(self, name, getattr(module, name))
