@@ -197,7 +197,7 @@ class TrainDenoiserConfig(TrainConfig):
     "The multiple of the remover's estimate that the method auto will subtract. The default is 2."
 
     remover_weight: Annotated[float | None, _REMOVER] = None
-    "The weight of the remover's error in the loss. The default is 0.5."
+    "The weight of the remover's squared error in the loss. The default is 0.5."
 
     remover_batches: Annotated[int | None, _REMOVER] = None
     "The batches that the remover sees in a step. All but the first go to it alone. The default is 1."
@@ -239,7 +239,7 @@ class TrainGuardConfig(TrainConfig):
     no label."""
 
     architecture: Annotated[str | None, _CLASSIFIER] = None
-    "The network: guard, which is the default, or any that train classifier takes."
+    "The network: guard, which is the default, a wider one such as guard-96, or any that train classifier takes."
 
     shift: Annotated[int | None, _CLASSIFIER] = None
     "The most pixels that an image is moved by. The default is 2."

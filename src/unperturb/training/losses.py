@@ -10,8 +10,6 @@ from unperturb.diffusion.denoisers import per_image
 from unperturb.training.features import Activations, feature_distance, label_distance
 from unperturb.training.settings import DenoiserSettings
 
-_SLIGHT = 0.25  # of a budget: below this, the remover's loss is a squared error
-
 
 @dataclass(frozen=True)
 class StepOutputs:
@@ -84,13 +82,10 @@ class RecognitionLoss(LossTerm):
 
 
 class RemovalLoss(LossTerm):
-    """The remover must find the attack, and nothing in an honest image.
-
-    The root makes a small error count, so the remover answers noise with nothing, and not with a little.
-    """
+    """The remover must find the attack, and nothing in an honest image."""
 
     def __call__(self, outputs: StepOutputs) -> Tensor | None:
-        return None if outputs.missed is None else (outputs.missed.square().mean((1, 2, 3)) + _SLIGHT**2).sqrt()
+        return None if outputs.missed is None else outputs.missed.square().mean((1, 2, 3))
 
 
 def loss_terms(settings: DenoiserSettings) -> list[LossTerm]:

@@ -1,7 +1,7 @@
 """What a denoiser with a remover learns. An image goes through both, and then through a classifier.
 
-The remover learns from its own error alone. When the classifier's gradient reached it too, it changed clean images
-five times as much, and did worse against attacks on other classifiers.
+The remover learns from its squared error alone. When the classifier's gradient reached it too, it changed clean
+images five times as much, and did worse against attacks on other classifiers.
 """
 
 from collections.abc import Sequence
