@@ -52,3 +52,10 @@ def test_a_guard_that_resists_only_one_step_is_reported(monkeypatch):
     monkeypatch.setattr(GuardObjective, "_one_step", lambda _self, _model, images, *_: images)
     with pytest.warns(UserWarning, match="collapsed"):
         unperturb.train("guard", dark_and_bright(), out="guard", images=320, eps=0.5, **QUICK)
+
+
+def test_a_guard_of_another_width_is_trained_and_loads():
+    options = QUICK | {"architecture": "guard-16", "images": 16}
+    unperturb.train("guard", dark_and_bright(), out="guard", **options)
+    first = next(unperturb.load_classifier("guard").parameters())
+    assert first.shape == (16, 12, 3, 3)

@@ -50,8 +50,8 @@ def build_denoiser(
 def parse_classifier(name: str) -> re.Match[str]:
     if not (found := _CLASSIFIER.fullmatch(name.lower())):
         raise UnperturbError(
-            "architecture must be lenet, airbench, airbench-mirror, guard, resnet-DEPTH or wrn-DEPTH-WIDTH, "
-            f"not {name!r}"
+            "architecture must be lenet, airbench, airbench-mirror, guard, guard-WIDTH, resnet-DEPTH or "
+            f"wrn-DEPTH-WIDTH, not {name!r}"
         )
     if found["layers"] and ((layers := int(found["layers"])) % 6 != 2 or layers < 8):
         raise UnperturbError(f"a CIFAR ResNet has a depth of 8, 14, 20, 26, …, not {layers}")
