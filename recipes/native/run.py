@@ -1,4 +1,4 @@
-"""Runs unperturb with 3 × 3 convolutions compiled for this CPU: `python recipes/native/run.py train ...`.
+"""Runs unperturb with convolutions made for this CPU: `python recipes/native/run.py train ...`.
 
 It is for long trainings on one core without bfloat16. It needs GCC or Clang, and changes results only by rounding.
 """
@@ -19,9 +19,8 @@ from torch.nn import functional
 from unperturb.cli.app import run
 from unperturb.training import networks
 
-_PLAIN = ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros")
 _NARROWEST, _WIDEST, _FEWEST_PIXELS = 8, 4096, 192
-_USUAL = nn.Conv2d._conv_forward
+_CONVOLVE, _CONVOLVE_TRANSPOSED = nn.Conv2d._conv_forward, nn.ConvTranspose2d.forward
 
 
 @functools.cache
@@ -80,24 +79,62 @@ class Convolution(torch.autograd.Function):
         return of_x, of_weight
 
 
-def convolve(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def by_winograd(x: Tensor, weight: Tensor) -> Tensor:
     outputs, inputs = weight.shape[:2]
-    form = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode
-    suits = form == _PLAIN and x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.ndim == 4
-    suits = suits and x.shape[1] == inputs and _NARROWEST <= min(outputs, inputs) <= max(outputs, inputs) <= _WIDEST
-    if not suits or x.shape[2] < 3 or x.numel() < _FEWEST_PIXELS * inputs:
-        return _USUAL(layer, x, weight, bias)
     if inputs % 16 or outputs % 16:
         weight = functional.pad(weight, (0, 0, 0, 0, 0, -inputs % 16, 0, -outputs % 16))
     if inputs % 16:
         x = functional.pad(x.permute(0, 2, 3, 1), (0, -inputs % 16)).permute(0, 3, 1, 2)
     y = Convolution.apply(x, weight)
-    y = y[:, :outputs] if outputs % 16 else y
-    return y if bias is None else y + bias[:, None, None]
+    return y[:, :outputs] if outputs % 16 else y
+
+
+def by_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A convolution whose windows tile the image is one matrix product."""
+    (batch, inputs, height, width), (rows, columns) = x.shape, weight.shape[2:]
+    windows = x.permute(0, 2, 3, 1).reshape(batch, height // rows, rows, width // columns, columns * inputs)
+    y = functional.linear(windows.transpose(2, 3).flatten(3), weight.permute(0, 2, 3, 1).flatten(1), bias)
+    return y.permute(0, 3, 1, 2)
+
+
+def is_plain(layer: nn.Conv2d | nn.ConvTranspose2d, x: Tensor) -> bool:
+    usual = x.is_cpu and x.dtype == layer.weight.dtype == torch.float32 and x.ndim == 4 and len(x) > 0
+    form = layer.in_channels, layer.dilation, layer.groups, layer.padding_mode
+    return usual and form == (x.shape[1], (1, 1), 1, "zeros")
+
+
+def convolve(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not is_plain(layer, x):
+        return _CONVOLVE(layer, x, weight, bias)
+    (outputs, inputs, rows, columns), (height, width) = weight.shape, x.shape[2:]
+    if layer.stride == (rows, columns) and layer.padding == (0, 0) and not (height % rows or width % columns):
+        return by_product(x, weight, bias)
+    suits = (layer.kernel_size, layer.stride, layer.padding) == ((3, 3), (1, 1), (1, 1))
+    suits = suits and height >= 3 and _NARROWEST <= min(outputs, inputs) <= max(outputs, inputs) <= _WIDEST
+    if suits and (x.numel() >= _FEWEST_PIXELS * inputs or not weight.requires_grad):
+        y = by_winograd(x, weight)
+        return y if bias is None else y + bias[:, None, None]
+    return _CONVOLVE(layer, x.contiguous(memory_format=torch.channels_last), weight, bias)
+
+
+def convolve_transposed(layer: nn.ConvTranspose2d, x: Tensor, output_size: Any = None) -> Tensor:
+    tiles = layer.stride == layer.kernel_size and layer.padding == layer.output_padding == (0, 0)
+    if not (is_plain(layer, x) and tiles and output_size is None):
+        return _CONVOLVE_TRANSPOSED(layer, x, output_size)
+    (batch, _, height, width), (rows, columns) = x.shape, layer.kernel_size
+    bias = None if layer.bias is None else layer.bias.repeat(rows * columns)
+    y = functional.linear(x.permute(0, 2, 3, 1), layer.weight.permute(2, 3, 1, 0).flatten(0, 2), bias)
+    y = y.unflatten(3, (rows, -1)).transpose(2, 3).reshape(batch, height * rows, width * columns, -1)
+    return y.permute(0, 3, 1, 2)
+
+
+def install() -> None:
+    torch.set_num_threads(1)
+    nn.Conv2d._conv_forward = convolve
+    nn.ConvTranspose2d.forward = convolve_transposed
+    networks.Winograd = contextlib.nullcontext
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    nn.Conv2d._conv_forward = convolve
-    networks.Winograd = contextlib.nullcontext
+    install()
     sys.exit(run(sys.argv[1:]))

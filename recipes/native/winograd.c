@@ -5,7 +5,7 @@
 typedef float vec __attribute__((vector_size(32), aligned(4)));
 #define AT(pointer) (*(vec *)(pointer))
 #define INLINE static inline __attribute__((always_inline))
-enum { FORWARD_TILES = 24, GRADIENT_TILES = 64, SKEW = 16 /* keeps the 36 planes out of one cache set */ };
+enum { FORWARD_TILES = 12, GRADIENT_TILES = 32, SKEW = 16 /* keeps the 36 planes out of one cache set */ };
 
 typedef struct { long batch, height, width; } Shape;
 typedef struct { long image, top, left; } Tile;
@@ -22,6 +22,19 @@ INLINE long pixel(Shape s, Tile t, long row, long column, long channels) {
     row += t.top, column += t.left;
     if (row < 0 || column < 0 || row >= s.height || column >= s.width) return -1;
     return ((t.image * s.height + row) * s.width + column) * channels;
+}
+
+/* The part of an array that the next tiles need. It is fetched bit by bit while the products keep the CPU busy. */
+typedef struct { const float *next, *end; } Fetch;
+
+INLINE void fetch_up_to(Fetch *f, const float *array, Shape s, long tiles, long channels) {
+    Tile t = tile_at(s, (tiles < tile_count(s) ? tiles : tile_count(s)) - 1);
+    long rows = t.top + 5 < s.height ? t.top + 5 : s.height;
+    f->next = f->end, f->end = array + (t.image * s.height + rows) * s.width * channels;
+}
+
+INLINE void fetch(Fetch *f, int lines) {
+    for (; lines && f->next < f->end; lines--, f->next += 16) __builtin_prefetch(f->next, 0, 2);
 }
 
 /* The transforms along one axis, and the transposes that the filters' gradient needs. */
@@ -106,6 +119,7 @@ void convolve(const float *x, long batch, long height, long width, long in, long
     long plane = FORWARD_TILES * in + SKEW, sums_plane = FORWARD_TILES * 16 + SKEW, total = tile_count(s);
     float *tiles = aligned_alloc(64, 4 * 36 * (plane + sums_plane)), *sums = tiles + 36 * plane, unused[4096];
     memset(tiles, 0, 4 * 36 * plane);
+    Fetch next_x = {x, x}, next_y = {y, y};
     for (long first = 0; first < total; first += FORWARD_TILES) {
         long count = total - first < FORWARD_TILES ? total - first : FORWARD_TILES;
         float *to[FORWARD_TILES][4][4];
@@ -117,11 +131,15 @@ void convolve(const float *x, long batch, long height, long width, long in, long
                 to[n][p / 4][p % 4] = at < 0 ? unused : y + at;
             }
         }
+        fetch_up_to(&next_x, x, s, first + 2 * FORWARD_TILES, in);
+        fetch_up_to(&next_y, y, s, first + 2 * FORWARD_TILES, out);
         for (long k = 0; k < out; k += 16) {
             for (int p = 0; p < 36; p++)
-                for (long n = 0; n < count; n += 6)
+                for (long n = 0; n < count; n += 6) {
+                    fetch(&next_x, 3), fetch(&next_y, 3);
                     multiply(6, 0, in, tiles + p * plane + n * in, in, 1, filters + (k / 16 * 36 + p) * 16 * (in + 1), 16,
                              sums + p * sums_plane + 16 * n);
+                }
             for (long n = 0; n < count; n++)
                 for (int h = 0; h < 16; h += 8)
                     TRANSFORM(output_1d, 6, 4, AT(sums + (6 * i + j) * sums_plane + 16 * n + h), AT(to[n][i][j] + k + h));
@@ -139,6 +157,7 @@ void filter_gradient(const float *x, const float *of_y, long batch, long height,
     float *tiles = aligned_alloc(64, 4 * 36 * (plane + y_plane + sums_plane));
     float *y_tiles = tiles + 36 * plane, *sums = y_tiles + 36 * y_plane;
     memset(sums, 0, 4 * 36 * sums_plane);
+    Fetch next_x = {x, x}, next_y = {of_y, of_y};
     for (long first = 0; first < total; first += GRADIENT_TILES) {
         long count = total - first < GRADIENT_TILES ? total - first : GRADIENT_TILES;
         for (long n = 0; n < count; n++) {
@@ -153,12 +172,17 @@ void filter_gradient(const float *x, const float *of_y, long batch, long height,
                 TRANSFORM(output_transposed_1d, 4, 6, AT(from[i][j] + k),
                           AT(y_tiles + (6 * i + j) * y_plane + (k / 16 * GRADIENT_TILES + n) * 16 + k % 16));
         }
+        fetch_up_to(&next_x, x, s, first + 2 * GRADIENT_TILES, in);
+        fetch_up_to(&next_y, of_y, s, first + 2 * GRADIENT_TILES, out);
         for (int p = 0; p < 36; p++)
             for (long k = 0; k < out; k += 16) {
                 const float *a = tiles + p * plane, *b = y_tiles + p * y_plane + k * GRADIENT_TILES;
                 float *to = sums + p * sums_plane + k * in;
                 long c = 0;
-                for (; (in - c) % 4 || in - c > 8; c += 6) multiply(6, 1, count, a + c, 1, row, b, 16, to + 16 * c);
+                for (; (in - c) % 4 || in - c > 8; c += 6) {
+                    fetch(&next_x, 4), fetch(&next_y, 4);
+                    multiply(6, 1, count, a + c, 1, row, b, 16, to + 16 * c);
+                }
                 for (; c < in; c += 4) multiply(4, 1, count, a + c, 1, row, b, 16, to + 16 * c);
             }
     }

@@ -57,6 +57,7 @@ class AttackBank:
         self._batch, self._attacked = batch, attacked
         self._count = math.ceil(attacked * size**2 / self._side**2)
         self._lots: dict[int, Tensor] = {}
+        self._pools: dict[int, tuple[list[int], Tensor]] = {}  # for each victim: its lots' numbers, and those joined
 
     @property
     def slack(self) -> int:
@@ -86,7 +87,11 @@ class AttackBank:
         newest = step // self._reuse + turns - 1
         kept = range(max(0, newest + 1 - max(_LOTS_KEPT, turns)), newest + 1)
         self._lots = {number: self._lots[number] if number in self._lots else self._lot(number) for number in kept}
-        return torch.cat([lot for number, lot in self._lots.items() if number % turns == step % turns])
+        turn = step % turns
+        numbers = [number for number in kept if number % turns == turn]
+        if turn not in self._pools or self._pools[turn][0] != numbers:
+            self._pools[turn] = numbers, torch.cat([self._lots[number] for number in numbers])
+        return self._pools[turn][1]
 
     def _lot(self, number: int) -> Tensor:
         """For each image: itself, its attack, and an honest version of it."""

@@ -45,7 +45,9 @@ def feature_distance(found: Activations, clean: Activations) -> Tensor:
     total = found.logits.new_zeros(len(found.logits))
     for ours, theirs in zip(found.features, clean.features, strict=True):
         axes = tuple(range(1, ours.ndim))
-        error, power = ((each * each).mean(axes).float() for each in (ours - theirs, theirs))
+        # The gradient of `mean` would leave the channels-last layout, and slow every layer before it.
+        squares = (each * each for each in (ours - theirs, theirs))
+        error, power = (each.sum(axes, dtype=torch.float32) / each.shape[1:].numel() for each in squares)
         total = total + (error / power.clamp_min(1e-8) / len(found.features)).to(total.device)
     return total
 
