@@ -9,7 +9,7 @@ from torch import Tensor
 
 from unperturb._util.tensors import sent_to
 from unperturb.attacks.mi_di import MomentumDiverse
-from unperturb.attacks.threat import Threat, unit_rms
+from unperturb.attacks.threat import Threat, unit_rms, whole_levels
 from unperturb.diffusion.denoisers import per_image
 from unperturb.keys import Key
 from unperturb.tasks.losses import log_odds, margin
@@ -20,7 +20,7 @@ Logits = Callable[[Tensor, Key], Tensor]
 # A classifier's strides make an attack depend on where it lies, so crops keep their place on a grid this fine.
 GRID = 8
 _LOTS_KEPT = 64
-_VARIED, _HONEST_VARIED = 0.15, 0.5
+_VARIED, _HONEST_VARIED = 0.15, 0.75
 _FULL_STRENGTH, _STRENGTHS = 0.6, (0.1, 1.4)
 _IMAGE, _ATTACK, _HONEST = range(3)
 
@@ -33,7 +33,7 @@ class AttackBank:
         victims: The classifiers, which take turns.
         size: The side of a training crop.
         batch: How many crops a step draws.
-        attacked: How many of those, the first, are attacked. The others are honest, and half of them are varied.
+        attacked: How many of those, the first, are attacked. The others are honest, and most of them are varied.
         most_steps: The steps of the longest attack.
     """
 
@@ -54,10 +54,12 @@ class AttackBank:
         self._sampler, self._victims, self._threat, self._device = sampler, victims, threat, device
         self._size, self._reuse, self._most_steps, self._seed = size, reuse, most_steps, seed
         self._side = max(size, sampler.size * 3 // 4 // GRID * GRID)  # which leaves room to shrink a photo
-        self._batch, self._attacked = batch, attacked
+        self._batch, self.attacked = batch, attacked
         self._count = math.ceil(attacked * size**2 / self._side**2)
         self._lots: dict[int, Tensor] = {}
-        self._pools: dict[int, tuple[list[int], Tensor]] = {}  # for each victim: its lots' numbers, and those joined
+        self._pools: dict[
+            int, tuple[list[int], Tensor]
+        ] = {}  # for each victim: its lots' numbers, and those joined
 
     @property
     def slack(self) -> int:
@@ -72,14 +74,15 @@ class AttackBank:
         pool, random = self._pool(step), np.random.default_rng([*self._seed, 5, step, part])
         places = (self._side - self._size - self.slack) // GRID + 1
         top, left = (GRID * random.integers(places, size=self._batch) + -at % GRID for at in offset)
-        index, is_attacked = random.integers(len(pool), size=self._batch), np.arange(self._batch) < self._attacked
+        index, is_attacked = random.integers(len(pool), size=self._batch), np.arange(self._batch) < self.attacked
         weakened = random.random(self._batch) >= _FULL_STRENGTH
         strength = is_attacked * np.where(weakened, random.uniform(*_STRENGTHS, self._batch), 1)
         chosen = np.stack([index, np.where(is_attacked, _IMAGE, _HONEST), top, left])[:, rows]
         images, kinds, tops, lefts = sent_to(pool, torch.from_numpy(chosen), torch.int64)
         crops = pool.unfold(3, self._size, 1).unfold(4, self._size, 1)
         clean, attack = crops[images, kinds, :, tops, lefts].float(), crops[:, _ATTACK][images, :, tops, lefts]
-        return clean, (clean + per_image(torch.from_numpy(strength[rows]), clean) * attack).clamp(0, 1)
+        given = clean + per_image(torch.from_numpy(strength[rows]), clean) * attack
+        return whole_levels(clean), whole_levels(given)
 
     def _pool(self, step: int) -> Tensor:
         """The kept lots of the victim whose turn it is."""

@@ -4,6 +4,7 @@ The remover learns from its squared error alone. When the classifier's gradient 
 images five times as much, and did worse against attacks on other classifiers.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
@@ -12,7 +13,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from unperturb._util.tensors import dtype_name
+from unperturb._util.tensors import dtype_name, sent_to
+from unperturb.attacks.threat import whole_levels
 from unperturb.data.source import Source
 from unperturb.diffusion.denoisers import per_image
 from unperturb.models.architectures.remover import WithRemover
@@ -25,6 +27,9 @@ from unperturb.training.networks import MixedPrecision
 from unperturb.training.processes import ProcessGroup
 
 _SCORED_PIXELS = 1 << 18
+_SCORED_NOISE = 2
+# An honest image's error is small beside an attack's, and counting it once leaves sensor noise looking like one.
+_HONEST_WEIGHT = 2
 
 
 class PurifierObjective(DenoiserObjective):
@@ -84,7 +89,9 @@ class PurifierObjective(DenoiserObjective):
             missed.append(2 * (given - honest) - self._remover(2 * given - 1))
         budget = 2 * each.settings.threat.per_pixel(each.held_out[0].numel())
         c_out = self.config.preconditioned(self.network).scalings(sigma).c_out
-        outputs = StepOutputs(estimate, 2 * images - 1, c_out, missed=torch.cat(missed) / budget)
+        scales = [(1 if row < bank.attacked else math.sqrt(_HONEST_WEIGHT)) / budget for row in rows]
+        scaled = torch.stack(missed) * sent_to(x, scales)[:, None, None, None]
+        outputs = StepOutputs(estimate, 2 * images - 1, c_out, missed=scaled.flatten(0, 1))
 
         focused = sum(row < settings.focus * each.settings.batch for row in rows)
         if not focused or spent < settings.warm_up:
@@ -109,8 +116,11 @@ class PurifierObjective(DenoiserObjective):
         ]
         attack, remover = 2 * torch.cat(attacks), MixedPrecision(cast(WithRemover, network).remover, self._dtype)
         with torch.no_grad():
-            left, alarm = attack - remover(2 * images - 1 + attack), remover(2 * images - 1)
+            left = attack - remover(2 * images - 1 + attack)
+            noisy = whole_levels(images + _SCORED_NOISE / 255 * key.normal(images))
+            on_clean, on_noisy = (127.5 * remover(2 * x - 1).square().mean().sqrt() for x in (images, noisy))
         return super().score(network) | {
             "Attacks' energy removed, %": 100 * float(1 - left.square().sum() / attack.square().sum()),
-            "Change to clean images, grey levels": 127.5 * float(alarm.square().mean().sqrt()),
+            "Change to clean images, grey levels": float(on_clean),
+            f"The same, with noise of {_SCORED_NOISE} levels": float(on_noisy),
         }

@@ -6,9 +6,11 @@ from torch import Tensor
 from torch.nn import functional
 from torchvision.transforms.v2.functional import gaussian_blur
 
+from unperturb.attacks.threat import whole_levels
 from unperturb.defences.jpeg import Jpeg
 
-_MOST_NOISE = 6 / 255
+# In grey levels: the least, the commonest and the most. Around the commonest, noise is most like an attack.
+_NOISE = (0.5, 2, 6)
 _SMALLEST_ZOOM = 0.55
 
 
@@ -16,17 +18,17 @@ def varied(image: Tensor, chance: float, random: np.random.Generator) -> Tensor:
     """With this chance, one (channels, height, width) image gets sensor noise, sharpening or compression."""
     if random.random() >= chance:
         return image
-    change = (_noisy, _noisy, _sharpened, _compressed)[random.integers(4)]
-    return (255 * change(image, random)).round().clamp(0, 255) / 255
+    change = (*[_noisy] * 4, _sharpened, _compressed)[random.integers(6)]
+    return whole_levels(change(image, random))
 
 
 def _noisy(image: Tensor, random: np.random.Generator) -> Tensor:
     """A camera's noise may be in brightness alone, and its demosaicing blurs it."""
-    planes = len(image) if random.random() < 0.75 else 1
+    planes = len(image) if random.random() < 0.85 else 1
     noise = torch.from_numpy(random.standard_normal((planes, *image.shape[1:]), dtype=np.float32))
     if random.random() < 0.25:
         noise = 1.5 * gaussian_blur(noise, [3, 3], [random.uniform(0.4, 0.7)])
-    return image + random.uniform(0.1, 1) * _MOST_NOISE * noise
+    return image + random.triangular(*_NOISE) / 255 * noise
 
 
 def _sharpened(image: Tensor, random: np.random.Generator) -> Tensor:
