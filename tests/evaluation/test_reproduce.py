@@ -4,6 +4,7 @@ import json
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -217,6 +218,18 @@ def test_quoted_rows_wait_for_a_model(capsys):
     assert "| ResNet-50 |  | [96.04] | [93.12] | [90.82] |" in Path("out/report.md").read_text(encoding="utf-8")
     errors = capsys.readouterr().err
     assert errors.index("NVlabs/DiffPure on GitHub links to) as --model resnet-50=SPEC") < errors.index("Cost")
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="it needs LaTeX")
+@pytest.mark.parametrize("paper", ["paper.tex", "out/paper.tex"])
+def test_the_latex_compiles_with_its_figure_from_any_folder(paper):
+    mine(MINE.replace('"Noisy"', r"'λ = 50% & \x_#'").replace("draws = 3", 'figure = "grid"'))
+    paper = Path(paper)
+    report = Path("out/report.tex").relative_to(paper.parent).as_posix()
+    preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}"
+    paper.write_text(rf"{preamble}\begin{{document}}\input{{{report}}}\end{{document}}")
+    subprocess.run(["pdflatex", "-interaction=batchmode", paper.name], cwd=paper.parent, check=True)
+    assert b"/Subtype /Image" in paper.with_suffix(".pdf").read_bytes()
 
 
 def test_users_text_stays_text():
