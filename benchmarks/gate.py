@@ -199,7 +199,9 @@ def main(
     images, labels = read(setting.test, slice(-setting.calibration), model)
     clean = read(setting.test, slice(-setting.calibration, None), model)[0]
     known = inspected(gate, clean, seed=1)
-    noisy = in_batches(lambda x, key: correction_under_noise(gate.preprocessor, x, sensor_noise, key), clean)
+    noisy = None
+    if sensor_noise:
+        noisy = in_batches(lambda x, key: correction_under_noise(gate.preprocessor, x, sensor_noise, key), clean)
     limits = {
         each: calibrate(known.collapse, known.correction, false_alarms, each, corrections_part, noisy)
         for each in (0, *SHORTCUTS)
@@ -219,11 +221,10 @@ def main(
     everything = honest_variants(images[:clean_count]) | six | weak
     found = {name: inspected(gate, x, seed=3) for name, x in everything.items()}
     print_results(gates[0], found, labels, list(six))
-    strict = gate.with_settings(
-        calibrate(known.collapse, known.correction, false_alarms, 0, corrections_part), share
-    )
-    rows = [[name, percent(each.flagged(strict))] for name, each in found.items()]
-    print_table("With no allowance for sensor noise", ["Images", "Flagged"], rows)
+    if sensor_noise:
+        strict = calibrate(known.collapse, known.correction, false_alarms, 0, corrections_part)
+        rows = [[name, percent(each.flagged(gate.with_settings(strict, share)))] for name, each in found.items()]
+        print_table("With no allowance for sensor noise", ["Images", "Flagged"], rows)
     print_shortcuts(gates, found, [*six, *weak], images[: clean_count // 4])
     if adaptive_count:
         budgets = [levels for levels in (1, 2, 4, 8) if levels <= setting.levels]

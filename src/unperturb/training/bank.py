@@ -57,9 +57,7 @@ class AttackBank:
         self._batch, self.attacked = batch, attacked
         self._count = math.ceil(attacked * size**2 / self._side**2)
         self._lots: dict[int, Tensor] = {}
-        self._pools: dict[
-            int, tuple[list[int], Tensor]
-        ] = {}  # for each victim: its lots' numbers, and those joined
+        self._pools: dict[int, tuple[list[int], Tensor]] = {}  # each victim's lots: their numbers, and joined
 
     @property
     def slack(self) -> int:

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from unperturb._util.errors import UnperturbError
 from unperturb._util.notices import warn
+from unperturb._util.tensors import queued
 from unperturb._util.words import plural
 from unperturb.data.source import NO_LABEL, Source
 from unperturb.keys import Key
@@ -88,7 +89,7 @@ class ClassifierObjective:
     def loss(self, step: int, spent: float) -> Tensor:
         rows, device = self._group.rows(self._data.batch), self._group.device
         images, indices = self.samplers[0].draw(step, rows, device)
-        labels = self._labels[indices].to(device)
+        labels = queued(self._labels[indices], device)
         if self._settings.adversarial:
             # The attack must not enter the batch statistics, and needs no gradient of the weights.
             self.network.eval().requires_grad_(False)

@@ -194,7 +194,7 @@ class DenoiserObjective:
         _, _, c_in, time = self.config.preconditioned(self.network).scalings(batch.sigma)
         x = batch.noisy(batch.inputs)
         recogniser = Recogniser(cast(UNet, self.network), classes)
-        return MixedPrecision(recogniser, self._dtype)(per_image(c_in, x) * x, time.to(x))
+        return MixedPrecision(recogniser, self._dtype)(per_image(c_in, x) * x, sent_to(x, time))
 
     def _attack(
         self, batch: _Batch, victim: GuidingClassifier | None, clean: Tensor, threat: Threat, key: Key

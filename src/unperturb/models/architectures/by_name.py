@@ -63,7 +63,7 @@ def parse_classifier(name: str) -> re.Match[str]:
 def build_classifier(name: str, *, classes: int, channels: int, size: int) -> "nn.Module":
     from unperturb.models.architectures.airbench import AirbenchNet
     from unperturb.models.architectures.cifar_resnet import CifarResNet
-    from unperturb.models.architectures.guard import GuardNet
+    from unperturb.models.architectures.guard import USUAL_WIDTH, GuardNet
     from unperturb.models.architectures.lenet import LeNet
     from unperturb.models.architectures.wide_resnet import WideResNet
 
@@ -73,7 +73,7 @@ def build_classifier(name: str, *, classes: int, channels: int, size: int) -> "n
     if found["depth"]:
         return WideResNet(int(found["depth"]), int(found["widening"]), classes, channels)
     if found["guard"]:
-        return GuardNet(classes, channels, int(found["width"] or 64))
+        return GuardNet(classes, channels, int(found["width"] or USUAL_WIDTH))
     if found[0] == "lenet":
         return LeNet(classes, channels, size)
     return AirbenchNet(classes, channels, mirror=bool(found["mirror"]))

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
+USUAL_WIDTH = 64
 _PEAK_SHARE = 1 / 4
 
 
@@ -27,7 +28,7 @@ class _Stage(nn.Module):
 class GuardNet(nn.Module):
     """Normalised images to logits. Its first layers work on 2 × 2 cells."""
 
-    def __init__(self, classes: int, channels: int = 3, width: int = 64) -> None:
+    def __init__(self, classes: int, channels: int = 3, width: int = USUAL_WIDTH) -> None:
         super().__init__()
         first, second, third = width, 2 * width, 4 * width
         self.stem = nn.Sequential(_layer(4 * channels, first), _layer(first, first))
