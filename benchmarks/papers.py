@@ -22,27 +22,26 @@ import torch
 
 from unperturb.cli.app import run
 
-SIGMAS = "0.1,0.15,0.2,0.25,0.3"
-_LARGE = "--count 1000 --draws 1"
+SIGMAS = "0.1,0.14,0.18,0.24"
 _PAPER = "--count 512 --draws 1"
 _BUNDLED = f"{_PAPER} --denoiser diffusion"
 _EXACT = "--denoiser diffusion --count 128 --draws 4"
 _SHORT = f"{_EXACT} --max-method-steps 5"
 # An experiment with its options. One that starts with "tuned/" is that finding from the tuned sigma.
 STAGES = {
-    "losses": [f"tuned/losses {_LARGE}"],
-    "samplers": [f"findings/samplers-cifar10 {_LARGE}"],
+    "losses": [f"tuned/losses {_PAPER}"],
+    "samplers": [f"findings/samplers-cifar10 {_PAPER}"],
     "purify++": [
         f"purify++/table-4 {_PAPER} --skip ADP",
         f"purify++/table-1 {_PAPER}",
         f"purify++/table-8 {_PAPER}",
     ],
-    "mani-pure": [f"findings/parts {_LARGE}", f"findings/readings {_LARGE}"],
+    "mani-pure": [f"findings/parts {_PAPER}", f"findings/readings {_PAPER}"],
     "gradients": ["tuned/views --count 64"],
     # Whether a loss comes from the classifier or from the denoiser.
-    "other-classifier": [f"tuned/losses {_LARGE}"],
-    "other-denoiser": [f"tuned/losses {_LARGE} --denoiser diffusion"],
-    "cost": [f"findings/cost {_LARGE} --denoiser diffusion"],
+    "other-classifier": [f"tuned/losses {_PAPER}"],
+    "other-denoiser": [f"tuned/losses {_PAPER} --denoiser diffusion"],
+    "cost": [f"findings/cost {_PAPER} --denoiser diffusion"],
     "transferred": [
         *(f"purify++/table-{number} {_BUNDLED}" for number in (4, 5, 10, 12)),
         f"purify++/table-13 {_BUNDLED} --model wrn-70-16=cifar10-wrn",
@@ -65,9 +64,10 @@ STAGES = {
     "rivals": [f"mani-pure/table-8 {_SHORT} --skip AutoAttack"],
     "black-box": [f"purify++/table-3 {_EXACT} --max-method-steps 3 --max-attack-steps 100 --max-eot 4"],
 }
+# With one step, which costs a fifteenth of Purify++.
 TUNE = (
-    "tune --classifier cifar10-airbench --denoiser google/ddpm-cifar10-32 --size native --method purify++ "
-    f"--try sigma={SIGMAS} --attack pgd-transfer,steps=40,loss=ce,step_size=2/255 {_PAPER}"
+    "tune --classifier cifar10-airbench --denoiser google/ddpm-cifar10-32 --size native --method one-shot "
+    f"--try sigma={SIGMAS} --attack pgd-transfer,steps=40,loss=ce,step_size=2/255 --count 256 --draws 1"
 )
 
 

@@ -24,6 +24,41 @@ def test_the_correction_is_subtracted_before_the_noise():
     assert torch.autograd.gradcheck(lambda x: removing(x, Key(0)), images, fast_mode=True)
 
 
+class Adapting(GaussianDenoiser):
+    """It finds an attack of one grey level in bright images, and none in dark ones."""
+
+    def remover(self, x):
+        return 2 / 255 * (x > 0).to(x)
+
+    def sigma_factors(self, _x):
+        return 0.5, 3
+
+
+def test_an_adaptive_round_gives_each_image_the_sigma_for_what_was_found_in_it():
+    images = torch.tensor([0.3, 0.7, 0.2], dtype=torch.float64)[:, None, None, None].repeat(1, 3, 5, 4)
+    adaptive = load_purifier("one-shot,sigma=0.1,remover=2,adaptive=true,copies=2", Adapting())
+    low, high = (load_purifier("one-shot,remover=2,copies=2", Adapting(), sigma=each) for each in (0.05, 0.3))
+    expected = torch.where(images > 0.5, high(images, Key(0)), low(images, Key(0)))
+    assert torch.allclose(adaptive(images, Key(0)), expected)
+    assert torch.allclose(adaptive(images, Key(0), correction=adaptive.correction(images)), expected)
+    assert torch.autograd.gradcheck(lambda x: adaptive(x, Key(0)), images.requires_grad_(), fast_mode=True)
+
+
+@pytest.mark.parametrize(("levels", "factor"), [(0.39, 0.5), (0.41, 3)])
+def test_the_alarm_is_at_four_tenths_of_a_grey_level(levels, factor):
+    images = torch.full((1, 3, 64, 64), 0.5)
+    adaptive = load_purifier("one-shot,sigma=0.02,remover=1,adaptive=true", Adapting(std=100))
+    purified = adaptive(images, Key(0), correction=torch.full_like(images, levels / 255))
+    assert float(2 * purified.std()) == pytest.approx(0.02 * factor, rel=0.03)
+
+
+def test_adaptive_is_idle_without_the_remover_and_needs_two_factors():
+    images = torch.rand(1, 3, 8, 8)
+    assert torch.equal(load_purifier("auto,remover=0")(images, Key(0)), load_purifier("one-shot")(images, Key(0)))
+    with pytest.raises(UnperturbError, match="sigma_factors"):
+        load_purifier("one-shot,remover=1,adaptive=true", Removing())
+
+
 def test_a_method_with_a_remover_needs_one_and_cannot_be_certified():
     assert load_purifier("one-shot", GaussianDenoiser()).correction(torch.rand(1, 3, 4, 4)) is None
     with pytest.raises(UnperturbError, match="has no remover"):

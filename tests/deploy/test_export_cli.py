@@ -17,6 +17,7 @@ import unperturb
 from unperturb import Defended, Key, load_classifier, load_purifier
 from unperturb.cli.app import run
 from unperturb.defences.base import Defence
+from unperturb.defences.diffusion.removal import ALARM, correction_size
 from unperturb.models.architectures.precision import has_int8
 from unperturb.models.formats.trained import DenoiserConfig, save_trained
 
@@ -96,6 +97,30 @@ def test_a_gate_in_int8_answers_as_torch_does(tmp_path, capsys):
     model = onnx.load("gate.onnx")
     assert onnx.TensorProto.INT8 in {weight.data_type for weight in model.graph.initializer}
     assert {node.domain for node in model.graph.node} == {""}  # other runtimes read no functions
+
+
+@pytest.mark.parametrize("size", [[], ["--size", "28"]])
+def test_an_adaptive_purifier_picks_each_images_sigma_as_torch_does(tmp_path, size):
+    sizes = {
+        "channels": 1,
+        "widths": (4,),
+        "blocks": (1,),
+        "remover": (4,),
+        "sigma": 0.2,
+        "sigma_factors": (0.5, 2),
+    }
+    network = (config := DenoiserConfig(architecture="light", preconditioning="vp", **sizes)).network()
+    randomised(network).remover.unet.stem.bias.data.zero_()  # so it finds nothing in plain grey
+    save_trained(tmp_path, config, network)
+    images = torch.stack([torch.full((1, 28, 28), 0.5), Key(0).normal(torch.empty(1, 1, 28, 28))[0].sigmoid()])
+    purifier = load_purifier(denoiser=tmp_path, precision="float32", device="cpu")
+    assert (correction_size(purifier.correction(images)) > ALARM).tolist() == [False, True]
+    options = ["--denoiser", str(tmp_path), "--precision", "float32", "--noise-input", *size]
+    assert run(["export", "--out", "auto.onnx", *options]) == 0
+    noise = Key(1).fold(0).fold("noise").normal(images)[:, None]
+    session = onnxruntime.InferenceSession("auto.onnx")
+    (purified,) = session.run(None, {"images": images.numpy(), "noise": noise.numpy()})
+    np.testing.assert_allclose(purified, purifier(images, Key(1)), atol=1e-4)
 
 
 def test_a_guard_answers_as_torch_does():

@@ -123,7 +123,11 @@ class TrainConfig(TrainingRunOptions):
         for name in sorted(names):
             if (value := getattr(self, name)) is None or (isinstance(value, tuple) and not value):
                 continue
-            if name in ("widths", "blocks", "remover") and isinstance(value, str) and value != "none":
+            if (
+                name in ("widths", "blocks", "remover", "sigma_factors")
+                and isinstance(value, str)
+                and value != "none"
+            ):
                 value = value.replace(",", " ").split()
             given[_IN_RECIPES.get(name, name)] = value
         return given
@@ -195,6 +199,10 @@ class TrainDenoiserConfig(TrainConfig):
 
     remover_gain: Annotated[float | None, _REMOVER] = None
     "The multiple of the remover's estimate that the method auto will subtract. The default is 2."
+
+    sigma_factors: Annotated[str | None, _REMOVER] = None
+    """Two factors on --sigma, such as 0.6,1.4: for images in which the remover finds nothing, and for the others.
+    By default both are 1, or those of the model that it starts from."""
 
     remover_weight: Annotated[float | None, _REMOVER] = None
     "The weight of the remover's squared error in the loss. The default is 0.5."

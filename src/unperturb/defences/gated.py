@@ -15,6 +15,7 @@ from unperturb._util.tensors import at_least_float32, check_images
 from unperturb.defences.adapter import takes
 from unperturb.defences.base import Decision, Defence, Timer
 from unperturb.defences.defended import Defended
+from unperturb.defences.diffusion.removal import correction_size
 from unperturb.defences.preprocessor import Preprocessor, not_certifiable
 from unperturb.keys import Key, key_for_rows
 from unperturb.tasks.base import Task
@@ -55,11 +56,6 @@ class Inspection(NamedTuple):
     corrected: Tensor
     collapse: Tensor
     correction: Tensor
-
-
-def correction_size(estimate: Tensor) -> Tensor:
-    """For each image, the root mean square in grey levels."""
-    return 255 * at_least_float32(estimate).square().mean((1, 2, 3)).clamp_min(1e-20).sqrt()
 
 
 class Gated(Defended):

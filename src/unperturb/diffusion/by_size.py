@@ -28,5 +28,8 @@ class BySize(nn.Module):
     def remover(self, x: Tensor) -> Tensor:
         return self.pick(*x.shape[-2:]).remover(x)
 
+    def sigma_factors(self, x: Tensor) -> tuple[float, float]:
+        return self.pick(*x.shape[-2:]).sigma_factors(x)
+
     def forward(self, x: Tensor, sigma: float | Tensor) -> Tensor:
         return self.pick(*x.shape[-2:])(x, sigma)

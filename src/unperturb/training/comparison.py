@@ -38,7 +38,7 @@ def compare(inputs: TrainingInputs, objective: DenoiserObjective, device: torch.
     try:
         denoisers = {"before": inputs.model(inputs.settings.init), "after": inputs.out}
         methods = {
-            # The model that it started from may have had no remover.
+            # The model that it started from may have had no remover, and is then not adaptive either.
             name: load_purifier("one-shot", each, **used | {"remover": suited_settings(each).get("remover", 0)})
             for name, each in denoisers.items()
         }

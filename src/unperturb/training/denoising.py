@@ -93,6 +93,7 @@ class DenoiserObjective:
                     "copies",
                     "remover",
                     "remover_gain",
+                    "sigma_factors",
                 }
             ),
         )
@@ -218,11 +219,14 @@ class DenoiserObjective:
         start = 0 if self._settings.class_weight else self._settings.warm_up
         return min(1, (spent - start) / (1 - start) / _ATTACK_RISE) if self._settings.attack == "exact" else 1
 
+    def _sigma_factor(self, number: int, row: int) -> float:
+        return 1
+
     def _levels(self, number: int, step: int, rows: Sequence[int]) -> Tensor:
         settings, batch = self._settings, self.sets[number].settings.batch
         chances = np.random.default_rng([settings.seed, 4, number, step]).random(batch)
         levels = [
-            level_near(settings.sigma, chances[row])
+            level_near(self._sigma_factor(number, row) * settings.sigma, chances[row])
             if settings.sigma and row < settings.focus * batch
             else training_level(settings.preconditioning, chances[row], settings.sigma_max)
             for row in rows

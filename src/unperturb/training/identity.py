@@ -20,7 +20,15 @@ from unperturb.training.inputs import TrainingInputs
 
 # The settings that a folder of format 1 may lack, and the values that they then had.
 _LATER_SETTINGS = {"weight_decay": 0.02, "label_smoothing": 0.0, "architecture": "unet"}
-_REMOVER_SETTINGS = ("remover", "remover_weight", "remover_batches", "reuse", "victims", "attack_size")
+_REMOVER_SETTINGS = (
+    "remover",
+    "sigma_factors",
+    "remover_weight",
+    "remover_batches",
+    "reuse",
+    "victims",
+    "attack_size",
+)
 
 
 class ModelIdentity(NamedTuple):

@@ -188,7 +188,9 @@ def _with_init(
     plain = table.get("attack", "transfer") != "transfer" or table.get("teacher") or table.get("class_weight")
     if guided and not plain and stored.get("remover") and table.get("remover", True):
         table = (
-            {name: stored[name] for name in ("remover", "remover_gain") if name in stored} | _WITH_REMOVER | table
+            {name: stored[name] for name in ("remover", "remover_gain", "sigma_factors") if name in stored}
+            | _WITH_REMOVER
+            | table
         )
     if fine_tunes:
         table = _FINE_TUNING | table

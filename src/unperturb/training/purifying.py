@@ -67,6 +67,10 @@ class PurifierObjective(DenoiserObjective):
             device=self._group.device,
         )
 
+    def _sigma_factor(self, number: int, row: int) -> float:
+        honest, attacked = self._settings.sigma_factors or (1, 1)
+        return attacked if row < self._banks[number].attacked else honest
+
     def _forward(self, number: int, step: int, spent: float) -> StepOutputs:
         settings, each, bank = self._settings, self.sets[number], self._banks[number]
         rows, slack = self._group.rows(each.settings.batch), bank.slack

@@ -14,6 +14,7 @@ from unperturb.models.architectures.by_name import (
     DenoiserArchitecture,
     Preconditioning,
     Side,
+    SigmaFactors,
     Widths,
     parse_classifier,
 )
@@ -97,6 +98,7 @@ class DenoiserSettings(TrainingSettings, frozen=True, title="a denoiser's traini
     attacked: Share = 0.5
     remover: Widths | None = None
     remover_gain: Annotated[float, Field(gt=0, le=10)] = 2
+    sigma_factors: SigmaFactors | None = None
     remover_weight: Weight = 0.5
     remover_batches: Annotated[int, Field(ge=1, le=64)] = 1
     reuse: Annotated[int, Field(ge=1, le=10_000)] = 8
@@ -112,6 +114,8 @@ class DenoiserSettings(TrainingSettings, frozen=True, title="a denoiser's traini
             raise UnperturbError("a remover learns from attacks: give --attack transfer, and a --classifier")
         if self.remover and (self.teacher or self.class_weight):
             raise UnperturbError("--teacher and --class-weight are for a denoiser alone: pass --remover none")
+        if self.sigma_factors and not self.remover:
+            raise UnperturbError("a remover chooses between the two --sigma-factors: give --remover too")
         if self.class_weight and not guided:
             raise UnperturbError("--class-weight needs a --classifier to learn the classes from")
         if guided and not self.focus:

@@ -16,6 +16,7 @@ from unperturb._util.user_code import is_ours
 from unperturb.defences.diffusion.contrast import Contrast
 from unperturb.defences.diffusion.noises import WhiteNoise
 from unperturb.defences.diffusion.recompute import Tensors, recomputed
+from unperturb.defences.diffusion.removal import adapted_sigma
 from unperturb.defences.diffusion.rounds import Round
 from unperturb.defences.diffusion.surrogates import ConstantNoise, shortened
 from unperturb.defences.preprocessor import Preprocessor, not_certifiable
@@ -35,7 +36,7 @@ class Purifier(Preprocessor):
     Args:
         denoiser: Any `(x, sigma) -> estimate`. If it has `channels`, grey images are widened to that
             many before noise is added, and averaged back at the end. If it has a `remover`, that is
-            `x -> estimated attack`.
+            `x -> estimated attack`. An adaptive round also needs `sigma_factors`, which is `x -> two factors`.
         rounds: What a recipe returns.
     """
 
@@ -48,6 +49,8 @@ class Purifier(Preprocessor):
             raise UnperturbError(f"a purifier needs a list of one or more Rounds, not {rounds!r}")
         if any(each.remover for each in rounds) and getattr(denoiser, "remover", None) is None:
             raise UnperturbError("this denoiser has no remover: use one that has, such as default")
+        if any(each.adaptive for each in rounds) and not hasattr(denoiser, "sigma_factors"):
+            raise UnperturbError("adaptive needs a denoiser with sigma_factors, such as default")
         self.denoiser = denoiser
         self.rounds = tuple(rounds)
         # So that `.to()` reaches a guide's own network.
@@ -58,7 +61,7 @@ class Purifier(Preprocessor):
 
     @property
     def sigma(self) -> float:
-        """The highest noise level added, for pixels in [-1, 1]."""
+        """The highest noise level added, for pixels in [-1, 1], before any adaptive factor."""
         return max(round_.sigmas[0] for round_ in self.rounds)
 
     @property
@@ -124,7 +127,8 @@ class Purifier(Preprocessor):
 
     def caption(self, name: str) -> str:
         copies, removal = self.rounds[-1].copies, " after the remover" if self.rounds[0].remover else ""
-        return f"{name} at sigma {self.sigma:.3g}{removal}" + (
+        level = "around" if self.rounds[0].adaptive else "at"
+        return f"{name} {level} sigma {self.sigma:.3g}{removal}" + (
             f", as the mean of {copies} copies" if copies > 1 else ""
         )
 
@@ -164,14 +168,12 @@ class Purifier(Preprocessor):
         if grey:
             image = image.expand(-1, getattr(self.denoiser, "channels", 1), -1, -1)
 
-        rounds, x = list(self.rounds), None
-        if side := rounds[0].resize:
-            image = functional.interpolate(image, (side, side), mode="bilinear")
-        elif correction is not None and rounds[0].remover:
-            x = 2 * image.sub(correction.to(image), alpha=rounds[0].remover) - 1
-            rounds[0] = replace(rounds[0], remover=0)
-        for number, round_ in enumerate(rounds):
-            x = self._round(round_, key.fold(number), x, image, is_last=number == len(rounds) - 1)
+        if side := self.rounds[0].resize:
+            image, correction = functional.interpolate(image, (side, side), mode="bilinear"), None
+        x = None
+        for number, round_ in enumerate(self.rounds):
+            known = None if number else correction
+            x = self._round(round_, key.fold(number), x, image, known, is_last=number == len(self.rounds) - 1)
         assert x is not None
         if side:
             x = functional.interpolate(x, images.shape[2:], mode="bilinear")
@@ -182,21 +184,31 @@ class Purifier(Preprocessor):
             x = x.mean(1, keepdim=True)
         return (x + 1).div_(2).clamp(0, 1).to(images)
 
-    def _round(self, round_: Round, key: Key, start: Tensor | None, image: Tensor, *, is_last: bool) -> Tensor:
+    def _round(
+        self,
+        round_: Round,
+        key: Key,
+        start: Tensor | None,
+        image: Tensor,
+        correction: Tensor | None,
+        *,
+        is_last: bool,
+    ) -> Tensor:
         """The first round has no `start`: it is made from `image` as needed, which saves a photo's memory."""
         total, rerun = None, partial(recomputed, global_noise=self.runs_users_code)
+        levels = None
         if round_.remover:
-            start = self._removed((2 * image).sub_(1) if start is None else start, round_.remover)
+            start, levels = self._removed(round_, (2 * image).sub_(1) if start is None else start, correction)
         for copy in range(round_.copies):
             pair_key = key if copy < 2 else key.fold("pair").fold(copy // 2)
-            add_noise = partial(self._add_noise, round_, pair_key.fold("noise"), (-1) ** copy)
+            add_noise = partial(self._add_noise, round_, levels, pair_key.fold("noise"), (-1) ** copy)
             (x,) = rerun(add_noise, (2 * image).sub_(1) if start is None else start)
             if copy == round_.copies - 1:
                 start = None
             steps_key = key.fold("copy").fold(copy) if copy else key
             memories = [x.new_empty(0) for _ in round_.guides]
             for index in range(len(round_.sigmas) - 1):
-                step = partial(self._step, round_, index, steps_key.fold(index))
+                step = partial(self._step, round_, levels, index, steps_key.fold(index))
                 # The last step's activations are the first to be needed, so recomputing them saves nothing.
                 keep = is_last and copy == round_.copies - 1 and round_.sigmas[index + 1] == 0
                 x, *memories = step(x, image, *memories) if keep else rerun(step, x, image, *memories)
@@ -205,18 +217,32 @@ class Purifier(Preprocessor):
         assert total is not None
         return total
 
-    def _removed(self, x: Tensor, gain: float) -> Tensor:
-        return x.sub(cast(Any, self.denoiser).remover(x), alpha=gain)
+    def _removed(self, round_: Round, x: Tensor, correction: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """`x` less its attack and, if the round is adaptive, the sigma of each image."""
+        attack = cast(Any, self.denoiser).remover(x) if correction is None else 2 * correction.to(x)
+        levels = adapted_sigma(round_.sigmas[0], self.denoiser, attack) if round_.adaptive else None
+        return x.sub(attack, alpha=round_.remover), levels
 
-    def _add_noise(self, round_: Round, key: Key, sign: int, x: Tensor) -> Tensors:
-        return (x.add(round_.noise(x, key), alpha=sign * round_.sigmas[0]),)
+    def _add_noise(self, round_: Round, levels: Tensor | None, key: Key, sign: int, x: Tensor) -> Tensors:
+        if levels is None:
+            return (x.add(round_.noise(x, key), alpha=sign * round_.sigmas[0]),)
+        return (x.addcmul(round_.noise(x, key), sign * levels[:, None, None, None]),)
 
-    def _step(self, round_: Round, index: int, key: Key, x: Tensor, image: Tensor, *memories: Tensor) -> Tensors:
+    def _step(
+        self,
+        round_: Round,
+        levels: Tensor | None,
+        index: int,
+        key: Key,
+        x: Tensor,
+        image: Tensor,
+        *memories: Tensor,
+    ) -> Tensors:
         """The next state, and each guide's next memory. An empty one stands for none."""
         sigma, sigma_next = round_.sigmas[index : index + 2]
         step = Step(
             x=x,
-            estimate=self._denoise(x, sigma),
+            estimate=self._denoise(x, sigma if levels is None else levels),
             sigma=sigma,
             sigma_next=sigma_next,
             image=image,
@@ -234,7 +260,7 @@ class Purifier(Preprocessor):
         pairs = [each if isinstance(each, tuple) else (each, x.new_empty(0)) for each in guided]
         return sum((displacement for displacement, _ in pairs), start=x), *(memory for _, memory in pairs)
 
-    def _denoise(self, x: Tensor, sigma: float) -> Tensor:
+    def _denoise(self, x: Tensor, sigma: Any) -> Tensor:
         estimate = self.denoiser(x.to(input_dtype(self.denoiser) or x.dtype), sigma)
         if not isinstance(estimate, Tensor) or estimate.shape != x.shape:
             found = tuple(estimate.shape) if isinstance(estimate, Tensor) else type(estimate).__name__

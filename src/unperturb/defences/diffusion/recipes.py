@@ -28,9 +28,13 @@ _T100 = ddpm_sigma(100)
 
 
 def one_shot(
-    *, sigma: Sigma = None, t: DdpmStep = None, remover: Annotated[float, Field(ge=0, le=10)] = 0
+    *,
+    sigma: Sigma = None,
+    t: DdpmStep = None,
+    remover: Annotated[float, Field(ge=0, le=10)] = 0,
+    adaptive: bool = False,
 ) -> list[Round]:
-    return [Round([_level(sigma, t, default=0.25), 0], remover=remover)]
+    return [Round([_level(sigma, t, default=0.25), 0], remover=remover, adaptive=adaptive)]
 
 
 def diffpure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps | None = None) -> list[Round]:

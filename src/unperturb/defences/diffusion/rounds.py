@@ -31,6 +31,8 @@ class Round:
         remover: Before the noise, this multiple of the attack that the denoiser's remover finds is subtracted.
             Once leaves the part of the attack that looks like the image, so more can do better.
         resize: The side that images are scaled to before the first round. They are scaled back after the last.
+        adaptive: The noise is scaled by one of the denoiser's two `sigma_factors`: the first for an image in
+            which the remover finds nothing, and else the second. It is for one step, and idle without `remover`.
     """
 
     sigmas: Sequence[float]
@@ -41,6 +43,7 @@ class Round:
     surrogate_steps: int | None = None
     remover: float = 0
     resize: int | None = None
+    adaptive: bool = False
 
     def __post_init__(self) -> None:
         sigmas = tuple(float(sigma) for sigma in self.sigmas)
@@ -51,8 +54,11 @@ class Round:
             raise UnperturbError(f"copies must be a whole number from 1 to {MOST_COPIES}, not {self.copies!r}")
         if self.resize is not None and (type(self.resize) is not int or not 1 <= self.resize <= _LARGEST_RESIZE):
             raise UnperturbError(f"resize must be a side from 1 to {_LARGEST_RESIZE} pixels, not {self.resize!r}")
+        if self.adaptive and len(sigmas) > 2:
+            raise UnperturbError("an adaptive round takes one step")
         for part in (self.noise, self.solver, *self.guides):
             if isinstance(part, type):
                 raise UnperturbError(f"a round takes an instance, {part.__name__}(), not the class")
         object.__setattr__(self, "sigmas", sigmas)
+        object.__setattr__(self, "adaptive", bool(self.adaptive and self.remover))
         object.__setattr__(self, "guides", tuple(self.guides))

@@ -43,7 +43,8 @@ class StandIns:
             replace(each, noise=self._noise(each.noise), guides=[*map(self._guide, each.guides)])
             for each in preprocessor.rounds
         ]
-        return Purifier(self._with_remover(with_rounding_laid_out(preprocessor.denoiser)), rounds)
+        adapted = next((each.sigmas[0] for each in rounds if each.adaptive), None)
+        return Purifier(self._with_remover(with_rounding_laid_out(preprocessor.denoiser), adapted), rounds)
 
     def defence(self, defence: Defended) -> Defended:
         """Its classifiers are given images of `shape`, and one that takes another size resizes them."""
@@ -76,14 +77,24 @@ class StandIns:
     def _size(self) -> tuple[int, int]:
         return int(self._shape[2]), int(self._shape[3])
 
-    def _with_remover(self, denoiser: Any) -> Any:
-        stand_in: Any = self._denoiser(denoiser)
+    def _with_remover(self, denoiser: Any, adapted: float | None) -> Any:
+        stand_in: Any = self._denoiser(denoiser) if adapted is None else self._at_two_levels(denoiser, adapted)
         if (remover := getattr(denoiser, "remover", None)) is None:
             return stand_in
         self._bodies["Remove"] = trace(Applied(self._remover(remover), remover), {"x": self._shape}, "attack")
         whole: Any = Applied(stand_in, denoiser)
         whole.remover = lambda x: open_call("Remove", x)
+        whole.sigma_factors = getattr(denoiser, "sigma_factors", None)
         return whole
+
+    def _at_two_levels(self, denoiser: Any, sigma: float) -> Any:
+        """For an adaptive round, whose one call gives each image its own sigma."""
+        inner = denoiser.denoiser if isinstance(denoiser, Tiled) else denoiser
+        if isinstance(inner, Preconditioned):
+            levels = sigma * torch.tensor(sorted(denoiser.sigma_factors(torch.empty(0))), dtype=torch.float64)
+            (low, high), middle = torch.stack(inner.scalings(levels)).float().split(1, 1), float(levels.mean())
+            inner = with_attributes(inner, scalings=lambda each: Scalings(*torch.where(each > middle, high, low)))
+        return self._tiled_like(denoiser, inner)
 
     def _remover(self, remover: Any) -> Callable[[Tensor], Tensor]:
         if not isinstance(remover, Tiled):

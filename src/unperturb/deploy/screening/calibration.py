@@ -12,7 +12,8 @@ from torch import Tensor
 
 from unperturb._util.errors import UnperturbError
 from unperturb.attacks.threat import whole_levels
-from unperturb.defences.gated import Thresholds, correction_size
+from unperturb.defences.diffusion.removal import correction_size
+from unperturb.defences.gated import Thresholds
 from unperturb.defences.preprocessor import Preprocessor
 from unperturb.keys import Key
 

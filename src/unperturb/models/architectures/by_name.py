@@ -36,6 +36,8 @@ DenoiserArchitecture = Annotated[str, AfterValidator(_denoiser_name)]
 Preconditioning = Literal["edm", "vp", "ve"]
 Widths = Annotated[tuple[Annotated[int, Field(ge=1, le=2048)], ...], Field(min_length=1, max_length=6)]
 Blocks = Annotated[tuple[Annotated[int, Field(ge=1, le=32)], ...], Field(min_length=1, max_length=6)]
+_Factor = Annotated[float, Field(ge=0.1, le=10)]
+SigmaFactors = tuple[_Factor, _Factor]
 Copies = Annotated[int, Field(ge=1, le=64)]
 Side = Annotated[int, Field(ge=4, le=1024)]
 

@@ -24,6 +24,7 @@ from unperturb.models.architectures.by_name import (
     DenoiserArchitecture,
     Preconditioning,
     Side,
+    SigmaFactors,
     Widths,
     build_classifier,
     build_denoiser,
@@ -53,6 +54,7 @@ class DenoiserConfig(_Config, frozen=True):
     """`sigma` is the level that it was trained to be used at, in one step, and `copies` how many to average.
 
     `remover` has the widths of its remover, if it has one. `remover_gain` times its estimate is subtracted.
+    `sigma_factors` scale sigma for an image in which the remover finds nothing, and for any other.
     """
 
     kind: str = "denoiser"
@@ -64,9 +66,11 @@ class DenoiserConfig(_Config, frozen=True):
     copies: Copies = 1
     remover: Widths | None = None
     remover_gain: Annotated[float, Field(gt=0, le=10)] = 2
+    sigma_factors: SigmaFactors | None = None
 
     def suited_settings(self) -> dict[str, Any]:
-        removal = {"remover": self.remover_gain} if self.remover else {}
+        adaptive = {"adaptive": True} if self.sigma_factors else {}
+        removal = {"remover": self.remover_gain, **adaptive} if self.remover else {}
         return {} if self.sigma is None else {"sigma": self.sigma, "copies": self.copies, **removal}
 
     @pydantic.model_validator(mode="after")
@@ -136,6 +140,14 @@ class _TrainedDenoiser(Windowed):
         super().__init__(config.preconditioned(network), _LARGEST_TILE, config.channels)
         self.suited_settings = config.suited_settings()
         self.remover = None if remover is None else _TrainedRemover(remover, config.channels)
+        self._sigma_factors = config.sigma_factors
+
+    def fingerprint_settings(self) -> dict[str, Any]:
+        factors = {"sigma_factors": self._sigma_factors} if self._sigma_factors else {}
+        return super().fingerprint_settings() | factors
+
+    def sigma_factors(self, _x: Tensor) -> tuple[float, float]:
+        return self._sigma_factors or (1, 1)
 
 
 def is_trained(repository: Repository) -> bool:
