@@ -13,6 +13,7 @@ from unperturb import Key
 from unperturb.attacks.threat import Threat
 from unperturb.config.training import TrainDenoiserConfig
 from unperturb.data.in_memory import InMemory
+from unperturb.training import denoising
 from unperturb.training.bank import GRID, AttackBank, mixed_attack
 from unperturb.training.crops import CropSampler
 from unperturb.training.inputs import resolve_inputs
@@ -35,6 +36,16 @@ def test_a_remover_learns_the_attack_and_leaves_clean_images_alone():
     assert stored("model")["scores"]["Attacks' energy removed, %"] > 60
 
 
+def test_attacked_and_honest_images_train_at_their_own_sigma(monkeypatch):
+    centres = []
+    monkeypatch.setattr(denoising, "level_near", lambda sigma, _chance: centres.append(sigma) or sigma)
+    train(f"{REMOVING} --sigma-factors 0.5,2 --focus 1 --attacked 0.25 --images 8 --batch 8")
+    assert centres == pytest.approx([0.4] * 2 + [0.1] * 6)
+    purifier = unperturb.load_purifier(denoiser="model")
+    assert purifier.rounds[0].adaptive
+    assert purifier.denoiser.sigma_factors(torch.empty(0)) == (0.5, 2)
+
+
 def test_a_stopped_run_resumes_to_the_same_weights():
     options = f"{REMOVING} --images 96 --reuse 2 --remover-batches 2 --victim toys:swapped --flip"
     stop_after(3, command(options, "stopped"))
@@ -55,6 +66,8 @@ def test_it_starts_from_a_deeper_denoiser_that_has_no_remover(capsys):
     [
         ("--remover 16", "a remover learns from attacks"),
         ("--victim toys:linear", "with a --remover"),
+        ("--sigma-factors 0.5,2", "give --remover too"),
+        (f"{REMOVING} --sigma-factors 0.5", "sigma_factors"),
         (f"{REMOVING} --teacher default@1", "--remover none"),
         (f"{REMOVING} --attack-size 4", "at least the side of a crop"),
     ],
@@ -71,7 +84,7 @@ def test_fine_tuning_starts_from_the_bundled_model_that_fits():
     small, photo = fitted((64, 48)), fitted((3000, 4000))
     assert (small.init, small.architecture, small.data[0].size) == ("small@1", "unet", None)
     assert (photo.init, photo.architecture, photo.data[0].size) == ("photo@1", "light", 224)
-    assert all(each.remover and each.attack_steps > 1 for each in (small, photo))
+    assert all(each.remover and each.sigma_factors and each.attack_steps > 1 for each in (small, photo))
     assert fitted((50, 100)).data[0].size == 50
     for plain in ({"remover": "none"}, {"attack": "exact"}, {"attack": "none"}, {"teacher": "default@1"}):
         assert fitted((32, 32), **plain).remover is None
