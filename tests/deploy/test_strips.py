@@ -38,6 +38,19 @@ def test_the_result_does_not_depend_on_where_the_strips_meet():
     assert len(noise.transpose(0, 1).flatten(1).round(decimals=2).unique(dim=0)) == 1001
 
 
+@pytest.mark.parametrize(("found", "factor"), [(0.5, 0.5), (1.5, 2)])
+def test_an_adaptive_sigma_is_the_same_in_every_strip(found, factor):
+    """The remover finds something in the first strip alone, and that passes the alarm there."""
+    denoiser, images = GaussianDenoiser(), torch.full((1, 3, 1001, 20), 0.45)
+    images[:, :, :300] = 0.55
+    denoiser.remover, denoiser.sigma_factors = lambda x: found / 127.5 * (x > 0), lambda _: (0.5, 2)
+    adaptive = load_purifier("one-shot,remover=1,adaptive=true", denoiser, sigma=0.1)
+    fixed = load_purifier("one-shot,remover=1", denoiser, sigma=0.1 * factor)
+    rows = strips.strips(adaptive, 1001, 20)
+    assert len(rows) == 3
+    torch.testing.assert_close(joined(adaptive, images, rows), joined(fixed, images, rows))
+
+
 @pytest.mark.parametrize("method", ["ddpm,steps=2", "one-shot,noise=mani", "one-shot,resize=64", "jpeg"])
 def test_a_method_that_needs_the_whole_picture_gets_it(method):
     purifier = load_purifier(method, None if method == "jpeg" else GaussianDenoiser())

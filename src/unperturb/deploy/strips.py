@@ -3,20 +3,24 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import SupportsIndex
+from dataclasses import replace
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
 
 from unperturb.defences.diffusion.noises import WhiteNoise
+from unperturb.defences.diffusion.removal import adapted_sigma
 from unperturb.defences.preprocessor import Preprocessor
 from unperturb.deploy.preprocessing import preprocess
 from unperturb.keys import Key
+from unperturb.models.architectures.replacing import with_attributes
 
 _MOST_WHOLE_PIXELS = 2**21
 # The same as the tiles of a trained denoiser, so a strip is one row of them.
 _ROWS, _OVERLAP = 384, 32
 _NOISE_ROWS = 16
+_SAMPLED_BANDS, _SAMPLED_ROWS = 4, 96
 
 
 def strips(preprocessor: Preprocessor, height: int, width: int) -> list[range]:
@@ -44,6 +48,7 @@ def purified_strips(
     if len(rows) == 1:
         yield 0, preprocess(preprocessor, read(rows[0]), key)
         return
+    preprocessor = _at_one_level(preprocessor, read, rows)
     fade, shared = ((torch.arange(_OVERLAP) + 0.5) / _OVERLAP)[:, None], None
     for each in rows:
         strip = preprocess(preprocessor, read(each), _StripKey(key, each))
@@ -52,6 +57,20 @@ def purified_strips(
         shared = strip[:, :, -_OVERLAP:].clone()
         yield each.start, strip if each is rows[-1] else strip[:, :, :-_OVERLAP]
         del strip
+
+
+def _at_one_level(
+    preprocessor: Preprocessor, read: Callable[[range], Tensor], rows: Sequence[range]
+) -> Preprocessor:
+    """An adaptive sigma is chosen once, from a few bands. Chosen for each strip, it would show as stripes."""
+    (only,) = preprocessor.rounds
+    if not only.adaptive:
+        return preprocessor
+    bands = [each[:_SAMPLED_ROWS] for each in rows[:: math.ceil(len(rows) / _SAMPLED_BANDS)]]
+    with torch.no_grad():
+        found: list[Any] = [preprocessor.correction(read(band)) for band in bands]
+    sigma = float(adapted_sigma(only.sigmas[0], preprocessor.denoiser, 2 * torch.cat(found, 2)).max())
+    return with_attributes(preprocessor, rounds=(replace(only, sigmas=(sigma, 0), adaptive=False),))
 
 
 class _StripKey(Key):

@@ -20,6 +20,7 @@ from unperturb.defences.diffusion.removal import adapted_sigma
 from unperturb.defences.diffusion.rounds import Round
 from unperturb.defences.diffusion.surrogates import ConstantNoise, shortened
 from unperturb.defences.preprocessor import Preprocessor, not_certifiable
+from unperturb.diffusion.denoisers import per_image
 from unperturb.diffusion.solvers import AdaptiveAscent, EulerMaruyama, Exponential, Heun, VPEulerMaruyama
 from unperturb.diffusion.step import Denoiser, Step
 from unperturb.diffusion.tiling import Tiled
@@ -135,6 +136,8 @@ class Purifier(Preprocessor):
     def check_exportable(self) -> None:
         if self.rounds[0].resize:
             raise UnperturbError("a method with resize cannot be exported: leave that setting out")
+        if len(self.rounds) > 1 and any(each.adaptive for each in self.rounds):
+            raise UnperturbError("an adaptive round can be exported only as the method's one round")
         if any(isinstance(guide, Contrast) for each in self.rounds for guide in each.guides):
             raise UnperturbError(
                 "cgdm cannot be exported: each step differentiates a classifier, and ONNX Runtime takes no "
@@ -226,7 +229,7 @@ class Purifier(Preprocessor):
     def _add_noise(self, round_: Round, levels: Tensor | None, key: Key, sign: int, x: Tensor) -> Tensors:
         if levels is None:
             return (x.add(round_.noise(x, key), alpha=sign * round_.sigmas[0]),)
-        return (x.addcmul(round_.noise(x, key), sign * levels[:, None, None, None]),)
+        return (x.addcmul(round_.noise(x, key), per_image(sign * levels, x)),)
 
     def _step(
         self,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from unperturb._util.tensors import at_least_float32
 
-# In grey levels. The bundled removers find less in nearly all honest images, and several times this in attacks.
+# In grey levels. The bundled removers find less in most images without sensor noise, and far more in attacks.
 ALARM = 0.4
 
 
@@ -17,6 +17,9 @@ def correction_size(estimate: Tensor) -> Tensor:
 
 
 def adapted_sigma(sigma: float, denoiser: Any, attack: Tensor) -> Tensor:
-    """One of the denoiser's two levels for each image, given the remover's estimate for pixels in [-1, 1]."""
-    size, (honest, attacked) = correction_size(attack.detach()) / 2, denoiser.sigma_factors(attack)
+    """One of the denoiser's two levels for each image, given the remover's estimate for pixels in [-1, 1].
+
+    They are on the CPU, where our denoisers read sigma.
+    """
+    size, (honest, attacked) = correction_size(attack.detach()).cpu() / 2, denoiser.sigma_factors(attack)
     return torch.full_like(size, sigma * attacked).masked_fill(size <= ALARM, sigma * honest)
