@@ -76,9 +76,12 @@ def grid_peak(residual):
 
 
 def test_the_grid_in_purified_photos_is_far_fainter_than_the_first_releases():
-    peaks = [grid_peak(load_purifier(denoiser=name)(CAT, Key(0)) - CAT) for name in ("default", "default@1")]
-    assert peaks[0] < 12
-    assert peaks[1] > 60
+    def peak(**options):
+        return grid_peak(load_purifier(**options)(CAT, Key(0)) - CAT)
+
+    assert peak(precision="float32") < 7
+    assert peak() < 16  # the rounding of int8 adds to it
+    assert peak(denoiser="default@1") > 60
 
 
 def test_tiles_denoise_as_well_as_the_whole_image():
