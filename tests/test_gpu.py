@@ -57,16 +57,17 @@ def test_the_noise_is_the_cpus():
 def test_each_method_gives_the_cpus_images_and_gradients(unet_folder, method, precision, tolerance):
     def outcome(device, precision):
         source = images.clone().requires_grad_()
-        purifier = load_purifier(method, unet_folder, device=device, precision=precision, **settings)
+        purifier = load_purifier(method, denoiser, device=device, precision=precision, **settings)
         purified = purifier(source, key=Key(0))
         return purified, torch.autograd.grad(purified.square().sum(), source)[0]
 
     images = smooth_images(2, 3, 11, 20)
+    # ADP's step jumps where the curvature changes sign, and a random network's is within rounding of zero.
+    denoiser = "diffusion" if method == "adp" else unet_folder
     settings = cheap_settings(method) or ({} if method == "one-shot" else {"steps": 2})
     (purified, gradient), (exact, exact_gradient) = outcome(None, precision), outcome("cpu", "float64")
     assert_near(purified, exact, tolerance)
-    if method != "adp" or precision == EXACT:  # the gradient of its finite difference magnifies any rounding
-        assert_near(gradient, exact_gradient, tolerance)
+    assert_near(gradient, exact_gradient, tolerance)
 
 
 @pytest.mark.parametrize("side", [32, 150])

@@ -2,8 +2,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef float vec __attribute__((vector_size(32), aligned(4)));
+#ifdef __AVX512F__
+enum { LANES = 16 };
+#else
+enum { LANES = 8 };
+#endif
+enum { VECTORS = 16 / LANES /* in a row of a product */, ROWS = 12 / VECTORS /* whose sums fit in registers */ };
+enum { FEWER_ROWS = 2 * ROWS / 3 /* blocks of the two heights fill any multiple of 16 */ };
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
 #define AT(pointer) (*(vec *)(pointer))
+#define EACH(index, count) _Pragma("GCC unroll 12") for (int index = 0; index < count; index++)
 #define INLINE static inline __attribute__((always_inline))
 enum { FORWARD_TILES = 12, GRADIENT_TILES = 32, SKEW = 16 /* keeps the 36 planes out of one cache set */ };
 
@@ -87,21 +95,17 @@ static void input_tile(const float *x, Shape s, long index, long channels, float
             long at = pixel(s, t, i - 1, j - 1, channels);
             from[i][j] = at < 0 ? zeros : x + at;
         }
-    for (long c = 0; c < channels; c += 8) TRANSFORM(input_1d, 6, 6, AT(from[i][j] + c), AT(to + (6 * i + j) * plane + c));
+    for (long c = 0; c < channels; c += LANES) TRANSFORM(input_1d, 6, 6, AT(from[i][j] + c), AT(to + (6 * i + j) * plane + c));
 }
 
 /* Rows of a product, 16 columns wide, summed over `depth`. */
 INLINE void multiply(int rows, int add, long depth, const float *a, long a_row, long a_step, const float *b,
                      long b_step, float *c) {
-    vec sums[6][2];
-    _Pragma("GCC unroll 6") for (int r = 0; r < rows; r++)
-        sums[r][0] = add ? AT(c + 16 * r) : (vec){}, sums[r][1] = add ? AT(c + 16 * r + 8) : (vec){};
-    _Pragma("GCC unroll 4") for (long d = 0; d < depth; d++, a += a_step, b += b_step) {
-        vec low = AT(b), high = AT(b + 8);
-        _Pragma("GCC unroll 6") for (int r = 0; r < rows; r++)
-            sums[r][0] += a[r * a_row] * low, sums[r][1] += a[r * a_row] * high;
-    }
-    _Pragma("GCC unroll 6") for (int r = 0; r < rows; r++) AT(c + 16 * r) = sums[r][0], AT(c + 16 * r + 8) = sums[r][1];
+    vec sums[ROWS][VECTORS];
+    EACH(r, rows) EACH(v, VECTORS) sums[r][v] = add ? AT(c + 16 * r + LANES * v) : (vec){};
+    _Pragma("GCC unroll 4") for (long d = 0; d < depth; d++, a += a_step, b += b_step)
+        EACH(r, rows) EACH(v, VECTORS) sums[r][v] += a[r * a_row] * AT(b + LANES * v);
+    EACH(r, rows) EACH(v, VECTORS) AT(c + 16 * r + LANES * v) = sums[r][v];
 }
 
 /* (3, 3, in, out) to (out / 16, 36, in + 1, 16). */
@@ -109,7 +113,7 @@ void transform_filters(const float *weight, long in, long out, float *filters) {
     long plane = 16 * (in + 1);
     for (long k = 0; k < out; k += 16)
         for (long c = 0; c < in; c++)
-            for (int h = 0; h < 16; h += 8)
+            for (int h = 0; h < 16; h += LANES)
                 TRANSFORM(filter_1d, 3, 6, AT(weight + ((3 * i + j) * in + c) * out + k + h),
                           AT(filters + (k / 16 * 36 + 6 * i + j) * plane + 16 * c + h));
 }
@@ -135,13 +139,13 @@ void convolve(const float *x, long batch, long height, long width, long in, long
         fetch_up_to(&next_y, y, s, first + 2 * FORWARD_TILES, out);
         for (long k = 0; k < out; k += 16) {
             for (int p = 0; p < 36; p++)
-                for (long n = 0; n < count; n += 6) {
-                    fetch(&next_x, 3), fetch(&next_y, 3);
-                    multiply(6, 0, in, tiles + p * plane + n * in, in, 1, filters + (k / 16 * 36 + p) * 16 * (in + 1), 16,
+                for (long n = 0; n < count; n += ROWS) {
+                    fetch(&next_x, ROWS / 2), fetch(&next_y, ROWS / 2);
+                    multiply(ROWS, 0, in, tiles + p * plane + n * in, in, 1, filters + (k / 16 * 36 + p) * 16 * (in + 1), 16,
                              sums + p * sums_plane + 16 * n);
                 }
             for (long n = 0; n < count; n++)
-                for (int h = 0; h < 16; h += 8)
+                for (int h = 0; h < 16; h += LANES)
                     TRANSFORM(output_1d, 6, 4, AT(sums + (6 * i + j) * sums_plane + 16 * n + h), AT(to[n][i][j] + k + h));
         }
     }
@@ -152,7 +156,7 @@ void convolve(const float *x, long batch, long height, long width, long in, long
 void filter_gradient(const float *x, const float *of_y, long batch, long height, long width, long in, long out,
                      float *of_weight) {
     Shape s = {batch, height, width};
-    long row = in + 8, plane = GRADIENT_TILES * row + SKEW, y_plane = GRADIENT_TILES * out + SKEW;
+    long row = in + LANES, plane = GRADIENT_TILES * row + SKEW, y_plane = GRADIENT_TILES * out + SKEW;
     long sums_plane = in * out + SKEW, total = tile_count(s);
     float *tiles = aligned_alloc(64, 4 * 36 * (plane + y_plane + sums_plane));
     float *y_tiles = tiles + 36 * plane, *sums = y_tiles + 36 * y_plane;
@@ -168,7 +172,7 @@ void filter_gradient(const float *x, const float *of_y, long batch, long height,
                 long at = pixel(s, t, p / 4, p % 4, out);
                 from[p / 4][p % 4] = at < 0 ? zeros : of_y + at;
             }
-            for (long k = 0; k < out; k += 8)
+            for (long k = 0; k < out; k += LANES)
                 TRANSFORM(output_transposed_1d, 4, 6, AT(from[i][j] + k),
                           AT(y_tiles + (6 * i + j) * y_plane + (k / 16 * GRADIENT_TILES + n) * 16 + k % 16));
         }
@@ -179,16 +183,16 @@ void filter_gradient(const float *x, const float *of_y, long batch, long height,
                 const float *a = tiles + p * plane, *b = y_tiles + p * y_plane + k * GRADIENT_TILES;
                 float *to = sums + p * sums_plane + k * in;
                 long c = 0;
-                for (; (in - c) % 4 || in - c > 8; c += 6) {
-                    fetch(&next_x, 4), fetch(&next_y, 4);
-                    multiply(6, 1, count, a + c, 1, row, b, 16, to + 16 * c);
+                for (; (in - c) % FEWER_ROWS || in - c > 2 * FEWER_ROWS; c += ROWS) {
+                    fetch(&next_x, FEWER_ROWS), fetch(&next_y, FEWER_ROWS);
+                    multiply(ROWS, 1, count, a + c, 1, row, b, 16, to + 16 * c);
                 }
-                for (; c < in; c += 4) multiply(4, 1, count, a + c, 1, row, b, 16, to + 16 * c);
+                for (; c < in; c += FEWER_ROWS) multiply(FEWER_ROWS, 1, count, a + c, 1, row, b, 16, to + 16 * c);
             }
     }
     for (long k = 0; k < out; k += 16)
         for (long c = 0; c < in; c++)
-            for (int h = 0; h < 16; h += 8)
+            for (int h = 0; h < 16; h += LANES)
                 TRANSFORM(filter_transposed_1d, 6, 3, AT(sums + (6 * i + j) * sums_plane + k * in + 16 * c + h),
                           AT(of_weight + ((3 * i + j) * in + c) * out + k + h));
     free(tiles);

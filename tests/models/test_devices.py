@@ -81,6 +81,9 @@ def test_hardware_is_read_from_the_loaded_models(monkeypatch):
     assert describe_hardware({"a": half, "b": half, "the model": full.to("meta")}) == (
         "cpu (2 threads) and meta, with a, b in bfloat16 and the model in float32"
     )
+    assert describe_hardware(dict.fromkeys("abc", half) | {"d": full}).endswith(
+        "with a and 2 others in bfloat16 and d in float32"
+    )
 
 
 def switches():

@@ -204,3 +204,10 @@ def test_a_classifier_of_format_1_continues_in_its_own_folder():
     Path("model/checkpoint.pt").unlink()
     assert run(f"{arguments} --continue-from snapshot".split()) == 0
     assert (stored("model")["steps"], stored("model")["continued_at"]) == (2, [1])
+
+
+def test_a_resumed_run_says_its_own_precision(capsys):
+    stop_after(1, command("--images 64 --precision float32"))
+    capsys.readouterr()
+    stop_after(1, command("--images 64 --precision bfloat16"))
+    assert "in bfloat16.\nResuming at 25%" in capsys.readouterr().err

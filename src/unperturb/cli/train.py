@@ -52,7 +52,7 @@ def _run_with_progress(job: "Training") -> None:
     trainer, settings, inputs = job.trainer, job.inputs.settings, job.inputs
     if job.finished:
         return note(f"{inputs.out} already holds this model.")
-    note_hardware({"the network": trainer.average}, trainer.progress.precision)
+    note_hardware({"the network": trainer.average}, trainer.precision)
     if job.resumed:
         start = f"Resuming at {trainer.spent:.0%} of"
     elif inputs.snapshot:

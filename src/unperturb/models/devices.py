@@ -105,4 +105,9 @@ def describe_hardware(models: Mapping[str, object], precision: str | None = None
             names.setdefault(found, []).append(name)
     if len(names) < 2:
         return f"{where}, in {next(iter(names), 'float32')}"
-    return f"{where}, with " + " and ".join(f"{', '.join(each)} in {found}" for found, each in names.items())
+    return f"{where}, with " + " and ".join(f"{_few_of(each)} in {found}" for found, each in names.items())
+
+
+def _few_of(names: list[str]) -> str:
+    """An experiment may have dozens of methods."""
+    return ", ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} others"

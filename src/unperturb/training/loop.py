@@ -105,6 +105,11 @@ class Trainer:
             ]
 
     @property
+    def precision(self) -> str:
+        """This run's. Until it starts, `progress` has that of the run which it resumes."""
+        return self._platform["precision"]
+
+    @property
     def images(self) -> int:
         return self.progress.steps * self._settings.batch
 
