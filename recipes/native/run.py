@@ -1,6 +1,6 @@
 """Runs unperturb with convolutions made for this CPU: `python recipes/native/run.py train ...`.
 
-It is for long trainings on one core without bfloat16. It needs GCC or Clang, and changes results only by rounding.
+It is for long trainings on one core, in float32. It needs GCC or Clang, and changes results only by rounding.
 """
 
 import contextlib
