@@ -26,6 +26,15 @@ def test_an_attack_on_a_model_without_noise_goes_on_only_where_it_has_not_won():
     assert results == [1, 0.25, 0.25]
 
 
+@pytest.mark.parametrize("attack", ["pgd-transfer", "mi-di-transfer"])
+def test_the_bare_models_figure_does_not_depend_on_the_other_methods(attack):
+    def bare(methods):
+        data = at_distances(np.linspace(0.05, 0.4, 24).tolist())
+        return evaluate(data, Linear(), methods, [attack], steps=10, draws=1)["results"][1]["accuracy"]
+
+    assert bare([]) == bare(["bit-depth"])
+
+
 def test_the_bare_model_is_attacked_once_by_attacks_that_are_the_same_on_it():
     once, _ = passes_and_results(["pgd-eot"], steps=10)
     assert passes_and_results(["pgd-eot", "pgd-surrogate", "bpda-eot,eot=2"], steps=10) == (once, [1, *[0.25] * 4])

@@ -36,7 +36,8 @@ class MomentumDiverse:
     shrink: Annotated[float, Field(ge=0, le=0.9)] = 0.15
 
     def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
-        diverse = replace(target, model=lambda x, draw: target.model(self.diversified(x, draw), draw))
+        # A wrong answer on a resized copy is no win, so no image is left early.
+        diverse = replace(target, model=lambda x, draw: target.model(self.diversified(x, draw), draw), wins=None)
         size = self.step_size or threat.per_pixel(images[0].numel()) / 4
         x, velocity = images, torch.zeros_like(images)
         for step in range(self.steps):
