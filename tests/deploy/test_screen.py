@@ -3,6 +3,7 @@
 import csv
 import itertools
 import tomllib
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from gate_toys import PATTERN, Flattening, Fragile, WithRemover, attacked, brightness, honest, level
 from PIL import Image
 
-from unperturb import Key, UnperturbError, evaluate, load_defence, screen
+from unperturb import Key, UnperturbError, evaluate, load_defence, screen, tune
 from unperturb.cli.app import run
 from unperturb.deploy.screening.calibration import calibrate, images_needed
 
@@ -221,3 +222,32 @@ def test_no_settings_are_lost():
 def test_a_mistake_in_python_is_explained(options, message):
     with pytest.raises(UnperturbError, match=message):
         screened(**options)
+
+
+def test_the_settings_keep_the_size_at_which_they_were_set():
+    large, clean = (images.repeat_interleave(2, 2).repeat_interleave(2, 3) for images in (MIXED, CLEAN))
+    first = screened(large, clean=clean, denoiser="gate_toys:denoiser", size=8, out="out")
+    again = screen(large, Fragile(), method="out/settings.toml", trust_code=True)
+    assert again.score.tolist() == first.score.tolist()
+    report = evaluate(HONEST, Fragile(), ["out/settings.toml"], [], draws=1, trust_code=True)
+    assert any("set at --size 8, and this run has auto" in each["message"] for each in report["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"sigma": 0.5}, "another sigma"), ({"denoiser": WithRemover()}, "another denoiser"), ({"size": 8}, "has 8")],
+)
+def test_thresholds_that_were_set_otherwise_draw_a_warning_until_they_are_set_again(change, message):
+    screened(denoiser="gate_toys:denoiser", out="out")
+    stored = {"method": "out/settings.toml", "trust_code": True}
+    with pytest.warns(UserWarning, match=f"{message}, so its false-alarm rate no longer holds"):
+        screen(MIXED, Fragile(), **stored, **change)
+    with warnings.catch_warnings(action="error"):
+        screen(MIXED, Fragile(), clean=CLEAN, false_alarms=0.05, **stored, **change)
+        screen(MIXED, Fragile(), sigma=0.001, set="share=0.1", **stored)
+
+
+def test_tune_does_not_search_the_purifier_of_a_screened_gate():
+    screened(denoiser="gate_toys:denoiser", out="out")
+    with pytest.raises(UnperturbError, match="hold only for the sigma that screen ran with"):
+        tune(HONEST, Fragile(), "out/settings.toml", tries={"sigma": [0.1, 0.2]}, trust_code=True)

@@ -99,7 +99,7 @@ def test_other_settings_and_other_data_are_refused(expected, capsys):
         assert message in capsys.readouterr().err
     save_data(count=25)
     assert evaluate("--count 24", out="whole") == 2
-    assert "holds a run with other settings (images" in capsys.readouterr().err
+    assert "holds a run on other images (the data changed" in capsys.readouterr().err
     assert reports("whole") == expected
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from small_runs import ON_CPU, refusal, stored
+from small_runs import ON_CPU, card, refusal, stored
 
 import unperturb
 from unperturb.cli.app import run
@@ -26,6 +26,7 @@ def test_without_labels_it_learns_the_models_answers_in_the_models_order():
     record = unperturb.train("guard", images, out="guard", classifier="small_runs:light_meter", images=480, **QUICK)
     assert min(record["scores"].values()) == 100
     assert torch.equal(unperturb.load_classifier("guard")(images).argmax(1), 1 - labels)
+    assert "guarded,guard=" in card("guard")
 
 
 def test_named_labels_take_the_models_order_and_its_other_classes():

@@ -58,8 +58,9 @@ class ScreenConfig(MethodOptions):
         str | None, DATA, completing(TASKS), Parameter(help=f"{TASKS.names()}. By default, a guess.")
     ] = None
 
-    size: Annotated[str, DATA] = "auto"
-    "The size at which images are screened: auto for the model's own, native for each image's, or a side in pixels."
+    size: Annotated[str | None, DATA] = None
+    """The size at which images are screened: auto for the model's own, native for each image's, or a side in
+    pixels. By default it is that of the screen which wrote the settings file, or else auto."""
 
     seed: Annotated[int, RUN] = 0
     "Seeds the sample and the purifier's noise. An attacker who knows it can look for a lucky draw."
@@ -79,6 +80,12 @@ class ScreenConfig(MethodOptions):
             )
         return replace(method, source=GATED, settings={"purifier": method.source, **method.settings})
 
+    @property
+    def screening_size(self) -> str:
+        if self.size is not None:
+            return str(self.size)
+        return screened.size if (screened := self.gate.screened) else "auto"
+
     def check(self) -> None:
         super().check()
         if not (_is_number(self.false_alarms) and 1e-6 <= self.false_alarms <= 0.5):
@@ -93,13 +100,13 @@ class ScreenConfig(MethodOptions):
             raise UnperturbError(f"seed must be a whole number, not {self.seed!r}")
         for name in ("count", "batch_size"):
             check_count(name, getattr(self, name))
-        size = str(self.size)
-        if size not in ("auto", "native") and not (size.isdecimal() and 0 < float(size) <= LARGEST_SIDE):
-            raise UnperturbError(f"size must be auto, native or a side of up to {LARGEST_SIDE}, not {self.size!r}")
         if self.task is not None:
             TASKS.find(self.task)
         self.check_model(self.classifier, "classifier")
         self.check_method(self.method)
+        size = self.screening_size
+        if size not in ("auto", "native") and not (size.isdecimal() and 0 < float(size) <= LARGEST_SIDE):
+            raise UnperturbError(f"size must be auto, native or a side of up to {LARGEST_SIDE}, not {size!r}")
         self._check_clean()
 
     def _check_clean(self) -> None:

@@ -3,16 +3,38 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from unperturb._util.choices import parse_choice
 from unperturb._util.errors import UnperturbError
+from unperturb._util.notices import warn
 from unperturb._util.user_code import is_function, names_code
 from unperturb.defences.registry import AUTO, BARE, METHODS, MethodEntry
 from unperturb.defences.settings_files import is_settings_file, overridden, read_settings
 from unperturb.models.formats.bundled import LATEST, ONE_STEP, SEVERAL_STEPS, Versions, pinned
 
 MethodChoice = str | os.PathLike[str] | Callable[..., Any]
+
+
+class Screened(NamedTuple):
+    """The `--size` at which `screen` set a gate's thresholds, and what has been changed in its purifier since."""
+
+    size: str
+    changed: tuple[str, ...]
+
+    def check_purifier(self) -> None:
+        if self.changed:
+            _warn_of_thresholds(f"with the purifier of its settings file, and you give another {self.changed[0]}")
+
+    def check_size(self, size: str) -> None:
+        if size != self.size:
+            _warn_of_thresholds(f"at --size {self.size}, and this run has {size}")
+
+
+def _warn_of_thresholds(how: str) -> None:
+    warn(
+        f"the gate's thresholds were set {how}, so its false-alarm rate no longer holds: screen again with --clean"
+    )
 
 
 @dataclass(frozen=True)
@@ -25,6 +47,7 @@ class Method:
         denoiser: A spec or a module. Without one, a bundled denoiser is taken.
         tuned_on: The fingerprints of the images that chose the settings.
         versions: Which bundled models those are.
+        screened: For a gate from a file that `screen` wrote.
     """
 
     source: str | Callable[..., Any]
@@ -32,6 +55,7 @@ class Method:
     denoiser: Any = None
     tuned_on: frozenset[str] = frozenset()
     versions: Versions = field(default_factory=lambda: LATEST)
+    screened: Screened | None = None
 
     @property
     def entry(self) -> MethodEntry | None:
@@ -62,7 +86,7 @@ class Method:
         if source == BARE and (unknown := sorted(name for name, value in rest.items() if value is not None)):
             has = ", ".join([*self.entry.own, "purifier"])
             raise UnperturbError(f"{self.source} has no setting {unknown[0]!r} without a purifier; it has {has}")
-        return None if source == BARE else replace(self, source=source, settings=rest)
+        return None if source == BARE else replace(self, source=source, settings=rest, screened=None)
 
     @property
     def is_users_code(self) -> bool:
@@ -74,8 +98,16 @@ class Method:
         several = sum(len(round_.sigmas) - 1 for round_ in rounds) > 1
         return self.versions[SEVERAL_STEPS if several else ONE_STEP] if self.denoiser is None else self.denoiser
 
+    def changes_to_purifier(self, settings: Mapping[str, Any]) -> tuple[str, ...]:
+        """Those of the `settings` that would change the purifier which it holds."""
+        own = self.entry.own if self.entry else ()
+        return tuple(n for n, value in settings.items() if n not in own and value != self.settings.get(n))
+
     def with_settings(self, settings: Mapping[str, Any]) -> "Method":
-        return replace(self, settings=overridden(self.settings, settings))
+        screened = self.screened and self.screened._replace(
+            changed=self.screened.changed + self.changes_to_purifier(settings)
+        )
+        return replace(self, settings=overridden(self.settings, settings), screened=screened)
 
 
 def parse_method(
@@ -98,8 +130,9 @@ def parse_method(
     method = Method(str(name), {}, denoiser, versions=versions)
     if is_settings_file(name):
         file = read_settings(name, denoiser_given=denoiser is not None, trust_code=trust_code)
+        screened = Screened(file.size, () if denoiser is None else ("denoiser",)) if file.size else None
         denoiser = file.denoiser if denoiser is None else denoiser
-        method = Method(file.method, file.settings, denoiser, file.tuned_on, file.versions)
+        method = Method(file.method, file.settings, denoiser, file.tuned_on, file.versions, screened)
     if not is_function(method.source) and str(method.source).lower() not in (AUTO, BARE):
         METHODS.find(str(method.source))
     return method.with_settings(shared).with_settings(own)

@@ -20,13 +20,14 @@ _MODEL_SETTINGS = {name for entry in METHODS.values() for name in entry.models}
 
 
 class SettingsFile(NamedTuple):
-    """`tuned_on` has the fingerprints of the images that chose these settings."""
+    """`tuned_on` has the fingerprints of the images that chose these settings. Only `screen` notes their `size`."""
 
     method: str
     denoiser: str | None
     settings: dict[str, Any]
     tuned_on: frozenset[str] = frozenset()
     versions: Versions = LATEST
+    size: str | None = None
 
 
 def is_settings_file(method: object) -> bool:
@@ -46,16 +47,17 @@ def read_settings(path: str | os.PathLike[str], *, denoiser_given: bool, trust_c
             settings[name] = beside(path, settings[name]) if isinstance(settings[name], str) else settings[name]
         versions = FORMAT_1 if version == 1 else LATEST
         denoiser = denoiser and pinned(beside(path, denoiser), versions)
-        return SettingsFile(method, denoiser, settings, _tuned_on(settings.pop("tuning", {})), versions)
+        tuned_on, size = _tuning(settings.pop("tuning", {}))
+        return SettingsFile(method, denoiser, settings, tuned_on, versions, size)
 
 
-def _tuned_on(tuning: object) -> frozenset[str]:
-    if isinstance(tuning, dict) and (stray := sorted(tuning.keys() - {"images"})):
+def _tuning(tuning: Any) -> tuple[frozenset[str], str | None]:
+    if isinstance(tuning, dict) and (stray := sorted(tuning.keys() - {"images", "size"})):
         raise UnperturbError(f"{stray[0]} stands under [tuning]; move it above that line")
     images = tuning.get("images", []) if isinstance(tuning, dict) else None
     if not isinstance(images, list) or not all(isinstance(image, str) for image in images):
         raise UnperturbError("[tuning] must hold the list of images that tune wrote")
-    return frozenset(images)
+    return frozenset(images), str(tuning["size"]) if "size" in tuning else None
 
 
 def write_settings(path: Path, file: SettingsFile) -> None:
@@ -64,8 +66,9 @@ def write_settings(path: Path, file: SettingsFile) -> None:
     for name in table.keys() & {"denoiser", *_MODEL_SETTINGS}:
         table[name] = _from_anywhere(table[name])
     given = {name: value for name, value in table.items() if value is not None}
+    tuning = ({"size": file.size} if file.size else {}) | {"images": sorted(file.tuned_on)}
     with atomic_write(path) as output:
-        tomli_w.dump(given | {"tuning": {"images": sorted(file.tuned_on)}}, output)
+        tomli_w.dump(given | {"tuning": tuning}, output)
 
 
 def _from_anywhere(spec: Any) -> Any:

@@ -84,9 +84,9 @@ class Tuning(Evaluation):
         report["settings"] = {"method": method.source, **named, **settings}
         if self.config.out is not None:
             tuned_on = method.tuned_on.union(self.setup.sample.fingerprints)
-            write_settings(
-                self.folder.path / SETTINGS_NAME, SettingsFile(str(method.source), denoiser, settings, tuned_on)
-            )
+            size = method.screened.size if method.screened else None
+            file = SettingsFile(str(method.source), denoiser, settings, tuned_on, size=size)
+            write_settings(self.folder.path / SETTINGS_NAME, file)
         return [" ".join([*remarks, _FLATTERED]), *verdict(report, [chosen], advise=False)]
 
 
@@ -101,6 +101,11 @@ def make_candidates(
     if not grid:
         settled = {*fixed, "sigma"} if fixed.keys() & {"t", "total_steps"} else fixed
         grid = {name: values for name, values in _usual_grid(method).items() if name not in settled}
+    if method.screened and (changed := method.changes_to_purifier(grid)):
+        raise UnperturbError(
+            f"the gate's thresholds hold only for the {changed[0]} that screen ran with: "
+            "tune the purifier alone, and then screen with its settings"
+        )
     if not 2 <= (count := math.prod(map(len, grid.values()))) <= _MOST_CANDIDATES:
         raise UnperturbError(f"--try must give from 2 to {_MOST_CANDIDATES} combinations, not {count}")
     combinations = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))

@@ -15,7 +15,7 @@ from unperturb.evaluation.reports.tables import percent
 from unperturb.models.formats.trained import ClassifierConfig, DenoiserConfig
 from unperturb.training.denoising import SCORED_SIGMAS, DenoiserObjective
 from unperturb.training.record import Comparison, TrainingRecord
-from unperturb.training.settings import TrainingSettings
+from unperturb.training.settings import GuardSettings, TrainingSettings
 
 CARD, SAMPLES = "README.md", "samples.png"
 COMPARISON_CAVEAT = (
@@ -23,6 +23,7 @@ COMPARISON_CAVEAT = (
     "Run unperturb evaluate for more images and stronger attacks."
 )
 _NO_ATTACKS = "The figures above say nothing about attacks: `unperturb evaluate` measures those."
+_WEAK_ATTACKS = "The attacks above are quick ones: `unperturb evaluate` has stronger ones."
 _SHOWN = 8
 
 
@@ -47,9 +48,12 @@ def write_card(
     figures = [f"| {name} | {value:.2f} |" for name, value in record.scores.items()]
     recipe = tomli_w.dumps(settings.model_dump(mode="json", exclude_none=True))
     licence = "None is stated yet. The terms of the data, and of any model that guided training, may apply."
+    is_guard = isinstance(settings, GuardSettings)
+    use = "Use it as `--method guarded,guard=FOLDER`." if is_guard else f"Give this folder as `--{config.kind}`."
+    attacks = _WEAK_ATTACKS if getattr(settings, "adversarial", False) else _NO_ATTACKS
     sections = [
         f"# unperturb {config.kind}",
-        f"{what}, of {record.parameters:,} parameters. Give this folder as `--{config.kind}`.",
+        f"{what}, of {record.parameters:,} parameters. {use}",
         *_unfinished(record),
         "## Data",
         "\n".join(data),
@@ -61,7 +65,7 @@ def write_card(
         "\n".join([f"| On {record.scored:,} held-out images | |", "|---|--:|", *figures]),
         *_compared(record.comparison),
         "## Limits",
-        limits if record.comparison else f"{limits} {_NO_ATTACKS}",
+        limits if record.comparison else f"{limits} {attacks}",
         settings.notes.strip() or f"## Licence\n\n{licence}",
         "## Settings",
         "\n".join(f"    {line}".rstrip() for line in recipe.splitlines()),

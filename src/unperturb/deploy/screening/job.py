@@ -43,7 +43,11 @@ class ScreenJob:
         self.config, self._failed = config, failed
         self.images = [*map(open_images, images)]
         self.clean = None if config.clean is None else self._sampled(open_images(config.clean))
-        self._method = with_auto_resolved(config.gate)
+        self._method, self._size = with_auto_resolved(config.gate), config.screening_size
+        if self.clean is not None:
+            self._method = dataclasses.replace(self._method, screened=None)
+        elif self._method.screened:
+            self._method.screened.check_size(self._size)
         if config.out is not None and any(map(callable, (self._method.denoiser, *self._method.settings.values()))):
             raise UnperturbError("settings.toml names the purifier and the denoiser, so give them as specs")
         self._load()
@@ -67,7 +71,7 @@ class ScreenJob:
         model, self._device = specs.load_classifier()
         if (first := next(self._examples(), None)) is None:
             raise UnperturbError(f"no {'' if self.clean is None else 'clean '}image can be read")
-        self._resize = Resize(str(config.size), model, colour=any(len(image) == 3 for image in self._examples()))
+        self._resize = Resize(self._size, model, colour=any(len(image) == 3 for image in self._examples()))
         trial = self._resize(first)[None].to(self._device)
         self.models = specs.defend(model, self._device, trial)
         self._gate, self._task = cast(Gated, self.models.defences[GATED]), self.models.task
@@ -206,4 +210,5 @@ class ScreenJob:
         own = dataclasses.asdict(self._gate.thresholds) | {"share": self._gate.share, "task": self._task.name}
         settings = {name: value for name, value in {**method.settings, **own}.items() if value is not None}
         denoiser = method.denoiser_for(rounds) if rounds else None
-        return SettingsFile(GATED, denoiser, settings, method.tuned_on.union(fingerprints))
+        size = method.screened.size if method.screened else self._size
+        return SettingsFile(GATED, denoiser, settings, method.tuned_on.union(fingerprints), size=size)

@@ -102,6 +102,11 @@ class RunFolder:
         if difference := next(_differences(settings, wanted), None):
             if difference.partition(" was ")[0] in self.growing:
                 advice = f"ask for all that it has too, since a run can only grow, or {advice}"
+            elif difference.startswith("images "):
+                cause = (
+                    "the data changed, or a new method was tuned or screened on some of them, which leaves them out"
+                )
+                raise UnperturbError(f"{self.path} holds a run on other images ({cause}): {advice}")
             raise UnperturbError(f"{self.path} holds a run with other settings ({difference}): {advice}")
         if changed:
             raise UnperturbError(f"{self.path} holds a run in which {changed[0]}: choose another --out")

@@ -71,6 +71,8 @@ class Setup:
         with collecting() as messages:
             source = config.data if isinstance(config.data, Source) else open_data(config.data)
             methods = {name: with_auto_resolved(method) for name, method in methods.items()}
+            for screened in filter(None, (method.screened for method in methods.values())):
+                screened.check_size(self._size)
             classifier = pinned(classifier, conventions.bundled)
             self.specs = ModelSpecs(
                 classifier,
