@@ -41,8 +41,8 @@ class ScreenConfig(MethodOptions):
     "The most that the chance of flagging an honest image may be. 0.02 needs 99 clean images."
 
     sensor_noise: Annotated[float, _GATE] = 0
-    """The noise, in grey levels of 255, that honest images may have beyond that of the clean ones. 2 suits small
-    images. On photos, that lets most smooth attacks through."""
+    """The noise, in grey levels of 255, that honest images may have beyond that of the clean ones. Try 2. On
+    photos, that lets some smooth attacks through."""
 
     shortcut: Annotated[float, _GATE] = 0
     """The share of honest images, from 0 to 1, to clear by the remover alone, with no purifying and no second pass
