@@ -40,7 +40,7 @@ test-installs: $(INSTALLED)
 
 # Every direct dependency at the oldest version that pyproject.toml allows, in an environment outside the checkout.
 test-lowest: $(INSTALLED)
-	env=$$(mktemp -d) && trap 'rm -rf "$$env"' EXIT && $(BIN)/uv venv --python $(BIN)/python "$$env" && \
+	env=$$(mktemp -d) && trap 'rm -rf "$$env"' EXIT && $(BIN)/uv venv --seed --python $(BIN)/python "$$env" && \
 	$(BIN)/uv pip install --python "$$env" --resolution lowest-direct -r pyproject.toml --extra dev --editable . && \
 	OMP_NUM_THREADS=1 "$$env/bin/pytest" -q --numprocesses 2 --dist worksteal
 

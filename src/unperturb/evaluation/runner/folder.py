@@ -102,7 +102,7 @@ class RunFolder:
         if difference := next(_differences(settings, wanted), None):
             if difference.partition(" was ")[0] in self.growing:
                 advice = f"ask for all that it has too, since a run can only grow, or {advice}"
-            elif difference.startswith("images "):
+            elif "images" in self.growing and difference.startswith("images "):
                 cause = (
                     "the data changed, or a new method was tuned or screened on some of them, which leaves them out"
                 )
