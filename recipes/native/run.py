@@ -1,4 +1,4 @@
-"""Runs unperturb with convolutions made for this CPU: `python recipes/native/run.py train ...`.
+"""Runs unperturb with convolutions and matrix products made for this CPU: `python recipes/native/run.py train ...`.
 
 It is for long trainings on one core, in float32. It needs GCC or Clang, and changes results only by rounding.
 """
@@ -9,6 +9,7 @@ import functools
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from unperturb.cli.app import run
 from unperturb.training import networks
 
 _NARROWEST, _WIDEST, _FEWEST_PIXELS = 8, 4096, 192
+_FEWEST_MULTIPLICATIONS = 1 << 21
+_KEPT: list[torch.library.Library] = []
 _CONVOLVE, _CONVOLVE_TRANSPOSED = nn.Conv2d._conv_forward, nn.ConvTranspose2d.forward
 
 
@@ -128,8 +131,40 @@ def convolve_transposed(layer: nn.ConvTranspose2d, x: Tensor, output_size: Any =
     return y.permute(0, 3, 1, 2)
 
 
+def suits_onednn(a: Tensor, b: Tensor) -> bool:
+    fit = a.ndim == b.ndim == 2 and a.shape[1] == len(b) and a.dtype == b.dtype == torch.float32
+    return fit and a.numel() * b.shape[1] >= _FEWEST_MULTIPLICATIONS
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`mm` by oneDNN. Torch's own is MKL's, which leaves an AMD's AVX-512 unused."""
+    if not suits_onednn(a, b):
+        return torch.mm(a, b, out=a.new_empty(0))
+    weight = b.T if b.is_contiguous() else b.T.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(a.contiguous(), weight, bias, "none", [], "")
+
+
+def product_added(start: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    if not (suits_onednn(a, b) and beta):
+        return torch.addmm(start, a, b, beta=beta, alpha=alpha, out=a.new_empty(0))
+    if start.shape == b.shape[1:] and beta == alpha == 1:
+        return product(a, b, start.contiguous())
+    return product(a, b).mul_(alpha).add_(start, alpha=beta)
+
+
+def replaced_products() -> torch.library.Library:
+    """They stay replaced while the result is kept."""
+    kernels = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+        kernels.impl("mm", product, "CPU")
+        kernels.impl("addmm", product_added, "CPU")
+    return kernels
+
+
 def install() -> None:
     torch.set_num_threads(1)
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        _KEPT.append(replaced_products())
     nn.Conv2d._conv_forward = convolve
     nn.ConvTranspose2d.forward = convolve_transposed
     networks.Winograd = contextlib.nullcontext

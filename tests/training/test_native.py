@@ -48,3 +48,32 @@ def test_outputs_and_gradients_are_torchs(native, monkeypatch, make, shape, torc
         assert ours.shape == theirs.shape
         assert (ours - theirs).norm() < 1e-4 * theirs.norm()
     assert any(event.name == "aten::convolution" for event in profile.events()) == torchs_own
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="it needs oneDNN")
+@pytest.mark.parametrize("rows", [3, 300])
+@pytest.mark.parametrize(
+    "multiply",
+    [
+        lambda a, b, c: a @ b,
+        lambda a, b, c: a.T.contiguous().T @ b.T.contiguous().T,
+        lambda a, b, c: a[:, ::2] @ b[::2],
+        lambda a, b, c: torch.addmm(c[0], a, b),
+        lambda a, b, c: torch.addmm(c, a, b, beta=-2, alpha=3),
+    ],
+)
+def test_replaced_products_and_their_gradients_are_torchs(native, multiply, rows):
+    def results():
+        y = multiply(*given)
+        return y, *torch.autograd.grad(y.square().sum(), given, materialize_grads=True)
+
+    given = [torch.randn(shape, requires_grad=True) for shape in [(rows, 130), (130, 170), (rows, 170)]]
+    expected, kernels = results(), native["replaced_products"]()
+    try:
+        with torch.profiler.profile() as profile:
+            found = results()
+    finally:
+        kernels._destroy()
+    for theirs, ours in zip(expected, found, strict=True):
+        assert (ours - theirs).norm() <= 1e-5 * theirs.norm()
+    assert any(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == (rows == 300)
