@@ -104,10 +104,11 @@ def test_a_killed_run_resumes_to_the_same_weights(capsys):
 
 
 def test_two_processes_train_what_one_does():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
+    # As torchrun's agent does, this holds the store, so no other test can take its port first.
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     options = "--images 160 --sigma 0.3 --classifier toys:linear --attack exact"
-    as_torchrun = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    as_torchrun = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+    as_torchrun |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
     as_torchrun["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
     assert exit_codes(command(options, "two"), [as_torchrun | {"RANK": rank} for rank in "01"]) == [0, 0]
     one, other_seed = train(options), train(f"{options} --seed 1", "other")
