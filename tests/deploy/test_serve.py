@@ -474,6 +474,30 @@ def test_a_gate_gives_the_librarys_flag_and_score_and_counts_them(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("size", "classifier", "seen"),
+    [
+        ("6", "Threshold", (6, 6)),
+        ("auto", "Threshold", (20, 30)),
+        ("auto", "sized", (8, 8)),
+        ("native", "sized", (20, 30)),
+    ],
+)
+def test_a_gate_gets_pictures_as_the_screen_that_set_its_thresholds_did(tmp_path, size, classifier, seen):
+    settings, given = tmp_path / "gate.toml", []
+    settings.write_text(f'method = "gated"\npurifier = "bit-depth"\nmax_collapse = 3.0\n[tuning]\nsize = "{size}"')
+    pipeline = Pipeline.load(ServeConfig(method=str(settings), classifier=f"test_serve:{classifier}"), print)
+    pipeline.preprocessor.register_forward_pre_hook(lambda _, arguments: given.append(255 * arguments[0]))
+    with serving(pipeline) as server:
+        assert server.post("/classify", encoded(speckled(20, 30, 3))).status_code == 200
+    assert given[0].shape[2:] == seen
+    torch.testing.assert_close(given[0], given[0].round())
+
+
+def sized():
+    return Classifier(Threshold(), Preprocessing(size=(8, 8), resize=8, mean=(0, 0, 0), std=(1, 1, 1)), None)
+
+
 class Threshold(nn.Module):
     def forward(self, images):
         excess = 20 * (images.mean((1, 2, 3)) - 0.25)

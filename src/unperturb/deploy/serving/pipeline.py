@@ -18,6 +18,7 @@ from unperturb.defences.loading import build_defence, build_preprocessor
 from unperturb.defences.preprocessor import Preprocessor
 from unperturb.deploy.predictions import check_has_classes, checked_outputs, find_task, label_names
 from unperturb.deploy.preprocessing import preprocess
+from unperturb.evaluation.runner.sample import Resize
 from unperturb.models.architectures.classifier import Classifier
 from unperturb.models.formats.classifiers import load_classifier
 from unperturb.tasks.base import Task
@@ -60,12 +61,14 @@ class Pipeline:
         preprocessor: What /purify runs, if there is such a route.
         defence: What /classify runs, likewise.
         report: Tells the operator why an image failed. A client is not told: the text could hold anything.
+        screened_size: The `--size` at which `screen` set a gate's thresholds, which hold at no other.
     """
 
     preprocessor: Preprocessor | None
     defence: Defence | None
     report: Callable[[str], None]
     task: Task = field(default_factory=Classify)
+    screened_size: str | None = None
 
     @classmethod
     def load(cls, config: ServeConfig, report: Callable[[str], None]) -> Self:
@@ -80,7 +83,7 @@ class Pipeline:
             expects = classifier.preprocessing
             with torch.no_grad():
                 defence(torch.full((1, len(expects.mean), *expects.size), 0.5, device=device_of(defence)))
-        return cls(defence.preprocessor, defence, report, task)
+        return cls(defence.preprocessor, defence, report, task, method.screened.size if method.screened else None)
 
     @property
     def classifier(self) -> nn.Module | None:
@@ -90,8 +93,13 @@ class Pipeline:
 
     @property
     def resize(self) -> Callable[[Tensor], Tensor] | None:
-        """To the size that the classifier sees, where that is known."""
-        return self.classifier.resize if isinstance(self.classifier, Classifier) else None
+        """Brings one image to the size that a gate was set for or the classifier sees, where either is known."""
+        model, size = self.classifier, self.screened_size
+        if model is not None and size and (size.isdecimal() or (size == "auto" and isinstance(model, Classifier))):
+            return Resize(size, model, colour=False)
+        if size is None and isinstance(model, Classifier):
+            return lambda image: model.resize(image[None])[0]
+        return None
 
     @contextmanager
     def pausing(self, pause: Callable[[], None]) -> Iterator[None]:

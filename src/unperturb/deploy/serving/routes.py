@@ -69,7 +69,7 @@ def _image_routes(pipeline: Pipeline, config: ServeConfig, submit: Submit, metri
     def as_classified(picture: Picture) -> Query:
         if pipeline.resize is None:
             return at_own_size(picture, classify=True)
-        return Query(pipeline.resize(to_image(picture)[None])[0], classify=True)
+        return Query(pipeline.resize(to_image(picture)), classify=True)
 
     async def purify(request: Request) -> Response:
         """Purify a picture at its own size, and return it as a PNG."""
