@@ -244,7 +244,7 @@ def test_thresholds_that_were_set_otherwise_draw_a_warning_until_they_are_set_ag
         screen(MIXED, Fragile(), **stored, **change)
     with warnings.catch_warnings(action="error"):
         screen(MIXED, Fragile(), clean=CLEAN, false_alarms=0.05, **stored, **change)
-        screen(MIXED, Fragile(), sigma=0.001, set="share=0.1", **stored)
+        screen(MIXED, Fragile(), sigma=0.001, set="share=0.1", denoiser="gate_toys:denoiser", **stored)
 
 
 def test_tune_does_not_search_the_purifier_of_a_screened_gate():

@@ -130,8 +130,8 @@ def parse_method(
     method = Method(str(name), {}, denoiser, versions=versions)
     if is_settings_file(name):
         file = read_settings(name, denoiser_given=denoiser is not None, trust_code=trust_code)
-        screened = Screened(file.size, () if denoiser is None else ("denoiser",)) if file.size else None
         denoiser = file.denoiser if denoiser is None else denoiser
+        screened = Screened(file.size, () if denoiser == file.denoiser else ("denoiser",)) if file.size else None
         method = Method(file.method, file.settings, denoiser, file.tuned_on, file.versions, screened)
     if not is_function(method.source) and str(method.source).lower() not in (AUTO, BARE):
         METHODS.find(str(method.source))

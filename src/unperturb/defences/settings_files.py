@@ -35,14 +35,14 @@ def is_settings_file(method: object) -> bool:
 
 
 def read_settings(path: str | os.PathLike[str], *, denoiser_given: bool, trust_code: bool) -> SettingsFile:
+    """With `denoiser_given`, the file's own may name code unchecked, and must not be loaded."""
     path = expand_home(path)
     with explained(f"read the settings file {path}"):
         settings, version = read_table(path, FORMAT_VERSION)
         method, denoiser = settings.pop("method", None), settings.pop("denoiser", None)
         if not isinstance(method, str) or not isinstance(denoiser, str | None):
             raise UnperturbError('it needs a line such as method = "purify++", and any denoiser in quotes too')
-        denoiser = None if denoiser_given else denoiser
-        refuse_code([method, denoiser, *settings.values()], trusted=trust_code)
+        refuse_code([method, None if denoiser_given else denoiser, *settings.values()], trusted=trust_code)
         for name in settings.keys() & _MODEL_SETTINGS:
             settings[name] = beside(path, settings[name]) if isinstance(settings[name], str) else settings[name]
         versions = FORMAT_1 if version == 1 else LATEST
