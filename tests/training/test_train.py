@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -195,6 +196,7 @@ def test_mistakes_are_named_before_anything_is_written(options, message, capsys)
 
 _WITHOUT_TORCH = """
 import sys
+import tomllib
 from unperturb.cli.app import run
 print(*(run(["train", *words.split(), "--out", "model"]) for words in sys.argv[1:]), "torch" in sys.modules)
 """
@@ -381,3 +383,20 @@ def test_label_smoothing_caps_the_confidence_and_init_gives_the_architecture():
     assert float(confidence.median()) == pytest.approx(0.75, abs=0.06)
     train_classifier("--init model --images 32", "again")
     assert stored("again", "config.json")["architecture"] == "lenet"
+
+
+def test_a_card_lists_only_the_settings_that_had_an_effect():
+    train("--images 32", "plain")
+    train("--images 32 --sigma 0.3 --classifier toys:linear", "guided")
+    plain, guided = (tomllib.loads(card(name).split("## Settings")[1]).keys() for name in ("plain", "guided"))
+    assert {"widths", "learning_rate"} <= plain
+    assert guided - plain == {
+        "sigma",
+        "focus",
+        "copies",
+        "warm_up",
+        "feature_weight",
+        "label_weight",
+        "class_weight",
+    }
+    assert not guided & {"attack_steps", "reuse", "notes"}

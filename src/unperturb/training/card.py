@@ -46,7 +46,7 @@ def write_card(
     if record.unlabelled:
         data.append(f"- {plural(record.unlabelled, 'image')} without a label, left out")
     figures = [f"| {name} | {value:.2f} |" for name, value in record.scores.items()]
-    recipe = tomli_w.dumps(settings.model_dump(mode="json", exclude_none=True))
+    recipe = tomli_w.dumps(settings.model_dump(mode="json", exclude=settings.unused, exclude_none=True))
     licence = "None is stated yet. The terms of the data, and of any model that guided training, may apply."
     is_guard = isinstance(settings, GuardSettings)
     use = "Use it as `--method guarded,guard=FOLDER`." if is_guard else f"Give this folder as `--{config.kind}`."

@@ -77,6 +77,11 @@ class TrainingSettings(pydantic.BaseModel, frozen=True, extra="forbid"):
     def budget(self) -> str:
         return f"{self.minutes:g} minutes" if self.minutes else f"{self.images:,} images"
 
+    @property
+    def unused(self) -> set[str]:
+        """The settings that have no effect, given the others."""
+        return set()
+
 
 class DenoiserSettings(TrainingSettings, frozen=True, title="a denoiser's training"):
     learning_rate: Positive = 0.015
@@ -102,6 +107,19 @@ class DenoiserSettings(TrainingSettings, frozen=True, title="a denoiser's traini
     remover_weight: Weight = 0.5
     remover_batches: Annotated[int, Field(ge=1, le=64)] = 1
     reuse: Annotated[int, Field(ge=1, le=10_000)] = 8
+
+    @property
+    def unused(self) -> set[str]:
+        needs = [
+            (self.sigma, {"focus", "copies"}),
+            (
+                any(data.classifiers for data in self.data),
+                {"warm_up", "feature_weight", "label_weight", "class_weight"},
+            ),
+            (self.attack, {"attack_steps", "attacked"}),
+            (self.remover, {"remover_gain", "remover_weight", "remover_batches", "reuse"}),
+        ]
+        return {name for present, names in needs if not present for name in names}
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
