@@ -57,6 +57,8 @@ def test_flags_replace_what_the_first_model_gives():
         settings = resolved(**guided, sigma=0.3, **own)
         assert (settings.init, settings.attack, settings.copies) == (None, None, 1)
     assert resolved().init is None
+    own_remover = {"init": "none", "sigma": 0.2, "attack": "transfer", "remover": "16,16"}
+    assert resolved(**guided, **own_remover).learning_rate == 0.008 < resolved().learning_rate
     assert resolved(**guided, init="robust@1").sigma == 0.3
     unguided = resolved(init="mnist-vp")
     assert (unguided.widths, unguided.preconditioning) == ((32, 64, 96), "vp")

@@ -8,6 +8,7 @@ from small_runs import ON_CPU, card, refusal, stored
 
 import unperturb
 from unperturb.cli.app import run
+from unperturb.models.architectures.classifier import Classifier, Preprocessing
 from unperturb.training.guarding import GuardObjective
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
@@ -60,3 +61,9 @@ def test_a_guard_of_another_width_is_trained_and_loads():
     unperturb.train("guard", dark_and_bright(), out="guard", **options)
     first = next(unperturb.load_classifier("guard").parameters())
     assert first.shape == (16, 12, 3, 3)
+
+
+def test_a_guard_is_no_larger_than_its_model_sees():
+    model = Classifier(toys.Linear(), Preprocessing(size=(8, 8), resize=8, mean=(0, 0, 0), std=(1, 1, 1)), None)
+    unperturb.train("guard", torch.rand(40, 3, 16, 16), out="guard", classifier=model, images=16, **QUICK)
+    assert unperturb.load_defence("guarded", model, guard="guard")(torch.rand(2, 3, 8, 8)).shape == (2, 2)

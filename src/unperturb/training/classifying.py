@@ -26,7 +26,6 @@ from unperturb.training.processes import ProcessGroup
 from unperturb.training.settings import ClassifierSettings
 from unperturb.training.subset import Subset
 
-_LARGEST_SIZE = 64
 _MOST_CLASSES = 100_000
 
 
@@ -39,6 +38,8 @@ class Classes(NamedTuple):
 
 
 class ClassifierObjective:
+    _largest_size = 64
+
     def __init__(
         self,
         inputs: TrainingInputs,
@@ -54,7 +55,7 @@ class ClassifierObjective:
         self._inputs = inputs
         labelled, (self._labels, classes, names) = self._labelled(source)
         self.unlabelled = len(source) - len(labelled)
-        size = self._data.size or min(_LARGEST_SIZE, statistics.median_low(min(shape[1:]) for shape in shapes))
+        size = self._data.size or min(self._largest_size, statistics.median_low(min(shape[1:]) for shape in shapes))
         self.config = ClassifierConfig(
             channels=image_channels(inputs, shapes),
             architecture=settings.architecture,

@@ -12,7 +12,7 @@ from unperturb.data.classes import match_classes
 from unperturb.data.source import NO_LABEL, Source
 from unperturb.data.survey import readable
 from unperturb.keys import Key
-from unperturb.models.architectures.classifier import class_names
+from unperturb.models.architectures.classifier import Classifier, class_names
 from unperturb.tasks.losses import log_odds
 from unperturb.training.classifying import Classes, ClassifierObjective
 from unperturb.training.guidance import GuidingClassifier
@@ -39,6 +39,8 @@ class GuardObjective(ClassifierObjective):
             self._inputs, name, "float32", first[None].to(device), resize=True, guides=False
         )
         self.frozen_models = {name: teacher.identity}
+        if isinstance(teacher.model, Classifier):  # images are brought to its size before the guard sees them
+            self._largest_size = min(self._largest_size, *teacher.model.preprocessing.size)
         names = class_names(teacher.model)
         labels = match_classes(source, names, teacher.classes)
         missing = [index for index, label in enumerate(labels) if label == NO_LABEL]

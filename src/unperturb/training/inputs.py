@@ -45,6 +45,7 @@ _WITH_REMOVER: dict[str, Any] = {
     "attacked": 0.7,
     "sigma_max": 0.6,
 }
+_NEW_REMOVER_RATE = 0.008  # at the usual rate, many of its units die
 # A classifier resizes what it is shown, so it should be shown about as much of a photo as it will be in use.
 _PHOTO_CROP, _PHOTO_BATCH = 224, 4
 
@@ -173,6 +174,8 @@ def _with_init(
     if fine_tunes:
         table = table | {"init": pinned(ONE_STEP, conventions.bundled)}
     table = table | {name: None for name in ("init", "attack", "remover") if table.get(name) == _NONE}
+    if table.get("remover") and not table.get("init"):
+        table = {"learning_rate": _NEW_REMOVER_RATE} | table
     if conventions.version == 1 or not isinstance(table.get("init"), str):
         return table
     init, pair = pinned(table["init"], conventions.bundled), None
