@@ -251,3 +251,12 @@ def test_tune_does_not_search_the_purifier_of_a_screened_gate():
     screened(denoiser="gate_toys:denoiser", out="out")
     with pytest.raises(UnperturbError, match="hold only for the sigma that screen ran with"):
         tune(HONEST, Fragile(), "out/settings.toml", tries={"sigma": [0.1, 0.2]}, trust_code=True)
+
+
+def test_an_odd_first_upload_does_not_stop_the_others():
+    screened(denoiser="gate_toys:denoiser", out="first")
+    save("uploads", MIXED)
+    Image.new("RGB", (9, 9)).save("uploads/0.png")
+    stored = ["--classifier", "gate_toys:fragile", "--method", "first/settings.toml", "--trust-code"]
+    assert command("uploads", *stored) == 1
+    assert len([row for row in table() if row["score"]]) == len(MIXED) - 1

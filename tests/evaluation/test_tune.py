@@ -1,7 +1,9 @@
 import csv
 import json
+import shutil
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,9 +11,10 @@ import torch
 from PIL import Image
 from toys import Linear, at_distances, save_data
 
-from unperturb import UnperturbError, load_purifier, tune
+from unperturb import UnperturbError, load_defence, load_purifier, tune
 from unperturb.cli.app import run
 from unperturb.defences.methods import Method
+from unperturb.defences.settings_files import SettingsFile, write_settings
 from unperturb.evaluation.tune import choose, make_candidates
 from unperturb.parts import GaussianDenoiser
 
@@ -154,3 +157,27 @@ def test_images_that_resist_without_a_defence_do_not_make_one_worth_having():
         choose(report_with({"none": (1, 0.12, 0.12), "a": (1, 0.12, 0.12), "b": (0.9, 0.12, 0.12)}), 0.2).name
         is None
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_guard_with_options_is_found_from_anywhere_and_needs_trust(monkeypatch):
+    torch.jit.trace(Linear(), torch.rand(1, 3, 8, 8)).save("guard.pt")
+    write_settings(Path("guarded.toml"), SettingsFile("guarded", None, {"guard": "guard.pt,size=8"}))
+    Path("beside.toml").write_text('method = "guarded"\nguard = "guard.pt,size=8"')
+    files = [Path(name).absolute() for name in ("guarded.toml", "beside.toml")]
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    for file in (*files, shutil.copy(files[0], "moved.toml")):
+        assert load_defence(file, Linear(), trust_code=True)(torch.rand(2, 3, 8, 8)).shape == (2, 2)
+        with pytest.raises(UnperturbError, match="trust"):
+            load_defence(file, Linear())
+
+
+def test_no_earlier_choice_is_left_when_nothing_is_recommended():
+    images, labels = at_distances([0.05, -0.05] * 8)
+    options = {"tries": {"bits": [1, 2]}, "attacks": ["pgd-transfer,steps=1"], "eps": 1e-4, "out": "tuned"}
+    tune((images, labels), Linear(), "bit-depth", max_drop=1, **options)
+    assert Path("tuned/settings.toml").exists()
+    with mock.patch("unperturb.evaluation.tune.choose", return_value=(None, [])):
+        tune((images, labels), Linear(), "bit-depth", max_drop=0, **options)
+    assert not Path("tuned/settings.toml").exists()

@@ -34,7 +34,7 @@ class Registry(dict[str, Kind], Generic[Kind]):
         self.noun, self.others = noun, others
 
     def find(self, name: str) -> Kind:
-        if name.lower() not in self:
+        if not isinstance(name, str) or name.lower() not in self:
             raise UnperturbError(f"there is no {self.noun} {name!r}: use {self.names()}")
         return self[name.lower()]
 

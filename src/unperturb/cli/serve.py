@@ -25,7 +25,7 @@ def serve(*, config: ServeConfig | None = None) -> int:
         except KeyboardInterrupt:  # the usual message is about files
             return 130
         note_hardware({"the method": pipeline.preprocessor, "the model": pipeline.classifier})
-        if pipeline.classifier is not None and pipeline.resize is None and pipeline.screened_size != "native":
+        if pipeline.classifier is not None and not (pipeline.resizes or pipeline.screened):
             note("Hint: this classifier's input size is unknown, so /classify purifies pictures at their own.")
         if api_key is None and not is_local(listener):
             note(f"Warning: anyone who can reach this port can use it. Set {KEY_VARIABLE}.")

@@ -268,8 +268,11 @@ class ExportConfig(DeployOptions):
         if out.suffix.lower() != ".onnx" or out.is_dir():
             raise UnperturbError(f"--out must name a file that ends in .onnx, not {out}")
         if out.exists():
-            specs = (self.method, self.resolve(self.method).denoiser, self.classifier)
-            if any(_holds(path, out) for spec in specs if spec and (path := local_path(spec))):
+            method = self.resolve(self.method)
+            specs = (self.method, method.denoiser, self.classifier, *method.settings.values())
+            if any(
+                _holds(path, out) for spec in specs if spec and isinstance(spec, str) and (path := local_path(spec))
+            ):
                 raise UnperturbError(f"{out} is one of the inputs: choose another --out")
             if not (self.overwrite or _is_our_export(out)):
                 raise UnperturbError(f"{out} exists, and unperturb did not write it: add --overwrite to replace it")

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from unperturb._util.choices import choice_name
 from unperturb._util.errors import UnperturbError
 from unperturb._util.files import check_writable, expand_home, real_path
 from unperturb.config.options import CLASSIFIER_HELP, DEFENCE, MethodOptions, completing, group
@@ -132,7 +133,8 @@ class ScreenConfig(MethodOptions):
         if (out / SETTINGS_NAME).exists() and not (out / TABLE_NAME).exists():
             raise UnperturbError(f"{out} holds a {SETTINGS_NAME} that screen did not write: choose another --out")
         written = {real_path(out / name) for name in OUTPUTS}
-        for given in (*paths, self.clean, self.method):
+        method = choice_name(self.method) if isinstance(self.method, str) else self.method
+        for given in (*paths, self.clean, method):
             if isinstance(given, str | os.PathLike) and real_path(expand_home(given)) in written:
                 raise UnperturbError(f"{given} is an input, and would be overwritten: choose another --out")
         check_writable(out)

@@ -73,7 +73,10 @@ class Builder:
                 f"build the purifier of {method.source} (whose own settings are {', '.join(entry.own)})"
             ):
                 given.append(method.purifier and self.preprocessor(method.purifier))
-        helpers = {name: self._helper(method.settings.get(name) or usual) for name, usual in entry.models.items()}
+        helpers = {
+            name: self._helper(method.settings.get(name) or usual, method.trust_code)
+            for name, usual in entry.models.items()
+        }
         return _made(entry.load(), {**method.own_settings, **helpers}, *given)
 
     def preprocessor(self, method: Method) -> Preprocessor:
@@ -82,12 +85,12 @@ class Builder:
             raise UnperturbError(f"{method.source} does not turn images into images, so it is no purifier")
         return made if isinstance(made, Preprocessor) else UsersPreprocessor(made)
 
-    def _helper(self, spec: Any) -> Any:
+    def _helper(self, spec: Any, trust_code: bool) -> Any:
         """A guide takes second derivatives of its classifier, which are too fine for half precision."""
         exact = "float64" if self.precision == "float64" else "float32"
-        return (
-            spec if spec is None or callable(spec) else load_classifier(spec, precision=exact, device=self.device)
-        )
+        if spec is None or callable(spec):
+            return spec
+        return load_classifier(spec, precision=exact, device=self.device, trust_code=trust_code)
 
 
 def _takes_images(function: Callable[..., Any], settings: Mapping[str, Any]) -> bool:

@@ -3,38 +3,17 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from unperturb._util.choices import parse_choice
 from unperturb._util.errors import UnperturbError
-from unperturb._util.notices import warn
 from unperturb._util.user_code import is_function, names_code
 from unperturb.defences.registry import AUTO, BARE, METHODS, MethodEntry
-from unperturb.defences.settings_files import is_settings_file, overridden, read_settings
+from unperturb.defences.screened import Screened
+from unperturb.defences.settings_files import from_anywhere, is_settings_file, overridden, read_settings
 from unperturb.models.formats.bundled import LATEST, ONE_STEP, SEVERAL_STEPS, Versions, pinned
 
 MethodChoice = str | os.PathLike[str] | Callable[..., Any]
-
-
-class Screened(NamedTuple):
-    """The `--size` at which `screen` set a gate's thresholds, and what has been changed in its purifier since."""
-
-    size: str
-    changed: tuple[str, ...]
-
-    def check_purifier(self) -> None:
-        if self.changed:
-            _warn_of_thresholds(f"with the purifier of its settings file, and you give another {self.changed[0]}")
-
-    def check_size(self, size: str) -> None:
-        if size != self.size:
-            _warn_of_thresholds(f"at --size {self.size}, and this run has {size}")
-
-
-def _warn_of_thresholds(how: str) -> None:
-    warn(
-        f"the gate's thresholds were set {how}, so its false-alarm rate no longer holds: screen again with --clean"
-    )
 
 
 @dataclass(frozen=True)
@@ -48,6 +27,7 @@ class Method:
         tuned_on: The fingerprints of the images that chose the settings.
         versions: Which bundled models those are.
         screened: For a gate from a file that `screen` wrote.
+        trust_code: Whether the file of a model among its settings may run code.
     """
 
     source: str | Callable[..., Any]
@@ -56,6 +36,7 @@ class Method:
     tuned_on: frozenset[str] = frozenset()
     versions: Versions = field(default_factory=lambda: LATEST)
     screened: Screened | None = None
+    trust_code: bool = False
 
     @property
     def entry(self) -> MethodEntry | None:
@@ -104,10 +85,13 @@ class Method:
         return tuple(n for n, value in settings.items() if n not in own and value != self.settings.get(n))
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Method":
-        screened = self.screened and self.screened._replace(
-            changed=self.screened.changed + self.changes_to_purifier(settings)
-        )
-        return replace(self, settings=overridden(self.settings, settings), screened=screened)
+        noted = self.with_changes_noted(self.changes_to_purifier(settings))
+        return replace(noted, settings=overridden(self.settings, settings))
+
+    def with_changes_noted(self, names: Sequence[str]) -> "Method":
+        if self.screened is None:
+            return self
+        return replace(self, screened=replace(self.screened, changed=(*self.screened.changed, *names)))
 
 
 def parse_method(
@@ -131,11 +115,12 @@ def parse_method(
     if is_settings_file(name):
         file = read_settings(name, denoiser_given=denoiser is not None, trust_code=trust_code)
         denoiser = file.denoiser if denoiser is None else denoiser
-        screened = Screened(file.size, () if denoiser == file.denoiser else ("denoiser",)) if file.size else None
-        method = Method(file.method, file.settings, denoiser, file.tuned_on, file.versions, screened)
+        method = Method(file.method, file.settings, denoiser, file.tuned_on, file.versions, file.screened)
+        if from_anywhere(denoiser) != from_anywhere(file.denoiser):
+            method = method.with_changes_noted(["denoiser"])
     if not is_function(method.source) and str(method.source).lower() not in (AUTO, BARE):
         METHODS.find(str(method.source))
-    return method.with_settings(shared).with_settings(own)
+    return replace(method, trust_code=trust_code).with_settings(shared).with_settings(own)
 
 
 def with_auto_resolved(method: Method) -> Method:

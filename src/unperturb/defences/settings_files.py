@@ -2,32 +2,36 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tomli_w
 
+from unperturb._util.choices import choice_name
 from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.files import atomic_write, expand_home
 from unperturb._util.toml_files import read_table
 from unperturb._util.user_code import refuse_code
 from unperturb.defences.registry import METHODS
+from unperturb.defences.screened import Screened
 from unperturb.models.formats.bundled import FORMAT_1, LATEST, Versions, pinned
 from unperturb.models.formats.specs import beside
 
 FORMAT_VERSION = 2
 _MODEL_SETTINGS = {name for entry in METHODS.values() for name in entry.models}
+_SCREENED = {field.name for field in fields(Screened)}
 
 
 class SettingsFile(NamedTuple):
-    """`tuned_on` has the fingerprints of the images that chose these settings. Only `screen` notes their `size`."""
+    """`tuned_on` has the fingerprints of the images that chose these settings."""
 
     method: str
     denoiser: str | None
     settings: dict[str, Any]
     tuned_on: frozenset[str] = frozenset()
     versions: Versions = LATEST
-    size: str | None = None
+    screened: Screened | None = None
 
 
 def is_settings_file(method: object) -> bool:
@@ -47,34 +51,39 @@ def read_settings(path: str | os.PathLike[str], *, denoiser_given: bool, trust_c
             settings[name] = beside(path, settings[name]) if isinstance(settings[name], str) else settings[name]
         versions = FORMAT_1 if version == 1 else LATEST
         denoiser = denoiser and pinned(beside(path, denoiser), versions)
-        tuned_on, size = _tuning(settings.pop("tuning", {}))
-        return SettingsFile(method, denoiser, settings, tuned_on, versions, size)
+        tuned_on, screened = _tuning(settings.pop("tuning", {}))
+        return SettingsFile(method, denoiser, settings, tuned_on, versions, screened)
 
 
-def _tuning(tuning: Any) -> tuple[frozenset[str], str | None]:
-    if isinstance(tuning, dict) and (stray := sorted(tuning.keys() - {"images", "size"})):
+def _tuning(tuning: Any) -> tuple[frozenset[str], Screened | None]:
+    if isinstance(tuning, dict) and (stray := sorted(tuning.keys() - {"images", *_SCREENED})):
         raise UnperturbError(f"{stray[0]} stands under [tuning]; move it above that line")
     images = tuning.get("images", []) if isinstance(tuning, dict) else None
     if not isinstance(images, list) or not all(isinstance(image, str) for image in images):
         raise UnperturbError("[tuning] must hold the list of images that tune wrote")
-    return frozenset(images), str(tuning["size"]) if "size" in tuning else None
+    conditions = {name: tuning[name] for name in tuning.keys() & _SCREENED}
+    return frozenset(images), Screened(**conditions) if conditions else None
 
 
 def write_settings(path: Path, file: SettingsFile) -> None:
     """Models are named so that the file works from any folder, and in any later release."""
     table = {"format_version": FORMAT_VERSION, "method": file.method, "denoiser": file.denoiser} | file.settings
     for name in table.keys() & {"denoiser", *_MODEL_SETTINGS}:
-        table[name] = _from_anywhere(table[name])
+        table[name] = from_anywhere(table[name])
     given = {name: value for name, value in table.items() if value is not None}
-    tuning = ({"size": file.size} if file.size else {}) | {"images": sorted(file.tuned_on)}
+    conditions = asdict(file.screened) if file.screened else {}
+    tuning = {name: value for name, value in conditions.items() if value} | {"images": sorted(file.tuned_on)}
     with atomic_write(path) as output:
         tomli_w.dump(given | {"tuning": tuning}, output)
 
 
-def _from_anywhere(spec: Any) -> Any:
+def from_anywhere(spec: Any) -> Any:
     if not isinstance(spec, str) or pinned(spec) != spec:
         return pinned(spec)
-    return os.path.abspath(path) if (path := expand_home(spec)).exists() else spec
+    for name in (spec, choice_name(spec)):
+        if (path := expand_home(name)).exists():
+            return os.path.abspath(path) + spec.strip().removeprefix(name.strip())
+    return spec
 
 
 def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -75,6 +75,8 @@ class Tuning(Evaluation):
         if self.config.out is not None:
             save_figure(tradeoff_figure(report, _candidates(report), chosen), self.folder.path / FIGURE_NAME)
         if chosen is None:
+            if self.config.out is not None:  # an earlier choice, under another --max-drop
+                (self.folder.path / SETTINGS_NAME).unlink(missing_ok=True)
             return [" ".join(remarks), *verdict(report, [], advise=False)]
         method = self.setup.specs.methods[chosen]
         settings = {name: value for name, value in method.settings.items() if value is not None}
@@ -84,8 +86,7 @@ class Tuning(Evaluation):
         report["settings"] = {"method": method.source, **named, **settings}
         if self.config.out is not None:
             tuned_on = method.tuned_on.union(self.setup.sample.fingerprints)
-            size = method.screened.size if method.screened else None
-            file = SettingsFile(str(method.source), denoiser, settings, tuned_on, size=size)
+            file = SettingsFile(str(method.source), denoiser, settings, tuned_on, screened=method.screened)
             write_settings(self.folder.path / SETTINGS_NAME, file)
         return [" ".join([*remarks, _FLATTERED]), *verdict(report, [chosen], advise=False)]
 

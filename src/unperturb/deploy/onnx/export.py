@@ -12,14 +12,16 @@ from unperturb.deploy.loading import load_models
 from unperturb.deploy.onnx.check import check
 from unperturb.deploy.onnx.description import describe
 from unperturb.deploy.onnx.graph import Graph, build_graph
-from unperturb.models.architectures.classifier import class_names
+from unperturb.models.architectures.classifier import Classifier, class_names
 from unperturb.models.formats.classifiers import load_classifier
 
 
 class OnnxExport:
     def __init__(self, config: ExportConfig) -> None:
-        self.config = replace(config, precision="int8" if config.precision == "int8" else "float32", device="cpu")
         self.method = config.resolve(config.method)
+        screened = self.method.screened
+        precision = screened.precision if screened and config.precision == "auto" else config.precision
+        self.config = replace(config, precision="int8" if precision == "int8" else "float32", device="cpu")
         self.whole: Preprocessor | Defended
         if config.classifier is None:
             self.whole, self.classifier = load_models(self.config)
@@ -35,7 +37,7 @@ class OnnxExport:
     def trace(self) -> Graph:
         """The graph, with its metadata."""
         config, rounds = self.config, self.preprocessor.rounds
-        graph = build_graph(self.whole, size=config.sides, noise_input=config.noise_input)
+        graph = build_graph(self.whole, size=self._sides(), noise_input=config.noise_input)
         specs = {
             "method": config.method_name,
             "denoiser": self.method.denoiser_for(rounds) if rounds else None,
@@ -44,6 +46,19 @@ class OnnxExport:
         labels = None if self.classifier is None else class_names(self.classifier)
         describe(graph.model, self.preprocessor, specs, labels, self.method.settings)
         return graph
+
+    def _sides(self) -> tuple[int, int] | None:
+        """A gate's thresholds hold only at the size at which they were set."""
+        size, given = self.method.screened.size if self.method.screened else "auto", self.config.sides
+        is_sized = isinstance(self.classifier, Classifier)
+        if size == "auto" or (size == "native" and not is_sized):
+            return given
+        if is_sized or given not in (None, (int(size),) * 2):
+            advice = "screen again with --size auto" if is_sized else "leave out --size"
+            raise UnperturbError(
+                f"the gate's thresholds were set at --size {size}, which this file would not keep to: {advice}"
+            )
+        return int(size), int(size)
 
     def write(self, graph: Graph) -> float:
         """Writes the file if the graph agrees with torch, and returns their largest difference."""

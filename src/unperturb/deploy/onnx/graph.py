@@ -67,29 +67,39 @@ def build_graph(
     method = preprocessor if defence is None else with_attributes(defence, purifier=preprocessor)
     outputs = [PURIFIED] if defence is None else [LOGITS, SCORE, FLAGGED] if defence.screens else [LOGITS]
 
+    # A gate's thresholds were set on images that were rounded to 8 bits after their resizing.
+    run = partial(_outputs, rounded=SCORE in outputs and shape != purified_shape)
     parts = StandIns(purified_shape)
     try:
         traced = parts.defence(method) if isinstance(method, Defended) else parts.preprocessor(method)
-        run = partial(_outputs, traced, sized and parts.resizer(sized, shape))
+        whole = partial(run, traced, sized and parts.resizer(sized, shape))
         # DiffPure's steps each have a factor near one, and dropping those adds up.
-        model = trace(Applied(lambda x: run(x, tracing_key()), traced), {IMAGES: shape}, *outputs, rewrite=False)
+        model = trace(Applied(lambda x: whole(x, tracing_key()), traced), {IMAGES: shape}, *outputs, rewrite=False)
     except UnperturbError as error:
         hint = "" if purified_size else " If a part of your own takes one size only, give --size."
+        if any(hasattr(part, "checked_on") for part in method.modules()):
+            hint = " Few models that come from ONNX files can be. Export the purifier alone, and run it first."
         raise UnperturbError(f"this model cannot be exported: {_reason(error).rstrip('.')}.{hint}") from error
     parts.link(model)
     draws = draw_from_input(model, purified_shape) if noise_input else draw_afresh(model)
     if noise_input and shape != purified_shape:
         take_noise_of_any_size(model)
     _declare(model, shape)
-    return Graph(inlined(model), shape, purified_shape, draws, partial(_outputs, method, sized and sized.resize))
+    return Graph(inlined(model), shape, purified_shape, draws, partial(run, method, sized and sized.resize))
 
 
 def _outputs(
-    method: Preprocessor | Defended, resize: Callable[[Tensor], Tensor] | None, images: Tensor, key: Key
+    method: Preprocessor | Defended,
+    resize: Callable[[Tensor], Tensor] | None,
+    images: Tensor,
+    key: Key,
+    *,
+    rounded: bool,
 ) -> tuple[Tensor, ...]:
     if not isinstance(method, Defended):
         return (_one_tensor(method(images, key=key)),)
-    decision = method.decide(resize(images) if resize else images, key)
+    images = resize(images) if resize else images
+    decision = method.decide((255 * images).round() / 255 if rounded else images, key)
     screening = () if decision.score is None or decision.flagged is None else (decision.score, decision.flagged)
     return _one_tensor(decision.outputs), *screening
 

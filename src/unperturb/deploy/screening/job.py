@@ -4,18 +4,21 @@ import dataclasses
 import heapq
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.files import expand_home
 from unperturb._util.notices import warn
 from unperturb.config.screen import GATED, SETTINGS_NAME, ScreenConfig
+from unperturb.defences.adapter import try_on
 from unperturb.defences.gated import Gated, Inspection
 from unperturb.defences.methods import with_auto_resolved
 from unperturb.defences.preprocessor import Preprocessor
+from unperturb.defences.screened import Screened
 from unperturb.defences.settings_files import SettingsFile, write_settings
 from unperturb.deploy.predictions import label_names
 from unperturb.deploy.screening.calibration import calibrate, check_enough, correction_under_noise, images_needed
@@ -30,6 +33,7 @@ from unperturb.tasks.rows import where_rows
 
 _USUAL_CLEAN = 1000
 _MOST_SHOWN = 200
+_MOST_TRIED = 64
 
 
 class ScreenJob:
@@ -69,14 +73,16 @@ class ScreenJob:
             pinned(config.classifier), {GATED: method}, config.precision, config.device, config.trust_code, task
         )
         model, self._device = specs.load_classifier()
-        if (first := next(self._examples(), None)) is None:
-            raise UnperturbError(f"no {'' if self.clean is None else 'clean '}image can be read")
-        self._resize = Resize(self._size, model, colour=any(len(image) == 3 for image in self._examples()))
-        trial = self._resize(first)[None].to(self._device)
+        screened = method.screened
+        colour = screened.colour if screened else any(len(image) == 3 for image in self._examples())
+        self._resize = Resize(self._size, model, colour)
+        trial = self._trial(model)
         self.models = specs.defend(model, self._device, trial)
         self._gate, self._task = cast(Gated, self.models.defences[GATED]), self.models.task
         self._names = label_names(self.models.classifier, self._task)
         self.purifier = cast(Preprocessor, self._gate.preprocessor)
+        if screened:
+            screened.check_precision(self.purifier.describe().get("precision"))
         with torch.no_grad():
             self._has_remover = self.purifier.correction(trial) is not None
         if config.shortcut and not self._has_remover:
@@ -84,6 +90,19 @@ class ScreenJob:
         self._answers_by_gallery = self._task.has_classes and not self._task.takes_labels
         if self._answers_by_gallery and self.clean is None:
             raise UnperturbError("an embedding's answer is the nearest clean image, so this model needs --clean")
+
+    def _trial(self, model: nn.Module) -> Tensor:
+        """An image that the model takes, so that an odd first upload stops nothing. Failing that, the first."""
+        first = None
+        for image in itertools.islice(self._examples(), _MOST_TRIED):
+            trial = self._resize(image)[None].to(self._device)
+            with suppress(UnperturbError):
+                try_on(model, trial)
+                return trial
+            first = trial if first is None else first
+        if first is None:
+            raise UnperturbError(f"no {'' if self.clean is None else 'clean '}image can be read")
+        return first
 
     def _examples(self) -> Iterator[Tensor]:
         for images in self.images if self.clean is None else [self.clean]:
@@ -210,5 +229,6 @@ class ScreenJob:
         own = dataclasses.asdict(self._gate.thresholds) | {"share": self._gate.share, "task": self._task.name}
         settings = {name: value for name, value in {**method.settings, **own}.items() if value is not None}
         denoiser = method.denoiser_for(rounds) if rounds else None
-        size = method.screened.size if method.screened else self._size
-        return SettingsFile(GATED, denoiser, settings, method.tuned_on.union(fingerprints), size=size)
+        precision = self.purifier.describe().get("precision")
+        screened = method.screened or Screened(self._size, self._resize.colour, precision)
+        return SettingsFile(GATED, denoiser, settings, method.tuned_on.union(fingerprints), screened=screened)

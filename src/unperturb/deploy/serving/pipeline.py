@@ -16,6 +16,7 @@ from unperturb.config.deploy import ServeConfig
 from unperturb.defences.base import Decision, Defence, count_votes
 from unperturb.defences.loading import build_defence, build_preprocessor
 from unperturb.defences.preprocessor import Preprocessor
+from unperturb.defences.screened import Screened
 from unperturb.deploy.predictions import check_has_classes, checked_outputs, find_task, label_names
 from unperturb.deploy.preprocessing import preprocess
 from unperturb.evaluation.runner.sample import Resize
@@ -61,14 +62,14 @@ class Pipeline:
         preprocessor: What /purify runs, if there is such a route.
         defence: What /classify runs, likewise.
         report: Tells the operator why an image failed. A client is not told: the text could hold anything.
-        screened_size: The `--size` at which `screen` set a gate's thresholds, which hold at no other.
+        screened: How `screen` prepared the images that set a gate's thresholds.
     """
 
     preprocessor: Preprocessor | None
     defence: Defence | None
     report: Callable[[str], None]
     task: Task = field(default_factory=Classify)
-    screened_size: str | None = None
+    screened: Screened | None = None
 
     @classmethod
     def load(cls, config: ServeConfig, report: Callable[[str], None]) -> Self:
@@ -76,14 +77,14 @@ class Pipeline:
         if config.classifier is None:
             return cls(build_preprocessor(method, config.precision, config.device), None, report)
         classifier = load_classifier(config.classifier, device=config.device, trust_code=config.trust_code)
-        task = find_task(classifier)
+        task = find_task(classifier, method.settings.get("task") if method.wraps_model else None)
         check_has_classes(task, "/classify", "Leave out --classifier to serve /purify alone")
         defence = build_defence(method, classifier, config.precision, config.device)
         if method.wraps_model and isinstance(classifier, Classifier):  # a guard or a gate may not fit the model
             expects = classifier.preprocessing
             with torch.no_grad():
                 defence(torch.full((1, len(expects.mean), *expects.size), 0.5, device=device_of(defence)))
-        return cls(defence.preprocessor, defence, report, task, method.screened.size if method.screened else None)
+        return cls(defence.preprocessor, defence, report, task, method.screened)
 
     @property
     def classifier(self) -> nn.Module | None:
@@ -92,14 +93,17 @@ class Pipeline:
         return model
 
     @property
-    def resize(self) -> Callable[[Tensor], Tensor] | None:
-        """Brings one image to the size that a gate was set for or the classifier sees, where either is known."""
-        model, size = self.classifier, self.screened_size
-        if model is not None and size and (size.isdecimal() or (size == "auto" and isinstance(model, Classifier))):
-            return Resize(size, model, colour=False)
-        if size is None and isinstance(model, Classifier):
-            return lambda image: model.resize(image[None])[0]
-        return None
+    def resizes(self) -> bool:
+        """Whether /classify knows a size for its images: a gate's, or else the classifier's."""
+        size = self.screened.size if self.screened else "auto"
+        return size.isdecimal() or (size == "auto" and isinstance(self.classifier, Classifier))
+
+    def prepared(self, image: Tensor) -> Tensor:
+        """One image as /classify defends it."""
+        model = self.classifier
+        if self.screened and model is not None:
+            return Resize(self.screened.size, model, self.screened.colour)(image)
+        return model.resize(image[None])[0] if isinstance(model, Classifier) else image
 
     @contextmanager
     def pausing(self, pause: Callable[[], None]) -> Iterator[None]:

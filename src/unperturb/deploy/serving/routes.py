@@ -60,29 +60,26 @@ def make_app(
 def _image_routes(pipeline: Pipeline, config: ServeConfig, submit: Submit, metrics: Metrics) -> APIRouter:
     router, decoder = APIRouter(), Decoder(SMALL_PIXELS)
     purify_pixels = min(config.max_pixels, config.max_purified_pixels)
-    classify_pixels = config.max_pixels if pipeline.resize else purify_pixels
+    classify_pixels = config.max_pixels if pipeline.resizes else purify_pixels
 
-    def at_own_size(picture: Picture, *, classify: bool) -> Query:
+    def to_purify(picture: Picture) -> tuple[Picture, Query]:
         image = to_image(picture)
-        return Query(image, classify, is_large=image[0].numel() > SMALL_PIXELS)
+        return picture, Query(image, classify=False, is_large=image[0].numel() > SMALL_PIXELS)
 
-    def as_classified(picture: Picture) -> Query:
-        if pipeline.resize is None:
-            return at_own_size(picture, classify=True)
-        return Query(pipeline.resize(to_image(picture)), classify=True)
+    def to_classify(picture: Picture) -> Query:
+        image = pipeline.prepared(to_image(picture))
+        return Query(image, classify=True, is_large=not pipeline.resizes and image[0].numel() > SMALL_PIXELS)
 
     async def purify(request: Request) -> Response:
         """Purify a picture at its own size, and return it as a PNG."""
-        picture, query = await decoder.decode(
-            await read_upload(request), purify_pixels, lambda found: (found, at_own_size(found, classify=False))
-        )
+        picture, query = await decoder.decode(await read_upload(request), purify_pixels, to_purify)
         purified = await _outcome(submit(query), request)
         assert isinstance(purified, Tensor)
         return Response(await run_in_threadpool(encode, purified, picture), media_type="image/png")
 
     async def classify(request: Request) -> Verdict:
         """Bring a picture to the size that the classifier sees, and classify it behind the defence."""
-        query = await decoder.decode(await read_upload(request), classify_pixels, as_classified)
+        query = await decoder.decode(await read_upload(request), classify_pixels, to_classify)
         verdict = await _outcome(submit(query), request)
         assert isinstance(verdict, Verdict)
         if verdict.flagged is not None:

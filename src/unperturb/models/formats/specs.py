@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from unperturb._util.choices import choice_name
 from unperturb._util.errors import UnperturbError, explained, foreign_code
 from unperturb._util.files import expand_home
 from unperturb._util.notices import warn
@@ -73,7 +74,8 @@ def locate(spec: Spec) -> Path | Repository:
 
 def beside(file: Path, spec: str) -> str:
     """A spec that `file` names: what lies beside it under that name, or else the spec as a flag would give it."""
-    if is_reserved(spec) or not os.path.exists(file.parent / spec.partition("#")[0]):
+    names = spec.partition("#")[0], choice_name(spec)
+    if is_reserved(choice_name(spec)) or not any(os.path.exists(file.parent / name) for name in names):
         return spec
     return os.path.join(file.parent, spec)  # which keeps a leading ./
 

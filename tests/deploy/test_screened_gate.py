@@ -1,0 +1,118 @@
+"""A gate from `screen` must meet the same images, and give the same scores, in every command."""
+
+import tomllib
+from pathlib import Path
+
+import onnxruntime
+import pytest
+import torch
+from gate_toys import Fragile, honest
+from torch import nn
+from torch.nn import functional
+
+from unperturb import UnperturbError, load_defence, screen, tune
+from unperturb.cli.app import run
+from unperturb.config.deploy import ServeConfig
+from unperturb.deploy.serving.pipeline import Pipeline
+from unperturb.models.architectures.classifier import Classifier, Preprocessing
+from unperturb.models.architectures.precision import has_int8
+
+SETTINGS = "out/settings.toml"
+SIZED, PLAIN = "test_screened_gate:sized", "test_screened_gate:plain"
+pytestmark = pytest.mark.usefixtures("scratch_folder")
+
+
+def plain():
+    """It takes any size, and only colour."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 2, 3), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()
+
+
+def sized():
+    return Classifier(plain(), Preprocessing(size=(8, 8), resize=8, mean=(0, 0, 0), std=(1, 1, 1)), None)
+
+
+def pictures(count, side=8):
+    return (255 * functional.interpolate(honest(count, noise=0.05)[0], side, mode="bilinear")).round() / 255
+
+
+def calibrated(model=PLAIN, side=8, **options):
+    options = {"method": "bit-depth", "false_alarms": 0.1, "out": "out"} | options
+    return screen(pictures(4, side), model, clean=pictures(24, side), **options)
+
+
+def export(model, *options):
+    return run(["export", "--classifier", model, "--method", SETTINGS, "--out", "gate.onnx", *options])
+
+
+@pytest.mark.usefixtures("quick_tracing")
+def test_an_export_that_resizes_gives_the_screens_scores():
+    expected = calibrated(SIZED, side=13)
+    assert export(SIZED) == 0
+    (score,) = onnxruntime.InferenceSession("gate.onnx").run(["score"], {"images": pictures(4, 13).numpy()})
+    torch.testing.assert_close(torch.from_numpy(score), expected.score, atol=2e-3, rtol=0)
+
+
+@pytest.mark.usefixtures("quick_tracing")
+def test_an_export_takes_only_the_size_that_was_screened(capsys):
+    calibrated(side=13, size=6)
+    assert export(PLAIN) == 0
+    assert onnxruntime.InferenceSession("gate.onnx").get_inputs()[0].shape[2:] == [6, 6]
+    assert export(PLAIN, "--size", "13") == export(SIZED) == 2
+    assert " ".join(capsys.readouterr().err.split()).count("were set at --size 6") == 2
+
+
+@pytest.mark.skipif(not has_int8(), reason="int8 needs an x86 CPU")
+def test_the_precision_is_kept_by_export_and_another_draws_a_warning():
+    from unperturb.config.deploy import ExportConfig
+    from unperturb.deploy.onnx.export import OnnxExport
+
+    calibrated(method="auto", precision="int8", device="cpu")
+    job = OnnxExport(ExportConfig(method=SETTINGS, classifier=PLAIN, out="gate.onnx"))
+    assert job.preprocessor.describe()["precision"] == "int8"
+    with pytest.warns(UserWarning, match="set at --precision int8, and this run has float32"):
+        load_defence(SETTINGS, plain(), precision="float32")
+
+
+def test_a_grey_picture_is_widened_as_the_clean_ones_were():
+    calibrated()
+    grey = pictures(2)[:, :1]
+    alone, widened = (screen(each, PLAIN, method=SETTINGS).score for each in (grey, grey.expand(-1, 3, -1, -1)))
+    assert torch.equal(alone, widened)
+    assert len(Pipeline.load(ServeConfig(method=SETTINGS, classifier=PLAIN), print).prepared(grey[0])) == 3
+
+
+def test_a_file_written_with_a_changed_purifier_goes_on_warning():
+    calibrated()
+    with pytest.warns(UserWarning, match="another bits"):
+        screen(pictures(2), PLAIN, method=SETTINGS, set="bits=1", out="screened")
+    options = {"tries": {"share": [0, 0.3]}, "set": "bits=1", "attacks": ["pgd-transfer,steps=1"], "eps": 1e-4}
+    tune(pictures(6).flip(3), plain(), SETTINGS, max_drop=1, out="tuned", **options)
+    for folder in ("screened", "tuned"):
+        with pytest.warns(UserWarning, match="another bits"):
+            load_defence(f"{folder}/settings.toml", plain())
+
+
+def test_settings_after_the_files_name_do_not_let_it_be_overwritten():
+    calibrated()
+    with pytest.raises(UnperturbError, match="is an input"):
+        screen(pictures(2), PLAIN, method=f"{SETTINGS},bits=1", out="out")
+    assert "bits" not in tomllib.loads(Path(SETTINGS).read_text())
+
+
+def test_serve_refuses_a_gate_whose_task_has_no_one_class():
+    calibrated(task="multilabel")
+    with pytest.raises(UnperturbError, match="/classify"):
+        Pipeline.load(ServeConfig(method=SETTINGS, classifier=PLAIN), print)
+
+
+@pytest.mark.parametrize("size", ["0", "-3", '"huge"'])
+def test_a_wrong_size_in_the_file_is_refused(size):
+    Path("gate.toml").write_text(f'method = "gated"\nmax_collapse = 1\n[tuning]\nsize = {size}')
+    with pytest.raises(UnperturbError, match="setting size"):
+        load_defence("gate.toml", Fragile())
+
+
+def test_a_task_that_is_no_name_is_refused():
+    with pytest.raises(UnperturbError, match="there is no task 5"):
+        calibrated(set="task=5")
