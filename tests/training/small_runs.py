@@ -1,7 +1,6 @@
 """Tiny trainings, and the models that guide them. The functions serve as `small_runs:name` factories."""
 
 import json
-import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -73,11 +72,8 @@ def largest_difference(one, other):
     return max(float((one[name] - other[name]).abs().max()) for name in one)
 
 
-def exit_codes(arguments, environments):
-    """Runs the command in a process for each environment. Forking spares each from importing torch."""
-    context = multiprocessing.get_context(
-        "fork" if sys.platform == "linux" and not torch.cuda.is_available() else "spawn"
-    )
+def exit_codes(context, arguments, environments):
+    """Runs the command in a process for each environment. A plain fork fails once autograd has started threads."""
     processes = [context.Process(target=_run_in, args=(arguments, each), daemon=True) for each in environments]
     for process in processes:
         process.start()
@@ -88,7 +84,7 @@ def exit_codes(arguments, environments):
 
 def _run_in(arguments, environment):
     os.environ.update(environment)
-    torch.set_num_threads(1)  # a fork has none of its parent's threads
+    torch.set_num_threads(1)
     sys.exit(run(arguments))
 
 

@@ -92,11 +92,11 @@ def test_the_lowest_level_learns_the_classifiers_answers(warm_up):
     assert recogniser(x, torch.full((2,), 0.3).log() / 4).softmax(1).diag().min() > 0.8
 
 
-def test_a_killed_run_resumes_to_the_same_weights(capsys):
+def test_a_killed_run_resumes_to_the_same_weights(capsys, fork_server):
     options = "--images 160 --sigma 0.3 --classifier small_runs:dying --checkpoint-seconds 0"
     expected = train(options, "whole")
     Path("fuse").write_text("19")
-    assert exit_codes(command(options), [{}]) == [-signal.SIGKILL]
+    assert exit_codes(fork_server, command(options), [{}]) == [-signal.SIGKILL]
     with pytest.raises(UnperturbError, match="has not finished"):
         load_denoiser("model")
     assert largest_difference(train(options), expected) == 0
@@ -104,14 +104,15 @@ def test_a_killed_run_resumes_to_the_same_weights(capsys):
     assert not Path("model/checkpoint.pt").exists()
 
 
-def test_two_processes_train_what_one_does():
+def test_two_processes_train_what_one_does(fork_server):
     # As torchrun's agent does, this holds the store, so no other test can take its port first.
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     options = "--images 160 --sigma 0.3 --classifier toys:linear --attack exact"
     as_torchrun = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
     as_torchrun |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
     as_torchrun["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
-    assert exit_codes(command(options, "two"), [as_torchrun | {"RANK": rank} for rank in "01"]) == [0, 0]
+    ranks = [as_torchrun | {"RANK": rank} for rank in "01"]
+    assert exit_codes(fork_server, command(options, "two"), ranks) == [0, 0]
     one, other_seed = train(options), train(f"{options} --seed 1", "other")
     assert largest_difference(load_file("two/model.safetensors"), one) < 2e-3 < largest_difference(other_seed, one)
     assert "2 processes" in Path("two/README.md").read_text(encoding="utf-8")
