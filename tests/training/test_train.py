@@ -197,7 +197,6 @@ def test_mistakes_are_named_before_anything_is_written(options, message, capsys)
 
 _WITHOUT_TORCH = """
 import sys
-import tomllib
 from unperturb.cli.app import run
 print(*(run(["train", *words.split(), "--out", "model"]) for words in sys.argv[1:]), "torch" in sys.modules)
 """

@@ -9,6 +9,7 @@ import onnx
 from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError, summary
+from unperturb.attacks.threat import whole_levels
 from unperturb.config.deploy import PRODUCER
 from unperturb.config.runs import LARGEST_SIDE
 from unperturb.defences.defended import Defended
@@ -99,7 +100,7 @@ def _outputs(
     if not isinstance(method, Defended):
         return (_one_tensor(method(images, key=key)),)
     images = resize(images) if resize else images
-    decision = method.decide((255 * images).round() / 255 if rounded else images, key)
+    decision = method.decide(whole_levels(images) if rounded else images, key)
     screening = () if decision.score is None or decision.flagged is None else (decision.score, decision.flagged)
     return _one_tensor(decision.outputs), *screening
 

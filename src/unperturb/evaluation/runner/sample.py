@@ -14,6 +14,7 @@ from torchvision.transforms.v2 import functional
 from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.files import expand_home
 from unperturb._util.notices import warn
+from unperturb.attacks.threat import whole_levels
 from unperturb.config.runs import DataOptions
 from unperturb.data.classes import match_classes
 from unperturb.data.source import NO_LABEL, Source
@@ -111,7 +112,7 @@ class Resize:
         elif self.size == "auto" and isinstance(self.classifier, Classifier):
             resized = self.classifier.resize(image[None])[0]
         # Rounded as a file would be, so that an attack saved as a PNG can use its whole budget.
-        return image if resized.shape == image.shape else (255 * resized).round() / 255
+        return image if resized.shape == image.shape else whole_levels(resized)
 
 
 def usual_batch(shape: Sequence[int], device: torch.device) -> int:
