@@ -10,7 +10,7 @@ from gate_toys import Fragile, honest
 from torch import nn
 from torch.nn import functional
 
-from unperturb import UnperturbError, load_defence, screen, tune
+from unperturb import UnperturbError, evaluate, load_defence, screen, tune
 from unperturb.cli.app import run
 from unperturb.config.deploy import ServeConfig
 from unperturb.deploy.serving.pipeline import Pipeline
@@ -72,6 +72,8 @@ def test_the_precision_is_kept_by_export_and_another_draws_a_warning():
     assert job.preprocessor.describe()["precision"] == "int8"
     with pytest.warns(UserWarning, match="set at --precision int8, and this run has float32"):
         load_defence(SETTINGS, plain(), precision="float32")
+    report = evaluate(pictures(2), plain(), [SETTINGS], [], draws=1, precision="float32")
+    assert any("set at --precision int8" in each["message"] for each in report["warnings"])
 
 
 def test_a_grey_picture_is_widened_as_the_clean_ones_were():

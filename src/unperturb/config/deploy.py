@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from cyclopts import Parameter
 
-from unperturb._util.choices import parse_choice
 from unperturb._util.errors import UnperturbError, foreign_code
 from unperturb._util.extras import require_extra
 from unperturb._util.files import check_writable, expand_home
@@ -20,7 +19,7 @@ from unperturb.config.options import CLASSIFIER_HELP, Flag, PurifierOptions, com
 from unperturb.config.runs import LARGEST_SIDE
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import AUTO, BARE
-from unperturb.models.formats.bundled import is_bundled
+from unperturb.models.formats.specs import local_path
 from unperturb.tasks.registry import TASKS
 
 if TYPE_CHECKING:
@@ -286,12 +285,6 @@ def parse_sides(text: str) -> tuple[int, int]:
     if not 1 <= min(height, width) <= max(height, width) <= LARGEST_SIDE:
         raise UnperturbError(f"--size is a side or HEIGHTxWIDTH, each from 1 to {LARGEST_SIDE}, not {text!r}")
     return height, width
-
-
-def local_path(spec: str) -> Path | None:
-    """The file or folder that a spec names, less any settings after it."""
-    paths = (os.path.expanduser(name) for name in (spec, parse_choice(spec)[0]) if not is_bundled(name))
-    return next((Path(os.path.abspath(path)) for path in paths if os.path.exists(path)), None)
 
 
 def _holds(source: Path, file: Path) -> bool:

@@ -39,10 +39,10 @@ class Builder:
             method = replace(method, source=as_module(method.source))
         if isinstance(method.source, nn.Module):
             return method.source if self.device is None else method.source.to(choose_device(self.device))
-        if method.screened:
-            method.screened.check_purifier()
         # Settings first: a mistake in them should not wait for the weights to download.
         made = None if method.source == BARE else self.parts(method, model)
+        if method.screened and isinstance(made, Defence) and made.preprocessor is not None:
+            method.screened.check_purifier(made.preprocessor.describe().get("precision"))
         if not isinstance(made, list):
             return made
         denoiser = method.denoiser_for(made)

@@ -88,7 +88,4 @@ def build_defence(
     made = Builder(precision, device).build(with_auto_resolved(method), model)
     if made is not None and not isinstance(made, Preprocessor | Defence):
         made = UsersPreprocessor(made)
-    defence = as_defence(made, model, None)
-    if method.screened and defence.preprocessor is not None:
-        method.screened.check_precision(defence.preprocessor.describe().get("precision"))
-    return defence
+    return as_defence(made, model, None)

@@ -10,8 +10,9 @@ from unperturb._util.errors import UnperturbError
 from unperturb._util.user_code import is_function, names_code
 from unperturb.defences.registry import AUTO, BARE, METHODS, MethodEntry
 from unperturb.defences.screened import Screened
-from unperturb.defences.settings_files import from_anywhere, is_settings_file, overridden, read_settings
+from unperturb.defences.settings_files import is_settings_file, overridden, read_settings
 from unperturb.models.formats.bundled import LATEST, ONE_STEP, SEVERAL_STEPS, Versions, pinned
+from unperturb.models.formats.specs import from_anywhere
 
 MethodChoice = str | os.PathLike[str] | Callable[..., Any]
 

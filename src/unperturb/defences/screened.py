@@ -24,17 +24,15 @@ class Screened:
     precision: str | None = None
     changed: tuple[str, ...] = ()
 
-    def check_purifier(self) -> None:
+    def check_purifier(self, precision: str | None) -> None:
         if self.changed:
             _warn(f"with another {self.changed[0]}")
+        elif self.precision and precision and precision != self.precision:
+            _warn(f"at --precision {self.precision}, and this run has {precision}")
 
     def check_size(self, size: str) -> None:
         if size != self.size:
             _warn(f"at --size {self.size}, and this run has {size}")
-
-    def check_precision(self, precision: str | None) -> None:
-        if self.precision and precision and precision != self.precision:
-            _warn(f"at --precision {self.precision}, and this run has {precision}")
 
 
 def _warn(how: str) -> None:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import tomli_w
 
-from unperturb._util.choices import choice_name
 from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.files import atomic_write, expand_home
 from unperturb._util.toml_files import read_table
@@ -16,7 +15,7 @@ from unperturb._util.user_code import refuse_code
 from unperturb.defences.registry import METHODS
 from unperturb.defences.screened import Screened
 from unperturb.models.formats.bundled import FORMAT_1, LATEST, Versions, pinned
-from unperturb.models.formats.specs import beside
+from unperturb.models.formats.specs import beside, from_anywhere
 
 FORMAT_VERSION = 2
 _MODEL_SETTINGS = {name for entry in METHODS.values() for name in entry.models}
@@ -75,15 +74,6 @@ def write_settings(path: Path, file: SettingsFile) -> None:
     tuning = {name: value for name, value in conditions.items() if value} | {"images": sorted(file.tuned_on)}
     with atomic_write(path) as output:
         tomli_w.dump(given | {"tuning": tuning}, output)
-
-
-def from_anywhere(spec: Any) -> Any:
-    if not isinstance(spec, str) or pinned(spec) != spec:
-        return pinned(spec)
-    for name in (spec, choice_name(spec)):
-        if (path := expand_home(name)).exists():
-            return os.path.abspath(path) + spec.strip().removeprefix(name.strip())
-    return spec
 
 
 def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

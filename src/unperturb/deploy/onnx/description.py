@@ -9,8 +9,8 @@ from typing import Any
 import onnx
 
 from unperturb._util.choices import parse_choice
-from unperturb.config.deploy import local_path
 from unperturb.defences.preprocessor import Preprocessor
+from unperturb.models.formats.specs import local_path
 
 FORMAT_VERSION = 1
 SETTINGS, LABELS = "unperturb", "labels"

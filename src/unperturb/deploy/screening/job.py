@@ -81,8 +81,6 @@ class ScreenJob:
         self._gate, self._task = cast(Gated, self.models.defences[GATED]), self.models.task
         self._names = label_names(self.models.classifier, self._task)
         self.purifier = cast(Preprocessor, self._gate.preprocessor)
-        if screened:
-            screened.check_precision(self.purifier.describe().get("precision"))
         with torch.no_grad():
             self._has_remover = self.purifier.correction(trial) is not None
         if config.shortcut and not self._has_remover:

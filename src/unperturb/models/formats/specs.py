@@ -72,12 +72,30 @@ def locate(spec: Spec) -> Path | Repository:
     return Repository(spec, fetch_configs(spec), is_local=False)
 
 
+def _path_in(spec: str, folder: str | Path = "") -> str | None:
+    """The start of a spec that names something in `folder`, less any `,settings` or `#split` after it."""
+    names = spec, choice_name(spec), spec.rpartition("#")[0]
+    return next((name for name in names if name and os.path.exists(Path(folder, expand_home(name)))), None)
+
+
+def local_path(spec: str) -> Path | None:
+    """The file or folder that a spec names, if it names one."""
+    name = _path_in(spec)
+    return None if name is None or is_bundled(name) else Path(os.path.abspath(expand_home(name)))
+
+
+def from_anywhere(spec: Any) -> Any:
+    """The spec that means the same in any working folder, and in any later release."""
+    if not isinstance(spec, str) or (path := local_path(spec)) is None:
+        return pinned(spec)
+    return f"{path}{spec.partition(str(_path_in(spec)))[2]}"
+
+
 def beside(file: Path, spec: str) -> str:
     """A spec that `file` names: what lies beside it under that name, or else the spec as a flag would give it."""
-    names = spec.partition("#")[0], choice_name(spec)
-    if is_reserved(choice_name(spec)) or not any(os.path.exists(file.parent / name) for name in names):
+    if is_reserved(choice_name(spec)) or _path_in(spec, file.parent) is None:
         return spec
-    return os.path.join(file.parent, spec)  # which keeps a leading ./
+    return os.path.join(file.parent, os.path.expanduser(spec))  # which keeps a leading ./
 
 
 def require_all_weights(loading_info: dict[str, Any]) -> None:
