@@ -24,6 +24,20 @@ def test_the_correction_is_subtracted_before_the_noise():
     assert torch.autograd.gradcheck(lambda x: removing(x, Key(0)), images, fast_mode=True)
 
 
+class Limited(Removing):
+    def remover_limit(self, _x):
+        return 12
+
+
+def test_no_pixel_loses_more_than_the_limit():
+    images = torch.linspace(0.2, 0.8, 48, dtype=torch.float64).reshape(1, 3, 4, 4).requires_grad_()
+    limited, plain = (load_purifier("one-shot", Limited(), remover=gain) for gain in (2, 0))
+    subtracted = ((images - 0.5) / 2).clamp(-12 / 255, 12 / 255)
+    assert torch.allclose(limited(images, Key(0)), plain(images - subtracted, Key(0)))
+    assert torch.allclose(limited.correction(images), (images - 0.5) / 4)  # the gate's score has no limit
+    assert torch.autograd.gradcheck(lambda x: limited(x, Key(0)), images, fast_mode=True)
+
+
 class Adapting(GaussianDenoiser):
     """It finds an attack of one grey level in bright images, and none in dark ones."""
 

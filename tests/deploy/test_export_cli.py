@@ -108,6 +108,7 @@ def test_an_adaptive_purifier_picks_each_images_sigma_as_torch_does(tmp_path, si
         "remover": (4,),
         "sigma": 0.2,
         "sigma_factors": (0.5, 2),
+        "remover_limit": 1,
     }
     network = (config := DenoiserConfig(architecture="light", preconditioning="vp", **sizes)).network()
     randomised(network).remover.unet.stem.bias.data.zero_()  # so it finds nothing in plain grey

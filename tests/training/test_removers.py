@@ -39,11 +39,12 @@ def test_a_remover_learns_the_attack_and_leaves_clean_images_alone():
 def test_attacked_and_honest_images_train_at_their_own_sigma(monkeypatch):
     centres = []
     monkeypatch.setattr(denoising, "level_near", lambda sigma, _chance: centres.append(sigma) or sigma)
-    train(f"{REMOVING} --sigma-factors 0.5,2 --focus 1 --attacked 0.25 --images 8 --batch 8")
+    train(f"{REMOVING} --sigma-factors 0.5,2 --remover-limit 9 --focus 1 --attacked 0.25 --images 8 --batch 8")
     assert centres == pytest.approx([0.4] * 2 + [0.1] * 6)
     purifier = unperturb.load_purifier(denoiser="model")
     assert purifier.rounds[0].adaptive
     assert purifier.denoiser.sigma_factors(torch.empty(0)) == (0.5, 2)
+    assert purifier.denoiser.remover_limit(torch.empty(0)) == 9
 
 
 def test_a_stopped_run_resumes_to_the_same_weights():
@@ -66,6 +67,7 @@ def test_it_starts_from_a_deeper_denoiser_that_has_no_remover(capsys):
     [
         ("--remover 16", "a remover learns from attacks"),
         ("--victim toys:linear", "with a --remover"),
+        (f"{REMOVING} --remover-limit 0", "remover_limit"),
         ("--sigma-factors 0.5,2", "give --remover too"),
         (f"{REMOVING} --sigma-factors 0.5", "sigma_factors"),
         (f"{REMOVING} --teacher default@1", "--remover none"),
@@ -85,6 +87,7 @@ def test_fine_tuning_starts_from_the_bundled_model_that_fits():
     assert (small.init, small.architecture, small.data[0].size) == ("small@1", "unet", None)
     assert (photo.init, photo.architecture, photo.data[0].size) == ("photo@1", "light", 224)
     assert all(each.remover and each.sigma_factors and each.attack_steps > 1 for each in (small, photo))
+    assert (small.remover_limit, photo.remover_limit) == (16, 12)  # the gain that they inherit needs it
     assert fitted((50, 100)).data[0].size == 50
     for plain in ({"remover": "none"}, {"attack": "exact"}, {"attack": "none"}, {"teacher": "default@1"}):
         assert fitted((32, 32), **plain).remover is None

@@ -198,7 +198,12 @@ class TrainDenoiserConfig(TrainConfig):
     such as 32,64, or none. It needs --classifier and --attack transfer."""
 
     remover_gain: Annotated[float | None, _REMOVER] = None
-    "The multiple of the remover's estimate that the method auto will subtract. The default is 2."
+    """The multiple of the remover's estimate that the method auto will subtract. By default 2, or that of the model
+    that it starts from."""
+
+    remover_limit: Annotated[float | None, _REMOVER] = None
+    """The most grey levels to subtract from a pixel. Two to three times the attack's budget allows a high gain. By
+    default there is no limit, or that of the model that it starts from."""
 
     sigma_factors: Annotated[str | None, _REMOVER] = None
     """Two factors on --sigma, such as 0.6,1.4: for images in which the remover finds nothing, and for the others.

@@ -31,5 +31,8 @@ class BySize(nn.Module):
     def sigma_factors(self, x: Tensor) -> tuple[float, float]:
         return self.pick(*x.shape[-2:]).sigma_factors(x)
 
+    def remover_limit(self, x: Tensor) -> float | None:
+        return self.pick(*x.shape[-2:]).remover_limit(x)
+
     def forward(self, x: Tensor, sigma: float | Tensor) -> Tensor:
         return self.pick(*x.shape[-2:])(x, sigma)

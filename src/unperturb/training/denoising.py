@@ -93,6 +93,7 @@ class DenoiserObjective:
                     "copies",
                     "remover",
                     "remover_gain",
+                    "remover_limit",
                     "sigma_factors",
                 }
             ),

@@ -190,11 +190,8 @@ def _with_init(
     # What a remover cannot be trained with leaves it out.
     plain = table.get("attack", "transfer") != "transfer" or table.get("teacher") or table.get("class_weight")
     if guided and not plain and stored.get("remover") and table.get("remover", True):
-        table = (
-            {name: stored[name] for name in ("remover", "remover_gain", "sigma_factors") if name in stored}
-            | _WITH_REMOVER
-            | table
-        )
+        inherited = ("remover", "remover_gain", "remover_limit", "sigma_factors")
+        table = {name: stored[name] for name in inherited if name in stored} | _WITH_REMOVER | table
     if fine_tunes:
         table = _FINE_TUNING | table
         if pair and sides and sides[1] > pair.largest_small:

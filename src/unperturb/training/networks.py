@@ -14,7 +14,7 @@ from unperturb.models.formats.trained import WEIGHTS, Config, read_config, read_
 from unperturb.training.inputs import TrainingInputs, locate_trained, stored_config
 from unperturb.training.winograd import Winograd
 
-_MAY_DIFFER = ("sigma", "copies", "blocks", "remover", "remover_gain", "sigma_factors")
+_MAY_DIFFER = ("sigma", "copies", "blocks", "remover", "remover_gain", "remover_limit", "sigma_factors")
 
 
 def image_channels(inputs: TrainingInputs, shapes: Iterable[torch.Size]) -> Literal[1, 3]:

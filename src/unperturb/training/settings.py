@@ -13,6 +13,8 @@ from unperturb.models.architectures.by_name import (
     Copies,
     DenoiserArchitecture,
     Preconditioning,
+    RemoverGain,
+    RemoverLimit,
     Side,
     SigmaFactors,
     Widths,
@@ -102,7 +104,8 @@ class DenoiserSettings(TrainingSettings, frozen=True, title="a denoiser's traini
     attack_steps: Annotated[int, Field(ge=1, le=1000)] = 1
     attacked: Share = 0.5
     remover: Widths | None = None
-    remover_gain: Annotated[float, Field(gt=0, le=10)] = 2
+    remover_gain: RemoverGain = 2
+    remover_limit: RemoverLimit | None = None
     sigma_factors: SigmaFactors | None = None
     remover_weight: Weight = 0.5
     remover_batches: Annotated[int, Field(ge=1, le=64)] = 1
@@ -117,7 +120,7 @@ class DenoiserSettings(TrainingSettings, frozen=True, title="a denoiser's traini
                 {"warm_up", "feature_weight", "label_weight", "class_weight"},
             ),
             (self.attack, {"attack_steps", "attacked"}),
-            (self.remover, {"remover_gain", "remover_weight", "remover_batches", "reuse"}),
+            (self.remover, {"remover_gain", "remover_limit", "remover_weight", "remover_batches", "reuse"}),
         ]
         return {name for present, names in needs if not present for name in names}
 

@@ -16,7 +16,7 @@ from unperturb._util.user_code import is_ours
 from unperturb.defences.diffusion.contrast import Contrast
 from unperturb.defences.diffusion.noises import WhiteNoise
 from unperturb.defences.diffusion.recompute import Tensors, recomputed
-from unperturb.defences.diffusion.removal import adapted_sigma
+from unperturb.defences.diffusion.removal import adapted_sigma, without_attack
 from unperturb.defences.diffusion.rounds import Round
 from unperturb.defences.diffusion.surrogates import ConstantNoise, shortened
 from unperturb.defences.preprocessor import Preprocessor, not_certifiable
@@ -37,7 +37,8 @@ class Purifier(Preprocessor):
     Args:
         denoiser: Any `(x, sigma) -> estimate`. If it has `channels`, grey images are widened to that
             many before noise is added, and averaged back at the end. If it has a `remover`, that is
-            `x -> estimated attack`. An adaptive round also needs `sigma_factors`, which is `x -> two factors`.
+            `x -> estimated attack`, and any `remover_limit` is `x -> the most grey levels to subtract`. An adaptive
+            round also needs `sigma_factors`, which is `x -> two factors`.
         rounds: What a recipe returns.
     """
 
@@ -224,7 +225,7 @@ class Purifier(Preprocessor):
         """`x` less its attack and, if the round is adaptive, the sigma of each image."""
         attack = cast(Any, self.denoiser).remover(x) if correction is None else 2 * correction.to(x)
         levels = adapted_sigma(round_.sigmas[0], self.denoiser, attack) if round_.adaptive else None
-        return x.sub(attack, alpha=round_.remover), levels
+        return without_attack(x, attack, round_.remover, self.denoiser), levels
 
     def _add_noise(self, round_: Round, levels: Tensor | None, key: Key, sign: int, x: Tensor) -> Tensors:
         if levels is None:

@@ -31,7 +31,7 @@ def one_shot(
     *,
     sigma: Sigma = None,
     t: DdpmStep = None,
-    remover: Annotated[float, Field(ge=0, le=10)] = 0,
+    remover: Annotated[float, Field(ge=0, le=100)] = 0,
     adaptive: bool = False,
 ) -> list[Round]:
     return [Round([_level(sigma, t, default=0.25), 0], remover=remover, adaptive=adaptive)]

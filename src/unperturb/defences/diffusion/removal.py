@@ -1,4 +1,4 @@
-"""What a remover's estimate of the attack decides: how large the attack is, and how much noise an image gets."""
+"""What a remover's estimate of the attack decides: the attack's size, what is subtracted, and the noise level."""
 
 from typing import Any
 
@@ -14,6 +14,19 @@ ALARM = 0.4
 def correction_size(estimate: Tensor) -> Tensor:
     """For each image in [0, 1], the root mean square in grey levels."""
     return 255 * at_least_float32(estimate).square().mean((1, 2, 3)).clamp_min(1e-20).sqrt()
+
+
+def without_attack(x: Tensor, attack: Tensor, gain: float, denoiser: Any) -> Tensor:
+    """`x` less `gain` times the remover's estimate, within the denoiser's limit. Pixels are in [-1, 1].
+
+    The remover is timid where an attack looks like the image. The gain makes up for that, and the limit keeps it
+    from overshooting where the remover was sure.
+    """
+    limit_for = getattr(denoiser, "remover_limit", None)
+    if (levels := limit_for and limit_for(x)) is not None:
+        bound = 2 * levels / 255 / gain
+        attack = attack.clamp(-bound, bound)
+    return x.sub(attack, alpha=gain)
 
 
 def adapted_sigma(sigma: float, denoiser: Any, attack: Tensor) -> Tensor:

@@ -28,8 +28,8 @@ class Round:
             which cancels most of its effect. That also takes away randomness that an attacker would face.
         surrogate_steps: The steps that a surrogate attack takes through this round, if the method prescribes
             them. 0 leaves the round out.
-        remover: Before the noise, this multiple of the attack that the denoiser's remover finds is subtracted.
-            Once leaves the part of the attack that looks like the image, so more can do better.
+        remover: Before the noise, this multiple of the attack that the denoiser's remover finds is subtracted,
+            up to the denoiser's `remover_limit`. Once leaves the part of the attack that looks like the image.
         resize: The side that images are scaled to before the first round. They are scaled back after the last.
         adaptive: The noise is scaled by one of the denoiser's two `sigma_factors`: the first for an image in
             which the remover finds nothing, and else the second. It is for one step, and idle without `remover`.

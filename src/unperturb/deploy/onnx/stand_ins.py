@@ -85,6 +85,7 @@ class StandIns:
         whole: Any = Applied(stand_in, denoiser)
         whole.remover = lambda x: open_call("Remove", x)
         whole.sigma_factors = getattr(denoiser, "sigma_factors", None)
+        whole.remover_limit = getattr(denoiser, "remover_limit", None)
         return whole
 
     def _at_two_levels(self, denoiser: Any, sigma: float) -> Any:

@@ -23,6 +23,8 @@ from unperturb.models.architectures.by_name import (
     Copies,
     DenoiserArchitecture,
     Preconditioning,
+    RemoverGain,
+    RemoverLimit,
     Side,
     SigmaFactors,
     Widths,
@@ -53,7 +55,8 @@ class _Config(pydantic.BaseModel, frozen=True):
 class DenoiserConfig(_Config, frozen=True):
     """`sigma` is the level that it was trained to be used at, in one step, and `copies` how many to average.
 
-    `remover` has the widths of its remover, if it has one. `remover_gain` times its estimate is subtracted.
+    `remover` has the widths of its remover, if it has one. `remover_gain` times its estimate is subtracted,
+    but from no pixel more than `remover_limit` grey levels.
     `sigma_factors` scale sigma for an image in which the remover finds nothing, and for any other.
     """
 
@@ -65,7 +68,8 @@ class DenoiserConfig(_Config, frozen=True):
     sigma: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     copies: Copies = 1
     remover: Widths | None = None
-    remover_gain: Annotated[float, Field(gt=0, le=10)] = 2
+    remover_gain: RemoverGain = 2
+    remover_limit: RemoverLimit | None = None
     sigma_factors: SigmaFactors | None = None
 
     def suited_settings(self) -> dict[str, Any]:
@@ -140,14 +144,17 @@ class _TrainedDenoiser(Windowed):
         super().__init__(config.preconditioned(network), _LARGEST_TILE, config.channels)
         self.suited_settings = config.suited_settings()
         self.remover = None if remover is None else _TrainedRemover(remover, config.channels)
-        self._sigma_factors = config.sigma_factors
+        self._sigma_factors, self._remover_limit = config.sigma_factors, config.remover_limit
 
     def fingerprint_settings(self) -> dict[str, Any]:
-        factors = {"sigma_factors": self._sigma_factors} if self._sigma_factors else {}
-        return super().fingerprint_settings() | factors
+        removal = {"sigma_factors": self._sigma_factors, "remover_limit": self._remover_limit}
+        return super().fingerprint_settings() | {name: value for name, value in removal.items() if value}
 
     def sigma_factors(self, _x: Tensor) -> tuple[float, float]:
         return self._sigma_factors or (1, 1)
+
+    def remover_limit(self, _x: Tensor) -> float | None:
+        return self._remover_limit
 
 
 def is_trained(repository: Repository) -> bool:
