@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from unperturb import Key, UnperturbError, load_denoiser, load_purifier
+from unperturb import Key, UnperturbError, load_defence, load_denoiser, load_purifier
+from unperturb.attacks.attack import make_attack
+from unperturb.evaluation.scoring.views import seen_by
 from unperturb.models.formats.denoisers import suited_settings
 from unperturb.parts import GaussianDenoiser
 
@@ -36,6 +38,21 @@ def test_no_pixel_loses_more_than_the_limit():
     assert torch.allclose(limited(images, Key(0)), plain(images - subtracted, Key(0)))
     assert torch.allclose(limited.correction(images), (images - 0.5) / 4)  # the gate's score has no limit
     assert torch.autograd.gradcheck(lambda x: limited(x, Key(0)), images, fast_mode=True)
+
+
+@pytest.mark.parametrize("method", ["one-shot", "gated,purifier=one-shot,max_correction=0.001"])
+def test_an_attack_sees_the_same_answers_and_the_limits_secant(method):
+    images = torch.tensor([0.52, 0.9], dtype=torch.float64).reshape(2, 1, 1, 1).requires_grad_()
+    defence = load_defence(method, two_logits, denoiser=Limited(), remover=2, sigma=0.001)
+    seen = seen_by(defence, make_attack("pgd-eot", {}))
+    assert torch.allclose(seen(images, Key(0)), defence(images, Key(0)))
+    exact, secant = (torch.autograd.grad(each(images, Key(0))[:, 0].sum(), images)[0] for each in (defence, seen))
+    # Half of the distance from grey is subtracted, until that passes the limit.
+    assert (secant - exact).flatten().tolist() == pytest.approx([0, -12 / 255 / 0.4], abs=1e-4)
+
+
+def two_logits(images):
+    return torch.cat([images, -images], 1).flatten(1)
 
 
 class Adapting(GaussianDenoiser):

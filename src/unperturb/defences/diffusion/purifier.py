@@ -26,6 +26,7 @@ from unperturb.diffusion.step import Denoiser, Step
 from unperturb.diffusion.tiling import Tiled
 from unperturb.keys import Key
 from unperturb.models.architectures.precision import Frozen, input_dtype
+from unperturb.models.architectures.replacing import with_attributes
 
 # Any other could read `step.image`.
 _BLIND_SOLVERS = (AdaptiveAscent, EulerMaruyama, Exponential, Heun, VPEulerMaruyama)
@@ -44,6 +45,7 @@ class Purifier(Preprocessor):
 
     random = True
     rounds: tuple[Round, ...]
+    _secant = False
 
     def __init__(self, denoiser: Denoiser, rounds: Sequence[Round]) -> None:
         super().__init__()
@@ -98,6 +100,11 @@ class Purifier(Preprocessor):
         short = Purifier(self.denoiser, shortened(self.rounds, steps, own=own))
         differs = short.calls < self.calls or any(isinstance(each.noise, ConstantNoise) for each in short.rounds)
         return short if differs else self
+
+    def unmasked(self) -> "Purifier":
+        """It gives the same images, and a gradient that the remover's limit does not cut off."""
+        is_limited = any(each.remover for each in self.rounds) and hasattr(self.denoiser, "remover_limit")
+        return with_attributes(self, _secant=True) if is_limited else self
 
     def smoothing_sigma(self, channels: int) -> float:
         if type(self) is not Purifier:
@@ -225,7 +232,7 @@ class Purifier(Preprocessor):
         """`x` less its attack and, if the round is adaptive, the sigma of each image."""
         attack = cast(Any, self.denoiser).remover(x) if correction is None else 2 * correction.to(x)
         levels = adapted_sigma(round_.sigmas[0], self.denoiser, attack) if round_.adaptive else None
-        return without_attack(x, attack, round_.remover, self.denoiser), levels
+        return without_attack(x, attack, round_.remover, self.denoiser, secant=self._secant), levels
 
     def _add_noise(self, round_: Round, levels: Tensor | None, key: Key, sign: int, x: Tensor) -> Tensors:
         if levels is None:

@@ -16,16 +16,20 @@ def correction_size(estimate: Tensor) -> Tensor:
     return 255 * at_least_float32(estimate).square().mean((1, 2, 3)).clamp_min(1e-20).sqrt()
 
 
-def without_attack(x: Tensor, attack: Tensor, gain: float, denoiser: Any) -> Tensor:
+def without_attack(x: Tensor, attack: Tensor, gain: float, denoiser: Any, *, secant: bool) -> Tensor:
     """`x` less `gain` times the remover's estimate, within the denoiser's limit. Pixels are in [-1, 1].
 
     The remover is timid where an attack looks like the image. The gain makes up for that, and the limit keeps it
-    from overshooting where the remover was sure.
+    from overshooting where the remover was sure. A limited pixel's slope is zero, which hides from an attacker how
+    to escape the remover. With `secant`, the values are the same, and that slope is the one of the line from zero.
     """
     limit_for = getattr(denoiser, "remover_limit", None)
     if (levels := limit_for and limit_for(x)) is not None:
         bound = 2 * levels / 255 / gain
-        attack = attack.clamp(-bound, bound)
+        if secant:
+            attack = attack * (bound / attack.detach().abs().clamp_min(bound))
+        else:
+            attack = attack.clamp(-bound, bound)
     return x.sub(attack, alpha=gain)
 
 

@@ -2,13 +2,17 @@
 
 from unperturb.attacks.attack import Attack
 from unperturb.defences.base import Defence
+from unperturb.defences.diffusion.purifier import Purifier
 from unperturb.models.architectures.precision import float_twin
+from unperturb.models.architectures.replacing import with_parts
 
 
 def seen_by(defence: Defence, attack: Attack) -> Defence:
-    """Rounding to int8 is no defence, so only an attack that has nothing but the answers meets it."""
+    """A gradient that rounding to int8 or a remover's limit hides is no defence, so attacks are given it."""
     view = defence.judged_under(attack.name) if attack.entry.tailored else _part_seen(defence, attack)
-    return view if attack.view == "black box" else float_twin(view)
+    if attack.view == "black box":
+        return view
+    return with_parts(float_twin(view), lambda part: part.unmasked() if isinstance(part, Purifier) else None)
 
 
 def is_stand_in(defence: Defence, attack: Attack) -> bool:
