@@ -80,7 +80,7 @@ def test_the_grid_in_purified_photos_is_far_fainter_than_the_first_releases():
         return grid_peak(load_purifier(**options)(CAT, Key(0)) - CAT)
 
     assert peak(precision="float32") < 7
-    assert peak() < 16  # the rounding of int8 adds to it
+    assert peak() < 9  # the rounding of int8 adds to it
     assert peak(denoiser="default@1") > 60
 
 

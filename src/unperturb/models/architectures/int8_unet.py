@@ -75,6 +75,7 @@ class _Int8Levels(nn.Module):
             streams.append(ranges.grid([*blocks, *readers]))
         self.entry, self.top = ranges.grid([network.stem]), streams[0]
         self.stem = Int8Conv(network.stem.weight, network.stem.bias, self.entry, self.top)
+        self.stem_to_floats = Int8Conv(network.stem.weight, network.stem.bias, self.entry, None)
         self.encoders, self.decoders = (
             nn.ModuleList(
                 nn.ModuleList(block(each, stream, ranges) for each in group)
@@ -98,9 +99,8 @@ class _Int8Levels(nn.Module):
         cells = self.entry.encode(_unshuffled(mirrored(x, 2 ** len(self.encoders))))
         if shift is None:
             x = self.stem(cells)
-        else:
-            start = self.top.encode(shift[:, :, None, None]).expand(cells.shape[0], -1, *cells.shape[2:])
-            x = self.stem.add_to(start, cells)
+        else:  # rounded by itself, the shift would err alike in every cell, and that shows as a grid
+            x = self.top.encode(self.stem_to_floats(cells) + shift[:, :, None, None])
         levels = [_through(self.encoders[0], x, embedding)]
         for level, down in enumerate(self.downs):
             levels.append(_through(self.encoders[level + 1], down(levels[-1]), embedding))
