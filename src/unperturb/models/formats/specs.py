@@ -86,9 +86,9 @@ def local_path(spec: str) -> Path | None:
 
 def from_anywhere(spec: Any) -> Any:
     """The spec that means the same in any working folder, and in any later release."""
-    if not isinstance(spec, str) or (path := local_path(spec)) is None:
+    if not isinstance(spec, str) or (name := _path_in(spec)) is None or is_bundled(name):
         return pinned(spec)
-    return f"{path}{spec.partition(str(_path_in(spec)))[2]}"
+    return os.path.abspath(expand_home(name)) + spec.partition(name)[2]
 
 
 def beside(file: Path, spec: str) -> str:
