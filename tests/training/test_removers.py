@@ -78,16 +78,33 @@ def test_mistakes_are_named(options, message, capsys):
     assert message in refusal(command(options), capsys)
 
 
-def test_fine_tuning_starts_from_the_bundled_model_that_fits():
-    def fitted(shape, **options):
-        config = TrainDenoiserConfig(data="data.npz", out=Path("model"), classifier=("toys:linear",), **options)
-        return resolve_inputs(config).fitted_to([shape]).settings
+def fitted(shape, **options):
+    config = TrainDenoiserConfig(data="data.npz", out=Path("model"), classifier=("toys:linear",), **options)
+    return resolve_inputs(config).fitted_to([shape]).settings
 
+
+@pytest.mark.parametrize(
+    ("side", "options", "limit"),
+    [
+        (32, {}, 16),
+        (32, {"eps": "2/255"}, 16),
+        (32, {"eps": "16/255"}, 32),
+        (32, {"eps": "0.9"}, 255),
+        (32, {"norm": "l2", "eps": "0.5"}, 16),
+        (32, {"eps": "16/255", "remover_limit": 9}, 9),
+        (224, {"eps": "4/255"}, 12),
+        (224, {}, 16),
+    ],
+)
+def test_an_inherited_limit_is_at_least_twice_the_budget(side, options, limit):
+    assert fitted((side, side), **options).remover_limit == limit
+
+
+def test_fine_tuning_starts_from_the_bundled_model_that_fits():
     small, photo = fitted((64, 48)), fitted((3000, 4000))
     assert (small.init, small.architecture, small.data[0].size) == ("small@1", "unet", None)
     assert (photo.init, photo.architecture, photo.data[0].size) == ("photo@1", "light", 224)
     assert all(each.remover and each.sigma_factors and each.attack_steps > 1 for each in (small, photo))
-    assert (small.remover_limit, photo.remover_limit) == (16, 12)  # the gain that they inherit needs it
     assert fitted((50, 100)).data[0].size == 50
     for plain in ({"remover": "none"}, {"attack": "exact"}, {"attack": "none"}, {"teacher": "default@1"}):
         assert fitted((32, 32), **plain).remover is None

@@ -29,7 +29,7 @@ from unperturb.training.losses import StepOutputs, loss_terms, total_loss
 from unperturb.training.networks import MixedPrecision, image_channels, initial_network, training_attack
 from unperturb.training.processes import ProcessGroup
 from unperturb.training.recognition import Recogniser, recognised
-from unperturb.training.settings import DataSettings, DenoiserSettings
+from unperturb.training.settings import REMOVER_CONFIG, DataSettings, DenoiserSettings
 
 SCORED_SIGMAS = (0.1, 0.2, 0.34, 0.5)
 _LARGEST_CROP = 64
@@ -84,18 +84,7 @@ class DenoiserObjective:
         self.config = DenoiserConfig(
             channels=image_channels(inputs, (shape for each in shapes for shape in each)),
             **settings.model_dump(
-                include={
-                    "architecture",
-                    "widths",
-                    "blocks",
-                    "preconditioning",
-                    "sigma",
-                    "copies",
-                    "remover",
-                    "remover_gain",
-                    "remover_limit",
-                    "sigma_factors",
-                }
+                include={"architecture", "widths", "blocks", "preconditioning", "sigma", "copies", *REMOVER_CONFIG}
             ),
         )
         self.network = initial_network(self.config, inputs.start, settings.seed, group.device)

@@ -17,10 +17,10 @@ from unperturb.evaluation.runner.identity import Probe
 from unperturb.models.formats.bundled import is_bundled
 from unperturb.models.formats.identity import fingerprint
 from unperturb.training.inputs import TrainingInputs
+from unperturb.training.settings import REMOVER_USE
 
 # The settings that a folder of format 1 may lack, and the values that they then had.
 _LATER_SETTINGS = {"weight_decay": 0.02, "label_smoothing": 0.0, "architecture": "unet"}
-_NOT_TRAINED_WITH = {"remover_gain", "remover_limit"}
 _REMOVER_SETTINGS = (
     "remover",
     "sigma_factors",
@@ -113,7 +113,7 @@ class RunIdentity:
         return roles | ({"the teacher": teacher} if (teacher := getattr(settings, "teacher", None)) else {})
 
     def _described(self, known_by: Callable[[str], str]) -> dict[str, Any]:
-        described = self._inputs.settings.model_dump(mode="json", exclude=_NOT_TRAINED_WITH)
+        described = self._inputs.settings.model_dump(mode="json", exclude=set(REMOVER_USE))
         if not described.get("remover"):  # runs from before there were removers lack these
             for table in (described, *described["data"]):
                 for name in _REMOVER_SETTINGS:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.files import expand_home
+from unperturb.attacks.budget import parse_budget
 from unperturb.config.training import TrainConfig
 from unperturb.data.specs import check_data_spec
 from unperturb.evaluation.runner.folder import Conventions, refuse_inside_data, stored_conventions
@@ -17,7 +18,7 @@ from unperturb.models.formats.registry import check_spec
 from unperturb.models.formats.specs import Repository, locate
 from unperturb.training.recipes import training_settings
 from unperturb.training.record import TrainingRecord, read_record
-from unperturb.training.settings import ClassifierSettings, DenoiserSettings, GuardSettings
+from unperturb.training.settings import REMOVER_CONFIG, ClassifierSettings, DenoiserSettings, GuardSettings
 
 if TYPE_CHECKING:
     from unperturb.keys import Key
@@ -190,8 +191,7 @@ def _with_init(
     # What a remover cannot be trained with leaves it out.
     plain = table.get("attack", "transfer") != "transfer" or table.get("teacher") or table.get("class_weight")
     if guided and not plain and stored.get("remover") and table.get("remover", True):
-        inherited = ("remover", "remover_gain", "remover_limit", "sigma_factors")
-        table = {name: stored[name] for name in inherited if name in stored} | _WITH_REMOVER | table
+        table = _inherited_remover(stored, table["data"]) | _WITH_REMOVER | table
     if fine_tunes:
         table = _FINE_TUNING | table
         if pair and sides and sides[1] > pair.largest_small:
@@ -200,6 +200,16 @@ def _with_init(
     if config.kind == "classifier":
         table = table | {"data": [{"size": stored.get("size")} | each for each in table["data"]]}
     return {name: stored[name] for name in names if name in stored} | table
+
+
+def _inherited_remover(stored: Mapping[str, Any], data: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A limit under twice the attack's budget leaves much of the attack in, so it grows with the budget."""
+    inherited = {name: stored[name] for name in REMOVER_CONFIG if name in stored}
+    if isinstance(limit := inherited.get("remover_limit"), int | float):
+        budgets = (parse_budget(each.get("norm", "linf"), each.get("eps")) for each in data)
+        levels = max((255 * eps for norm, eps in budgets if norm == "linf"), default=0)
+        inherited["remover_limit"] = max(limit, min(255, round(2 * levels)))
+    return inherited
 
 
 def _read_snapshot(spec: str) -> TrainingRecord:

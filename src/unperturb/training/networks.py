@@ -12,9 +12,10 @@ from unperturb.keys import Key, global_noise
 from unperturb.models.architectures.remover import WithRemover
 from unperturb.models.formats.trained import WEIGHTS, Config, read_config, read_network
 from unperturb.training.inputs import TrainingInputs, locate_trained, stored_config
+from unperturb.training.settings import REMOVER_CONFIG
 from unperturb.training.winograd import Winograd
 
-_MAY_DIFFER = ("sigma", "copies", "blocks", "remover", "remover_gain", "remover_limit", "sigma_factors")
+_MAY_DIFFER = ("sigma", "copies", "blocks", *REMOVER_CONFIG)
 
 
 def image_channels(inputs: TrainingInputs, shapes: Iterable[torch.Size]) -> Literal[1, 3]:

@@ -28,6 +28,10 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
+# How a remover's estimate is used, and all that a model's config says of its remover.
+REMOVER_USE = ("remover_gain", "remover_limit")
+REMOVER_CONFIG = ("remover", *REMOVER_USE, "sigma_factors")
+
 
 class DataSettings(pydantic.BaseModel, frozen=True, extra="forbid", title="a [[data]] table"):
     """One data set, and its part of every batch."""
@@ -120,7 +124,7 @@ class DenoiserSettings(TrainingSettings, frozen=True, title="a denoiser's traini
                 {"warm_up", "feature_weight", "label_weight", "class_weight"},
             ),
             (self.attack, {"attack_steps", "attacked"}),
-            (self.remover, {"remover_gain", "remover_limit", "remover_weight", "remover_batches", "reuse"}),
+            (self.remover, {*REMOVER_USE, "remover_weight", "remover_batches", "reuse"}),
         ]
         return {name for present, names in needs if not present for name in names}
 
