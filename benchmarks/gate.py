@@ -108,7 +108,7 @@ def chosen_share(gate: Gated, attacked: list[Found], labels: Tensor) -> float:
     lowest = {s: min(float(each.right(gate, s, labels).double().mean()) for each in attacked) for s in SHARES}
     rows = [["Lowest of six", *(f"{100 * each:.1f}" for each in lowest.values())]]
     print_table(f"Choosing the share on {len(labels)} training images", ["Share", *map(str, SHARES)], rows)
-    return max(lowest, key=lowest.get)
+    return max(SHARES, key=lambda s: (lowest[s], -abs(s - gate.share)))  # a tie keeps the default
 
 
 def honest_variants(images: Tensor) -> dict[str, Tensor]:

@@ -119,12 +119,13 @@ def main(
 
     some = images[:transfer_count], labels[:transfer_count]
     transferred, rows = stored_attack(store or out, "pgd-transfer,steps=10", model, some, LEVELS), []
+    exact = f"pgd-eot,steps={2 * steps},eot=4"  # APGD with one draw a step flatters the purifier by far
     for name, each in whole.items():
-        x = attack(words[0], each, images[:exact_count], labels[:exact_count], eot=1, eps=LEVELS / 255, key=Key(0))
+        x = attack(exact, each, images[:exact_count], labels[:exact_count], eps=LEVELS / 255, key=Key(0))
         attacked = (in_batches(each, side, seed=1).argmax(1) == labels[: len(side)] for side in (transferred, x))
         floor = leads[words[-1]][:exact_count] > bonus
         rows.append([name, *map(percent, (right(own, behind[name], bonus, labels), *attacked, floor))])
-    header = [f"Clean, {len(images):,}", f"Transferred PGD, {transfer_count}", f"APGD-{steps}, {exact_count}"]
+    header = [f"Clean, {len(images):,}", f"Transferred PGD, {transfer_count}", f"{exact}, {exact_count}"]
     print_table(f"The whole defence at bonus {bonus:g}", ["Defence", *header, f"Floor, {exact_count}"], rows)
 
 
