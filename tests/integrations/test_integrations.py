@@ -160,7 +160,7 @@ def test_foolboxs_pgd_goes_through_the_defence(eot):
 def test_foolbox_lowers_the_bundled_models_confidence():
     model, images = bundled(), smooth_images(2, 3, 32, 32)
     labels, wrapped = model.vote(images, 3), foolbox.PyTorchModel(model, (0, 1), "cpu")
-    _, attacked, _ = foolbox.attacks.L2PGD(rel_stepsize=0.25, steps=12)(wrapped, images, labels, epsilons=2)
+    _, attacked, _ = foolbox.attacks.L2PGD(rel_stepsize=0.1, steps=40)(wrapped, images, labels, epsilons=2)
     before, after = (model(each, key=Key(0)).softmax(1)[[0, 1], labels] for each in (images, attacked))
     assert (after < before / 2).all()
 
