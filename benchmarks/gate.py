@@ -16,6 +16,7 @@ import cyclopts
 import torch
 from attacked import Labelled, in_batches, percent, print_table, read, stored_attack
 from torch import Tensor, nn
+from torchvision.transforms.v2.functional import gaussian_blur
 
 from unperturb import Key, attack, load_classifier, load_defence, load_purifier
 from unperturb.config.screen import ScreenConfig
@@ -116,7 +117,14 @@ def honest_variants(images: Tensor) -> dict[str, Tensor]:
         return (255 * images + levels * Key(levels).normal(images)).round().clamp(0, 255) / 255
 
     jpeg = load_purifier("jpeg", quality=75)(images)
-    return {"Clean": images, "Noise of 2/255": noisy(2), "Noise of 5/255": noisy(5), "JPEG at quality 75": jpeg}
+    sharpened = (255 * (2 * images - gaussian_blur(images, [5, 5], [1.0]))).round().clamp(0, 255) / 255
+    return {
+        "Clean": images,
+        "Noise of 2/255": noisy(2),
+        "Noise of 5/255": noisy(5),
+        "JPEG at quality 75": jpeg,
+        "Sharpened": sharpened,
+    }
 
 
 def print_results(gate: Gated, found: dict[str, Found], labels: Tensor, six: list[str]) -> None:

@@ -1,8 +1,9 @@
 """Rebuilds the bundled models from their recipes: `python recipes/rebuild.py [NAME ...] [FLAG ...]`.
 
-Run it in a folder that has the data sets under data/. Each model goes to out/NAME, after any that it starts from.
-A finished model is skipped, and a stopped one resumes. It uses a GPU where there is one. Flags after the names go
-to `unperturb train`, as in `--device cuda:1`.
+Run it in a folder that has the data sets under data/. Each model goes to out/NAME, after any in out/ that its
+recipe names. A recipe that names a bundled model, as NAME@N, takes the one in the package. A finished model is
+kept, and a stopped one resumes, unless it was begun with other settings. It uses a GPU where there is one. Flags
+after the names go to `unperturb train`, as in `--device cuda:1`.
 """
 
 import itertools
@@ -59,13 +60,9 @@ def main(arguments: Sequence[str], folder: Path = Path(__file__).parent) -> int:
     names = list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
     failed = []
     for name in in_order(recipes, names or list(recipes)):
-        out = Path("out", name)
-        if (out / "config.json").exists() and not (out / "checkpoint.pt").exists():
-            print(f"{name} is finished.")
-            continue
         command = ["train", kind(recipes[name]), "--recipe", str(folder / f"{name}.toml")]
         print(f"Building {name}.", flush=True)
-        if (status := run([*command, "--out", str(out), *arguments[len(names) :]])) == INTERRUPTED:
+        if (status := run([*command, "--out", f"out/{name}", *arguments[len(names) :]])) == INTERRUPTED:
             return status
         if status:  # one missing data set must not hold up the models that do without it
             failed.append(name)

@@ -9,6 +9,7 @@ import pytest
 import skimage.data
 import torch
 from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
 from torchvision.transforms.functional import to_tensor
 
 from unperturb import Key, load_denoiser, load_purifier
@@ -65,6 +66,13 @@ def test_a_card_says_so_if_training_is_unfinished_and_names_no_absolute_path():
 
 def test_the_default_purifier_returns_a_photo_of_any_size():
     assert psnr(load_purifier()(CAT, key=Key(0)), CAT) > 28
+
+
+def test_a_photo_of_224_pixels_takes_under_10_gflop():
+    purifier = load_purifier(precision="float32", device="cpu")
+    with FlopCounterMode(display=False) as counter:
+        purifier(CAT[..., :224, :224])
+    assert 1e9 < counter.get_total_flops() < 10e9
 
 
 def grid_peak(residual):

@@ -31,14 +31,15 @@ def write_card(
     path: Path, config: DenoiserConfig | ClassifierConfig, settings: TrainingSettings, record: TrainingRecord
 ) -> None:
     colour = "grey" if config.channels == 1 else "colour"
+    seen = "the data above, and that of the model which it started from" if settings.init else "the data above"
     if isinstance(config, DenoiserConfig):
         what = f"A convolutional denoiser of {colour} images, with {config.preconditioning.upper()} preconditioning"
         what += " and a remover" if config.remover else ""
-        limits = "It has seen only the data above. On other images, or at other noise levels, it may do worse."
+        limits = f"It has seen only {seen}. On other images, or at other noise levels, it may do worse."
     else:
         images = f"{config.size}-pixel {colour} images"
         what = f"A classifier ({config.architecture}) for {config.classes} classes of {images}"
-        limits = "It has seen only the data above, and gives one of its classes to any image."
+        limits = f"It has seen only {seen}. It gives one of its classes to any image."
     data = [
         f"- {_code(each.path)}: {count:,} images trained on, and {held_out:,} held out"
         for each, (count, held_out) in zip(settings.data, record.data, strict=True)

@@ -125,6 +125,6 @@ class PurifierObjective(DenoiserObjective):
             on_clean, on_noisy = (127.5 * remover(2 * x - 1).square().mean().sqrt() for x in (images, noisy))
         return super().score(network) | {
             "Attacks' energy removed, %": 100 * float(1 - left.square().sum() / attack.square().sum()),
-            "Change to clean images, grey levels": float(on_clean),
+            "Remover's estimate on clean images, grey levels": float(on_clean),
             f"The same, with noise of {_SCORED_NOISE} levels": float(on_noisy),
         }
