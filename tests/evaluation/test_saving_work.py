@@ -7,7 +7,7 @@ from toys import Function, Linear, at_distances, noise
 
 from unperturb import evaluate
 from unperturb.evaluation.runner.pace import Pace, Price
-from unperturb.evaluation.scoring.cost import Cost
+from unperturb.evaluation.scoring.cost import Cost, _warm_seconds
 
 DISTANCES = [0.1, 0.2, 0.3, 1]  # 8/255 reaches 0.43
 
@@ -93,6 +93,18 @@ def test_the_time_left_follows_each_kind_of_unit_and_moves_inside_one():
     clock.now += 4
     pace.advance(1)
     assert told[-1] == pytest.approx((16 / 48, 32))
+
+
+@pytest.mark.parametrize(("start_up", "each", "calls"), [(0, 0.1, 2), (2, 0.1, 2), (0, 60, 1)])
+def test_a_price_leaves_out_start_up_and_does_not_repeat_a_long_call(monkeypatch, start_up, each, calls):
+    spent = []
+
+    def network():
+        spent.append(each if spent else start_up + each)
+        return torch.zeros(1)
+
+    monkeypatch.setattr("time.perf_counter", lambda: sum(spent))
+    assert (_warm_seconds(network), len(spent)) == (pytest.approx(each), calls)
 
 
 def test_the_first_unit_is_estimated_from_its_own_pace():

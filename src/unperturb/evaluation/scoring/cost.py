@@ -13,7 +13,7 @@ from unperturb.keys import Key
 from unperturb.tasks.base import Task
 
 _PROBE_PIXELS = 8 * 32 * 32
-_WARM_AFTER = 0.5  # seconds, beyond which a first call's start-up does not matter
+_WARM_AFTER = 10  # seconds, beyond which start-up does not matter. Quantising to int8 alone can take one
 
 
 class Work(NamedTuple):
