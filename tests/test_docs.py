@@ -2,13 +2,14 @@
 
 import itertools
 import re
-import shlex
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 import skimage.data
 import torch
+from manual import FENCED, commands, run_python, save_files
 from model_kinds import CLASSIFIERS, DENOISERS
 from PIL import Image
 
@@ -27,37 +28,22 @@ from unperturb.tasks.registry import TASKS
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-# What the tests put in place of the manual's download and shell variables.
-STAND_INS = {
-    "timm/resnet18.a1_in1k": "cifar10-wrn",
-    "$CIFAR": "--data cifar10/ --classifier resnet56.safetensors",
-    "$BUNDLED": "--data cifar10/ --denoiser diffusion",
-    "$HUB": "--denoiser google/ddpm-cifar10-32",
-    "--sigma S": "--sigma 0.5",
-}
 
 
 def text_of(page):
     return (ROOT / "docs" / page).read_text(encoding="utf-8")
 
 
-def blocks(page, *languages):
-    found = "\0".join(code for language, code in FENCED.findall(text_of(page)) if language in languages)
-    for name, stand_in in STAND_INS.items():
-        found = found.replace(name, stand_in)
-    return found.split("\0")
-
-
-def commands(page):
-    lines = "\n".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("unperturb ")]
-
-
-def run_python(page):
-    names = {"__name__": "example"}
-    exec("\n".join(blocks(page, "python")), names)
-    return names
+@pytest.fixture(params=["today", "1025ef6"])
+def docs(request, scratch_folder, tmp_path_factory):
+    """A folder of pages. A release's programs must run as today's do."""
+    folder = tmp_path_factory.mktemp("pages")
+    if request.param == "today":
+        for page in PAGES:
+            shutil.copy(page, folder)
+        return folder
+    shutil.unpack_archive(ROOT / "tests" / "release" / f"{request.param}.zip", folder)
+    return folder / "manual"
 
 
 @pytest.fixture
@@ -68,45 +54,35 @@ def photos(scratch_folder):
         Image.fromarray(cat[8 * number :, 16 * number :]).resize((32, 32)).save(f"photos/{number}.png")
 
 
-def save_files(page):
-    """A block whose first line is a comment such as `# common.toml` is a file for the reader to save."""
-    for code in blocks(page, "python", "toml"):
-        if named := re.match(r"# (\w+\.\w+)\n", code):
-            Path(named[1]).write_text(code, encoding="utf-8")
-
-
-@pytest.mark.usefixtures("scratch_folder")
 @pytest.mark.parametrize(
-    "page", ["../README.md", "models.md", "methods.md", "evaluating.md", "tuning.md", "training.md", "screening.md"]
+    "page", ["README.md", "models.md", "methods.md", "evaluating.md", "tuning.md", "training.md", "screening.md"]
 )
-def test_python_examples_run(page):
-    assert "unperturb" in run_python(page)
+def test_python_examples_run(docs, page):
+    assert "unperturb" in run_python(docs / page)
 
 
-@pytest.mark.usefixtures("scratch_folder")
-def test_the_examples_of_deploying_run():
-    assert run(next(words for words in commands("deploying.md") if "defended.onnx" in words)) == 0
-    assert run_python("deploying.md")["logits"].shape == (4, 10)
+def test_the_examples_of_deploying_run(docs):
+    assert run(next(words for words in commands(docs / "deploying.md") if "defended.onnx" in words)) == 0
+    assert run_python(docs / "deploying.md")["logits"].shape == (4, 10)
 
 
-@pytest.mark.usefixtures("scratch_folder")
-def test_the_example_of_checkpoints_runs(tmp_path):
+def test_the_example_of_checkpoints_runs(docs, tmp_path):
     Path(DENOISERS["edm"](tmp_path)).rename("edm-cifar10-32x32-uncond-vp.pkl")
     Path(CLASSIFIERS["wide-resnet"](tmp_path)).rename("Standard.pt")
-    assert run_python("reproducing.md")["model"](torch.rand(1, 3, 8, 8)).shape == (1, 10)
+    assert run_python(docs / "reproducing.md")["model"](torch.rand(1, 3, 8, 8)).shape == (1, 10)
 
 
 @pytest.mark.usefixtures("photos")
-def test_the_engineers_tutorial_runs():
-    for words in commands("tutorial-engineer.md"):
+def test_the_engineers_tutorial_runs(docs):
+    for words in commands(docs / "tutorial-engineer.md"):
         if words[0] not in ("serve", "export"):  # one never returns, and the other is run above
             assert run(words) == 0, words
-    assert "agreement" in run_python("tutorial-engineer.md")["report"]["verdict"]
+    assert "agreement" in run_python(docs / "tutorial-engineer.md")["report"]["verdict"]
 
 
 @pytest.mark.usefixtures("photos")
-def test_the_researchers_tutorial_loads_and_prices_its_runs(tmp_path, monkeypatch):
-    page = "tutorial-researcher.md"
+def test_the_researchers_tutorial_loads_and_prices_its_runs(docs, tmp_path, monkeypatch):
+    page = docs / "tutorial-researcher.md"
     save_files(page)
     monkeypatch.syspath_prepend(tmp_path)
     try:
@@ -118,15 +94,16 @@ def test_the_researchers_tutorial_loads_and_prices_its_runs(tmp_path, monkeypatc
 
 
 @pytest.mark.usefixtures("photos")
-def test_the_example_of_a_config_file_is_read():
-    save_files("index.md")
-    assert run([*next(words for words in commands("index.md") if "--config" in words), "--dry-run"]) == 0
+def test_the_example_of_a_config_file_is_read(docs):
+    save_files(docs / "index.md")
+    assert run([*next(words for words in commands(docs / "index.md") if "--config" in words), "--dry-run"]) == 0
 
 
-@each_page
-def test_commands_parse(page, monkeypatch):
+def test_commands_parse(docs, monkeypatch):
     monkeypatch.setattr(app, "config", [])
-    for words in (words for words in commands(page) if "--config" not in words):
+    found = [(page, words) for page in docs.iterdir() for words in commands(page) if "--config" not in words]
+    assert found
+    for page, words in found:
         # The pages of figures say once that each command also takes --out.
         out = ["--out", "DIR"] if page.stem in ("measurements", "papers") and "--out" not in words else []
         app.parse_args([*words, *out], exit_on_error=False)

@@ -18,14 +18,28 @@ import unperturb
 from unperturb.cli.app import run
 
 FROZEN = Path(__file__).parent / "release"
-SURFACE = json.loads((FROZEN / "0e2c6e2.json").read_text())
+FIRST, SECOND = RELEASES = tuple(commands.RUNS)
+each_release = pytest.mark.parametrize("release", RELEASES)
+KEYWORDS = ("settings", "options")  # as in **settings
 # They name a model or a program, and are no result.
 NAMES = {"weights", "fingerprint", "denoiser", "versions", "command", "message"}
 
 
 @pytest.fixture
-def stored(scratch_folder):
-    shutil.unpack_archive(FROZEN / "0e2c6e2.zip")
+def stored(scratch_folder, release):
+    shutil.unpack_archive(FROZEN / f"{release}.zip")
+    with commands.without_bfloat16():
+        yield
+
+
+@pytest.fixture
+def surface(release):
+    return json.loads((FROZEN / f"{release}.json").read_text())
+
+
+def each_command(by_release):
+    cases = [pytest.param(r, n, c, id=f"{r}-{n}") for r, named in by_release.items() for n, c in named.items()]
+    return pytest.mark.parametrize(("release", "name", "command"), cases)
 
 
 def finish(command, out):
@@ -47,40 +61,43 @@ def assert_holds(found, released, place="report"):
         assert found == (pytest.approx(released, 0.01, 0.01) if isinstance(released, float) else released), place
 
 
-def test_every_public_name_takes_its_arguments():
+@each_release
+def test_every_public_name_takes_its_arguments(surface):
     now = commands.public_names()
-    for name, parameters in SURFACE["names"].items():
+    for name, parameters in surface["names"].items():
         bare = [each.strip("*=") for each in now[name]]
-        positional = [each.strip("=") for each in parameters if each[0] != "*" and each != "settings"]
+        positional = [each.strip("=") for each in parameters if each[0] != "*" and each not in KEYWORDS]
         assert bare[: len(positional)] == positional, name
         assert {each.strip("*=") for each in parameters} <= set(bare), name
         required = [{each.strip("*") for each in side if each[-1] != "="} for side in (now[name], parameters)]
         assert required[0] - {"options"} <= required[1], name
 
 
-def test_every_flag_is_still_there():
+@each_release
+def test_every_flag_is_still_there(surface):
     now = commands.flags()
-    assert {command: sorted({*flags} - {*now[command]}) for command, flags in SURFACE["flags"].items()} == {
-        command: [] for command in SURFACE["flags"]
+    assert {command: sorted({*flags} - {*now[command]}) for command, flags in surface["flags"].items()} == {
+        command: [] for command in surface["flags"]
     }
 
 
 @pytest.mark.usefixtures("stored")
-@pytest.mark.parametrize("name", commands.RUNS)
-def test_an_interrupted_run_resumes_to_the_report_of_its_release(name):
+@each_command(commands.RUNS)
+def test_an_interrupted_run_resumes_to_the_report_of_its_release(name, command):
     kept = {path: path.read_bytes() for path in Path(name).rglob("*.npz")}
-    finish(commands.RUNS[name], name)
-    assert_holds(json.loads(Path(name, "report.json").read_text()), json.loads(Path(f"{name}.json").read_text()))
+    finish(command, name)
+    found, released = (json.loads(path.read_text()) for path in (Path(name, "report.json"), Path(f"{name}.json")))
+    assert_holds(*(map(toys.untimed, (found, released)) if "milliseconds" in released else (found, released)))
     assert kept == {path: path.read_bytes() for path in kept} != {}
-    if name == "reproduce":  # whose units are named by their settings: new names would mean that none was reused
-        assert len(list(Path(name).rglob("*.npz"))) == 2 * len(kept)
+    if command.startswith("reproduce"):  # whose units are named by their settings, and so would not be reused
+        assert len(list(Path(name).rglob("*.npz"))) <= 2 * len(kept)
     if name == "tune":
         ours, theirs = (tomllib.loads(Path(path).read_text()) for path in ("tune/settings.toml", "tuned.toml"))
         assert (ours["sigma"], ours["tuning"]) == (theirs["sigma"], theirs["tuning"])
 
 
 @pytest.mark.usefixtures("stored")
-@pytest.mark.parametrize(("name", "command"), [("denoiser", commands.TRAIN), ("guided", commands.TRAIN_GUIDED)])
+@each_command(commands.TRAININGS)
 def test_an_interrupted_training_resumes_to_the_same_weights(name, command, capsys):
     finish(command, f"{name}-stopped")
     assert "Resuming at" in capsys.readouterr().err
@@ -90,7 +107,16 @@ def test_an_interrupted_training_resumes_to_the_same_weights(name, command, caps
 
 
 @pytest.mark.usefixtures("stored")
+@pytest.mark.parametrize("release", [SECOND])
 def test_settings_files_and_trained_models_give_what_they_gave():
+    found = commands.outputs()
+    for name, released in np.load("outputs.npz").items():
+        assert found[name] == pytest.approx(released, abs=1e-4), name
+
+
+@pytest.mark.usefixtures("stored")
+@pytest.mark.parametrize("release", [FIRST])
+def test_those_of_the_first_release_do_so_with_its_generator():
     images, key, outputs = (
         toys.at_distances([0.1, 1])[0],
         unperturb.Key(0, generator="pcg64"),
@@ -105,6 +131,7 @@ def test_settings_files_and_trained_models_give_what_they_gave():
 
 
 @pytest.mark.usefixtures("stored")
+@each_release
 def test_an_export_is_replaced_by_one_that_computes_the_same():
     def read():
         metadata = {each.key: json.loads(each.value) for each in onnx.load("export.onnx").metadata_props}

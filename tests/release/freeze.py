@@ -1,8 +1,12 @@
-"""Stores what the installed release writes, for test_release.py: `python tests/release/freeze.py NAME`."""
+"""Stores what the installed release writes, and its manual's programs, for test_release.py.
+
+python tests/release/freeze.py COMMIT
+"""
 
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -12,10 +16,11 @@ HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent))
 
 import commands  # noqa: E402
+import gate_toys  # noqa: E402
+import manual  # noqa: E402
 import numpy as np  # noqa: E402
 import toys  # noqa: E402
 
-import unperturb  # noqa: E402
 from unperturb.cli.app import run  # noqa: E402
 
 EXPERIMENT = """format_version = 1
@@ -23,8 +28,17 @@ title = "Frozen"
 count = 8
 draws = 2
 columns = [{ label = "Clean" }, { label = "PGD", attack = "pgd-transfer,steps=3" }]
-rows = [{ label = "Bare", method = "none" }, { label = "DDPM", method = "ddpm,steps=2" }]
+rows = [
+    { label = "Bare", method = "none" },
+    { label = "Purify++", method = "purify++" },
+    { label = "MANI-Pure", method = "mani-pure" },
+]
 """
+SETTINGS = {
+    "settings.toml": 'method = "purify++"\nsteps = 2\n',
+    "purify.toml": 'format_version = 2\nmethod = "purify++"\n',
+    "mani.toml": 'format_version = 2\nmethod = "mani-pure"\n',
+}
 
 
 def finish(command, out):
@@ -60,32 +74,44 @@ def interrupt_training(command, whole, stopped):
     Path(stopped, "samples.png").unlink(missing_ok=True)
 
 
-def freeze():
+def keep_programs(release):
+    """Each page of the release's manual, with nothing but its examples."""
+
+    def git(*words):
+        return subprocess.run(["git", *words], cwd=HERE.parents[1], check=True, capture_output=True).stdout.decode()
+
+    Path("manual").mkdir()
+    for page in git("ls-tree", "--name-only", release, "README.md", "docs/").split():
+        if page.endswith(".md"):
+            examples = (found[0] for found in manual.FENCED.finditer(git("show", f"{release}:{page}")))
+            Path("manual", Path(page).name).write_text("\n".join(examples), encoding="utf-8")
+
+
+def freeze(release):
     toys.save_data(count=8)
-    Path("experiment.toml").write_text(EXPERIMENT)
-    Path("settings.toml").write_text('method = "purify++"\nsteps = 2\n')
-    interrupt_training(commands.TRAIN, "denoiser", "denoiser-stopped")
-    interrupt_training(commands.TRAIN_GUIDED, "guided", "guided-stopped")
+    np.savez("honest.npz", images=(255 * gate_toys.honest(24)[0]).round().byte().numpy())
+    for name, text in {"experiment.toml": EXPERIMENT, **SETTINGS}.items():
+        Path(name).write_text(text)
+    for name, command in commands.TRAININGS[release].items():
+        interrupt_training(command, name, f"{name}-stopped")
     finish(commands.TRAIN_CLASSIFIER, "resnet")
     Path("resnet/run.json").unlink()
-    for name, command in commands.RUNS.items():
+    finish(f"{commands.SCREEN} --method purify++", "screened")
+    Path("screened/settings.toml").rename("gate.toml")
+    shutil.rmtree("screened")
+    for name, command in commands.RUNS[release].items():
         interrupt_run(name, command)
     finish(commands.EXPORT, "export.onnx")
-    images, key = toys.at_distances([0.1, 1])[0], unperturb.Key(0)
-    outputs = {
-        name: unperturb.load_purifier(name, precision="float32")(images, key=key)
-        for name in ("auto", "settings.toml", "tuned.toml")
-    }
-    outputs["./resnet"] = unperturb.load_classifier("./resnet")(images)
-    np.savez("outputs.npz", **{name.strip("./"): values.numpy() for name, values in outputs.items()})
+    np.savez("outputs.npz", **commands.outputs())
+    keep_programs(release)
     for lock in Path().rglob(".lock"):
         lock.unlink()
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, commands.without_bfloat16():
         os.chdir(folder)
-        freeze()
+        freeze(sys.argv[1])
         shutil.make_archive(str(HERE / sys.argv[1]), "zip")
         os.chdir(HERE)
     surface = {"names": commands.public_names(), "flags": commands.flags()}
