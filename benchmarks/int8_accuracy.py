@@ -1,6 +1,6 @@
 """The accuracy that int8 loses against float32, on the same images with the same noise.
 
-python benchmarks/int8_accuracy.py --data CIFAR10 --classifier RESNET56
+python benchmarks/int8_accuracy.py --data CIFAR10 --classifier RESNET56 [--method purify++]
 """
 
 import cyclopts
@@ -19,7 +19,8 @@ def main(
     *,
     data: str,
     classifier: str,
-    denoiser: str = "default",
+    method: str = "auto",
+    denoiser: str | None = None,
     count: int = 1000,
     draws: int = 2,
     eps: str = "8/255",
@@ -27,7 +28,7 @@ def main(
 ) -> None:
     """MI-DI attacks the bare classifier, whose answer on the clean image counts as the right one."""
     model, source = load_classifier(classifier, device="cpu"), open_data(data)
-    purifiers = [load_purifier("auto", denoiser, precision=each, device="cpu") for each in ("float32", "int8")]
+    purifiers = [load_purifier(method, denoiser, precision=each, device="cpu") for each in ("float32", "int8")]
     indices = draw_sample(source, count, seed=0)
     images = torch.cat([model.resize(image[None]) for image in source.read(indices)])
     right, gaps = [], []

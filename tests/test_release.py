@@ -131,6 +131,21 @@ def test_those_of_the_first_release_do_so_with_its_generator():
 
 
 @pytest.mark.usefixtures("stored")
+@pytest.mark.parametrize("release", [SECOND])
+@pytest.mark.parametrize("name", ["purify.toml", "mani.toml"])
+def test_settings_written_from_an_older_file_keep_its_defaults(name):
+    tries = {"lam": [0.75, 1]}
+    options = {"attacks": ["pgd-transfer,steps=1"], "eps": "1/255", "max_drop": 1, "draws": 1, "out": "again"}
+    report = unperturb.tune("data.npz", "toys:linear", name, tries=tries, **options)
+    new, old = (
+        unperturb.load_purifier(each, lam=report["settings"]["lam"]) for each in ("again/settings.toml", name)
+    )
+    assert tomllib.loads(Path("again/settings.toml").read_text())["format_version"] > 2
+    assert new.rounds == old.rounds != unperturb.load_purifier(report["settings"]["method"]).rounds
+    assert unperturb.load_purifier(name, guides=[]).rounds[0].guides == ()
+
+
+@pytest.mark.usefixtures("stored")
 @each_release
 def test_an_export_is_replaced_by_one_that_computes_the_same():
     def read():

@@ -7,7 +7,7 @@ from unperturb.defences.diffusion.rounds import Round
 from unperturb.diffusion.denoisers import GaussianDenoiser
 from unperturb.diffusion.processes import EDM, VE, VP
 from unperturb.diffusion.sigmas import ddpm_sigma, ddpm_sigmas
-from unperturb.diffusion.solvers import EulerMaruyama, Exponential, Heun, VPEulerMaruyama
+from unperturb.diffusion.solvers import EulerMaruyama, Exponential, ExponentialHeun, Heun, VPEulerMaruyama
 from unperturb.diffusion.step import Step
 from unperturb.diffusion.tiling import Tiled
 
@@ -18,6 +18,7 @@ __all__ = [
     "CosineCLIPure",
     "EulerMaruyama",
     "Exponential",
+    "ExponentialHeun",
     "GaussianDenoiser",
     "Heun",
     "ManiNoise",

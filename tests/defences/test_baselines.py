@@ -207,7 +207,7 @@ def test_adp_ends_where_no_noise_is_left():
 
 def test_only_those_that_see_white_noise_alone_are_certified():
     def noise(method):
-        return load_purifier(method, GaussianDenoiser()).smoothing_sigma(3)
+        return load_purifier(method, GaussianDenoiser()).smoothing_sigma((3, 8, 8))
 
     assert (noise("reap"), noise("adp")) == (ddpm_sigma(30) / 2, 0.25)
     for method in ("gdmp", "cgdm"):

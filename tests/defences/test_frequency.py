@@ -92,6 +92,13 @@ def test_disc_sizes_at_32_pixels(bins, count):
     assert (torch.fft.fft2(change).abs() > 1e-9).sum() == count
 
 
+@pytest.mark.parametrize(("side", "count"), [(32, 29), (224, 317)])
+def test_radii_that_follow_the_size_are_freqpures_three_bins_and_ten(side, count):
+    estimate, reference = torch.rand(2, 1, 1, side, side, dtype=torch.float64)
+    change = edit(Recombination(None, None, 0), estimate, reference) - estimate
+    assert (torch.fft.fft2(change).abs() > 1e-9).sum() == count
+
+
 @pytest.mark.parametrize("shape", [(32, 32), (224, 224), (64, 4000)])
 @pytest.mark.parametrize("axis", [2, 3])
 def test_the_same_detail_is_kept_at_any_size(shape, axis):

@@ -24,9 +24,9 @@ def test_one_shot_is_one_estimate_of_the_noised_image():
         ("one-shot", 0.25, 1),
         ("diffpure", 0.3388, 100),
         ("ddpm", 0.3388, 5),
-        ("purify++", 0.2877, 15),
+        ("purify++", 0.23, 5),
         ("freqpure", 0.3388, 50),
-        ("mani-pure", 0.3388, 5),
+        ("mani-pure", 0.21, 5),
         ("reap", 0.4264, 470),
         ("gdmp", 0.1276, 144),
         ("cgdm", 0.3388, 100),
@@ -47,6 +47,34 @@ def test_any_number_of_steps_from_t_100(method, steps):
     assert (len(round_.sigmas) - 1, round(round_.sigmas[0], 4), round_.sigmas[-1]) == (steps, 0.3388, 0)
 
 
+def levels_told(purifier, *size):
+    purifier.denoiser.sigmas.clear()
+    purifier(smooth_images(1, 3, *size))
+    return purifier.denoiser.sigmas
+
+
+@pytest.mark.parametrize(("method", "small", "large"), [("purify++", 0.23, 0.28), ("mani-pure", 0.21, 0.27)])
+def test_the_default_noise_follows_the_size_and_a_given_one_does_not(method, small, large):
+    usual, given = load_purifier(method, Nonlinear()), load_purifier(method, Nonlinear(), sigma=0.22)
+    sizes = [(64, 64), (65, 8), (8, 224)]
+    assert [levels_told(usual, *size)[0] for size in sizes] == pytest.approx([small, large, large])
+    assert [levels_told(given, *size)[0] for size in sizes] == [0.22] * 3
+    assert levels_told(load_purifier(method, Nonlinear(), resize=32), 99, 99)[0] == small
+
+
+@pytest.mark.parametrize("method", ["purify++", "mani-pure"])
+def test_the_last_step_leaves_from_last_sigma(method):
+    purifier = load_purifier(method, Nonlinear(), sigma=0.3, steps=4, last_sigma=0.05)
+    assert len(purifier.rounds[0].sigmas) == 5
+    assert levels_told(purifier, 99, 8)[-1] == pytest.approx(0.05)
+
+
+def test_heun_keeps_the_schedules_short_steps():
+    (round_,) = load_purifier("purify++", Nonlinear(), solver="heun", steps=8, sigma=0.2877).rounds
+    assert round_.solver == parts.Heun(0.75)
+    assert round_.sigmas == pytest.approx(EDM().sigmas(25, 8), abs=1e-4)
+
+
 def test_table_8_settings():
     purifier = load_purifier("purify++", Nonlinear(), total_steps=100, steps=30)
     assert (purifier.rounds[0].sigmas, purifier.calls) == (tuple(EDM().sigmas(100, 30)), 59)
@@ -56,12 +84,12 @@ def test_settings_reach_the_parts():
     (round_,) = load_purifier("purify++", Nonlinear(), solver="euler", noise="mani", reading="A′").rounds
     assert (round_.solver, round_.noise) == (EulerMaruyama(0.75), ManiNoise("A'"))
     (round_,) = load_purifier("mani-pure", Nonlinear(), lam=0, gamma=1.6, delta=0).rounds
-    assert (round_.solver.lam, round_.noise.gamma, round_.guides) == (0, 1.6, (Recombination(3, 2, 0),))
+    assert (round_.solver.lam, round_.noise.gamma, round_.guides) == (0, 1.6, (Recombination(None, None, 0),))
 
 
 def test_mani_pure_without_its_two_parts_is_ddpm():
     images = smooth_images(1, 3, 32, 32)
-    ablated = load_purifier("mani-pure", Nonlinear(), noise="white", guides=[])
+    ablated = load_purifier("mani-pure", Nonlinear(), t=100, noise="white", guides=[])
     assert torch.equal(ablated(images, key=Key(0)), load_purifier("ddpm", Nonlinear())(images, key=Key(0)))
 
 
@@ -121,7 +149,10 @@ def test_every_draw_has_its_own_stream():
         ("one-shot", {"steps": 3}, "no setting 'steps'"),
         ("purify++", {"total_steps": 25}, "goes with steps"),
         ("purify++", {"total_steps": 25, "steps": 26}, "from 1 to total_steps"),
-        ("purify++", {"sigma": 0.001}, "lowest level"),
+        ("purify++", {"sigma": 0.001, "solver": "heun"}, "lowest level"),
+        ("purify++", {"solver": "runge"}, "solver must be one of .*exponential-heun"),
+        ("purify++", {"last_sigma": 0.3}, "last_sigma must be below sigma"),
+        ("mani-pure", {"sigma": 0.1, "last_sigma": 0.1}, "last_sigma must be below sigma"),
         ("purify++", {"process": "ou"}, "process = 'ou'"),
         ("os:getcwd", {}, "list of one or more Rounds"),
         ("small_models:absent", {}, "cannot build small_models:absent"),
@@ -224,7 +255,8 @@ def test_a_part_refuses_a_misspelt_setting(part):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"), [({"lam": 2}, "unstable"), ({"total_steps": 25, "steps": 20}, "erases")]
+    ("settings", "message"),
+    [({"lam": 2, "solver": "heun"}, "unstable"), ({"total_steps": 25, "steps": 20}, "erases")],
 )
 def test_destructive_settings_warn(settings, message):
     with pytest.warns(UserWarning, match=message):

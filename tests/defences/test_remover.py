@@ -95,8 +95,8 @@ def test_a_method_with_a_remover_needs_one_and_cannot_be_certified():
     with pytest.raises(UnperturbError, match="has no remover"):
         load_purifier("one-shot,remover=1", GaussianDenoiser())
     with pytest.raises(UnperturbError, match="remover sees the image"):
-        load_purifier("auto").smoothing_sigma(3)
-    assert load_purifier("one-shot", sigma=0.5).smoothing_sigma(3) == 0.25
+        load_purifier("auto").smoothing_sigma((3, 8, 8))
+    assert load_purifier("one-shot", sigma=0.5).smoothing_sigma((3, 8, 8)) == 0.25
 
 
 @pytest.mark.parametrize(("shape", "name"), [((3, 64, 20), "small"), ((3, 20, 65), "photo"), ((1, 9, 9), "small")])

@@ -20,6 +20,7 @@ from unperturb.deploy.onnx.graph import build_graph
 from unperturb.deploy.onnx.noise import NumberedKey
 from unperturb.deploy.onnx.resizing import resizing
 from unperturb.models.architectures.classifier import Classifier, Preprocessing
+from unperturb.models.architectures.precision import has_int8
 
 pytestmark = pytest.mark.usefixtures("quick_tracing")
 
@@ -47,6 +48,20 @@ def test_the_methods_match_torch_at_any_size(methods):
     """They share a graph. The later ones keep most of their input, so an error in any reaches the result."""
     purifier = Purifier(Shrink(), [each for method in methods for each in load_purifier(method, Shrink()).rounds])
     assert_matches(build_graph(purifier), (1, 3, 5, 8), (4, 3, 16, 11))
+
+
+@pytest.mark.parametrize(("size", "sigma"), [((8, 8), 0.23), ((8, 80), 0.28), (None, 0.28)])
+def test_a_graph_has_the_noise_of_its_size(size, sigma):
+    graph = build_graph(load_purifier("purify++", Shrink(), steps=1), size=size)
+    assert graph.preprocessor.sigma == pytest.approx(sigma)
+    assert_matches(graph, (1, 3, *(size or (8, 8))))
+
+
+@pytest.mark.skipif(not has_int8(), reason="int8 needs an x86 CPU")
+def test_a_diffusers_unet_in_int8_matches_torch(unet_folder):
+    graph = build_graph(load_purifier("ddpm,steps=1", unet_folder, precision="int8", device="cpu"))
+    assert any(node.op_type == "QuantizeLinear" for node in graph.model.graph.node)
+    assert check(graph, in_int8=True) < 4 / 255
 
 
 def test_the_noise_input_takes_a_real_keys_draws():

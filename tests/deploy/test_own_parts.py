@@ -34,7 +34,9 @@ def test_a_method_without_diffusion_works_in_each_command(method):
     (served,) = Pipeline.load(ServeConfig(method=method), print).run([Query(IMAGE, classify=False)], 1)
     assert torch.equal(served, expected)
     example = Demo(DemoConfig(method=method, classifier="own_parts:OneLogit")).attack_and_purify("horse")
-    assert torch.equal(example.purified.image, load_purifier(method)(example.attacked.image[None].clone())[0])
+    assert torch.equal(
+        example.purified[method].image, load_purifier(method)(example.attacked.image[None].clone())[0]
+    )
 
 
 @pytest.mark.parametrize("name", own_parts.CLASSIFIERS)

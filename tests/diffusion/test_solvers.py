@@ -8,7 +8,16 @@ from diffusers import DDIMScheduler, DDPMScheduler
 from small_models import Nonlinear, make_step, smooth_images, tiny_unet
 
 from unperturb import Key, UnperturbError, load_purifier
-from unperturb.parts import EDM, VP, EulerMaruyama, Exponential, GaussianDenoiser, Heun, VPEulerMaruyama
+from unperturb.parts import (
+    EDM,
+    VP,
+    EulerMaruyama,
+    Exponential,
+    ExponentialHeun,
+    GaussianDenoiser,
+    Heun,
+    VPEulerMaruyama,
+)
 
 VARIANCE = 0.25
 
@@ -48,7 +57,8 @@ def test_variance_on_the_papers_schedules(solver, schedule, expected):
 
 @pytest.mark.parametrize("lam", [0, 0.25, 0.75, 1, 1.5, lambda sigma: 2 * sigma])
 @pytest.mark.parametrize(
-    ("solver", "order"), [(EulerMaruyama, 1), (Exponential, 1), (VPEulerMaruyama, 1), (Heun, 2)]
+    ("solver", "order"),
+    [(EulerMaruyama, 1), (Exponential, 1), (VPEulerMaruyama, 1), (Heun, 2), (ExponentialHeun, 2)],
 )
 def test_variance_converges_at_the_solvers_order(solver, order, lam):
     def error(steps):
@@ -59,7 +69,7 @@ def test_variance_converges_at_the_solvers_order(solver, order, lam):
     assert math.log2(error(200) / error(400)) == pytest.approx(order, abs=0.1)
 
 
-@pytest.mark.parametrize(("solver", "order"), [(EulerMaruyama, 1), (Heun, 2)])
+@pytest.mark.parametrize(("solver", "order"), [(EulerMaruyama, 1), (Heun, 2), (ExponentialHeun, 2)])
 @pytest.mark.parametrize("lam", [0, 0.75])
 def test_the_mean_converges_to_its_closed_form(solver, order, lam):
     def error(steps):
@@ -73,10 +83,41 @@ def test_the_mean_converges_to_its_closed_form(solver, order, lam):
 
 @pytest.mark.parametrize("lam", [0, 0.25, 0.5, 0.75, 1])
 @pytest.mark.parametrize("process", ["edm", "ve", "vp"])
-def test_the_whole_purifier_keeps_the_datas_variance(process, lam):
+@pytest.mark.parametrize(("solver", "steps"), [("heun", 40), ("exponential-heun", 80)])
+def test_the_whole_purifier_keeps_the_datas_variance(solver, steps, process, lam):
     images = 0.5 + 0.1 * torch.randn(2, 3, 128, 128)
-    purifier = load_purifier("purify++", GaussianDenoiser(std=0.2), process=process, steps=40, lam=lam)
+    purifier = load_purifier(
+        "purify++", GaussianDenoiser(std=0.2), process=process, solver=solver, steps=steps, lam=lam
+    )
     assert purifier(images, key=Key(0)).var().item() == pytest.approx(0.01, rel=0.02)
+
+
+@pytest.mark.parametrize("lam", [0, 0.25, 0.5, 0.75, 1])
+@pytest.mark.parametrize(("schedule", "tolerance"), [((25, 8), 0.1), ((100, 30), 0.01), ((200, 60), 0.003)])
+def test_exponential_heun_keeps_the_marginal_at_each_level_of_the_papers_schedules(schedule, tolerance, lam):
+    sigmas = EDM().sigmas(*schedule)
+    found = [final_variance(ExponentialHeun(lam), sigmas[: index + 1]) for index in range(len(sigmas))]
+    for variance, sigma in zip(found, sigmas, strict=True):  # it errs on the smooth side
+        assert 1 - tolerance < variance / (VARIANCE + sigma**2) < 1 + 1e-9
+
+
+@pytest.mark.parametrize("lam", [0, 0.75, 1, 3])
+def test_exponential_heun_leaves_no_excess_noise_in_a_flat_region(lam):
+    """There D is constant, and the state's noise must be sigma_next exactly. Heun's excess is its speckle."""
+    step = make_step(0.3 * torch.randn(1, 3, 256, 256), lambda x, sigma: 0 * x, 0.3, 0.1)
+    assert ExponentialHeun(lam)(step).std().item() == pytest.approx(0.1, rel=0.01)
+    assert not lam or Heun(lam)(step).std() > 0.15
+
+
+def test_exponential_heun_follows_its_formula():
+    step = make_step(torch.randn(2, 3, 4, 4, dtype=torch.float64), Nonlinear(), 0.4, 0.1)
+
+    def move(estimate):
+        noise = 0.1 * math.sqrt(1 - 0.25**1.125) * step.key.normal(step.x)
+        return estimate + 0.25**1.5625 * (step.x - estimate) + noise
+
+    expected = move((step.estimate + Nonlinear()(move(step.estimate), 0.1)) / 2)
+    torch.testing.assert_close(ExponentialHeun(0.75)(step), expected)
 
 
 def test_lam_is_read_from_its_function():

@@ -444,7 +444,7 @@ def test_a_method_is_shared_however_it_is_spelled():
     counts = []
     for method in (
         "purify++",
-        "purify++,total_steps=25,steps=8,lam=0.75",
+        "purify++,sigma=0.23,steps=3,lam=0.75",
         "purify++,solver=exponential",
         "purify++,lam=1",
     ):

@@ -14,7 +14,8 @@ from torchvision.transforms.functional import to_tensor
 
 from unperturb import Key, load_denoiser, load_purifier
 from unperturb.cli.app import run
-from unperturb.models.formats.bundled import FOLDER, FORMAT_1, LATEST, is_bundled, pinned
+from unperturb.migrate import defaults_of
+from unperturb.models.formats.bundled import FOLDER, LATEST, is_bundled, pinned
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 CAT = to_tensor(skimage.data.chelsea())[None]
@@ -41,7 +42,7 @@ def test_the_card_shows_that_the_committed_recipe_made_the_model(name):
     if "minutes" in used:  # the recipe asks for the images that those minutes bought
         used["images"] = int(re.search(r"([\d,]+) images in", prose)[1].replace(",", ""))
     for asked, given in zip(recipe.pop("data"), used["data"], strict=True):
-        given["classifiers"] = [pinned(spec, FORMAT_1) for spec in given["classifiers"]]
+        given["classifiers"] = [pinned(spec, defaults_of(1).bundled) for spec in given["classifiers"]]
         assert asked.items() <= given.items()
     assert recipe.items() <= used.items()
 
@@ -118,5 +119,5 @@ def test_the_offline_demo_needs_no_network(tmp_path, capsys, monkeypatch):
     cat = capsys.readouterr().out.splitlines()[0]
     assert "clean: cat" in cat
     assert "attacked: cat" not in cat
-    assert "purified: cat" in cat
-    assert Image.open(tmp_path / "demo.png").width == 1000
+    assert "auto: cat" in cat
+    assert Image.open(tmp_path / "demo.png").width == 1500

@@ -4,9 +4,12 @@ import copy
 import pickle
 
 import pytest
+import skimage.data
 import torch
-from small_models import Nonlinear, smooth_images
+from diffusers import DDPMScheduler, ScoreSdeVeScheduler
+from small_models import Nonlinear, smooth_images, tiny_unet
 from torch.nn import functional
+from torch.testing import assert_close
 
 from unperturb import Key, load_classifier, load_denoiser, load_purifier
 from unperturb._util.errors import UnperturbError
@@ -110,8 +113,66 @@ def test_a_loaded_denoiser_takes_the_precision_asked_for(trained):
 
 
 def test_auto_takes_it_only_for_the_models_made_for_it(trained):
-    found = [load_purifier(denoiser=each, device="cpu") for each in ("default", "default@1", "robust@1", trained)]
-    assert [each.describe()["precision"] == "int8" for each in found] == [True, False, False, False]
+    names = ("default", "diffusion", "default@1", "robust@1", trained)
+    found = [load_purifier(denoiser=each, device="cpu").describe()["precision"] == "int8" for each in names]
+    assert found == [True, True, False, False, False]
+
+
+def test_a_gradient_through_several_steps_is_that_of_the_floats_that_ran():
+    """Taking the early steps in int8 and recomputing them in floats would give neither one's gradient."""
+    purifier, images = load_purifier("purify++", device="cpu"), smooth_images(1, 3, 8, 8).requires_grad_()
+    floats = load_purifier("purify++", device="cpu", precision=float_twin(purifier).describe()["precision"])
+    assert floats.denoiser.denoiser.network.dtype == choose_dtype("auto", torch.device("cpu"))
+    ours, theirs = (each(images, Key(0)) for each in (purifier, floats))
+    assert torch.equal(ours, theirs)
+    assert torch.equal(*(torch.autograd.grad(each.sum(), images)[0] for each in (ours, theirs)))
+
+
+@pytest.mark.parametrize("level", [0, 1])
+@pytest.mark.parametrize("method", ["purify++", "mani-pure"])
+def test_the_last_steps_leave_black_and_white_smooth(method, level):
+    purified = load_purifier(method, precision="int8", device="cpu")(
+        torch.full((1, 3, 72, 72), float(level)), Key(0)
+    )
+    assert 255 * purified.diff(dim=3).std() < 1.5
+
+
+_SKIPS = {"down_block_types": ("SkipDownBlock2D", "AttnSkipDownBlock2D")}
+_SKIPS |= {"up_block_types": ("AttnSkipUpBlock2D", "SkipUpBlock2D"), "time_embedding_type": "fourier"}
+UNETS = {
+    "ddpm": {"attention_head_dim": None, "downsample_padding": 0},
+    "many heads": {"attention_head_dim": 4, "sample_size": (8, 12)},
+    "adm": {"resnet_time_scale_shift": "scale_shift", "upsample_type": "resnet", "downsample_type": "resnet"},
+    "grey, with a variance": {"in_channels": 1, "out_channels": 2, "act_fn": "gelu", "mid_block_scale_factor": 2},
+    "ncsn++": {**_SKIPS, "block_out_channels": (32, 32)},
+}
+
+
+@pytest.mark.parametrize("kind", UNETS)
+def test_a_diffusers_unet_is_near_float32_in_any_batch(kind, tmp_path):
+    tiny_unet(**{"block_out_channels": (16, 32)} | UNETS[kind]).save_pretrained(tmp_path)
+    (ScoreSdeVeScheduler() if kind == "ncsn++" else DDPMScheduler()).save_pretrained(tmp_path)
+    rounded, exact = (load_denoiser(tmp_path, precision=each, device="cpu") for each in ("int8", "float32"))
+    x = 2 * smooth_images(5, exact.channels, *exact.size) - 1
+    noisy, sigma = x + 0.2 * Key(0).normal(x), torch.tensor([0.1, 0.2, 0.2, 0.2, 0.4])
+    assert 0 < relative_error(rounded(noisy, sigma) - noisy, exact(noisy, sigma) - noisy) < 0.1
+    assert_close(rounded(noisy[1:2], 0.2), rounded(noisy, sigma)[1:2], atol=0.01, rtol=0)
+    assert torch.equal(pickle.loads(pickle.dumps(rounded))(noisy, sigma), rounded(noisy, sigma))
+
+
+@pytest.mark.hub
+def test_the_hub_model_loses_under_a_quarter_of_a_decibel():
+    cat = functional.interpolate(
+        torch.from_numpy(skimage.data.chelsea()).permute(2, 0, 1)[None] / 255, (32, 64), mode="area"
+    )
+    images = torch.cat(cat.chunk(2, 3))
+    rounded, exact = (
+        load_purifier("purify++", "google/ddpm-cifar10-32", precision=each, device="cpu")
+        for each in ("auto", "float32")
+    )
+    assert rounded.describe()["precision"] == "int8"
+    errors = [(each(images, Key(0)) - images).square().mean() for each in (rounded, exact)]
+    assert 10 * (errors[0] / errors[1]).log10() < 0.25
 
 
 def test_what_cannot_run_in_int8_says_so():

@@ -65,6 +65,6 @@ def test_demo(tmp_path, capsys, monkeypatch):
     printed = capsys.readouterr().out
     assert "clean: espresso" in printed
     assert "attacked: espresso" not in printed
-    assert "purified: espresso" in printed
+    assert all(f"{method}: espresso" in printed for method in ("purify++", "mani-pure", "auto"))
     assert "did not know of the defence" in printed
-    assert Image.open(tmp_path / "demo.png").width == 1000
+    assert Image.open(tmp_path / "demo.png").width == 1500

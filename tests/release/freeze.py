@@ -5,6 +5,7 @@ python tests/release/freeze.py COMMIT
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -34,6 +35,8 @@ rows = [
     { label = "MANI-Pure", method = "mani-pure" },
 ]
 """
+# The members that the API reference leaves out.
+HIDDEN = re.compile(r"unperturb\.(Defended|Purifier|parts\.\w+CLIPure)\.(?!(decide|vote|forward|calls|sigma)$)")
 SETTINGS = {
     "settings.toml": 'method = "purify++"\nsteps = 2\n',
     "purify.toml": 'format_version = 2\nmethod = "purify++"\n',
@@ -114,6 +117,7 @@ if __name__ == "__main__":
         freeze(sys.argv[1])
         shutil.make_archive(str(HERE / sys.argv[1]), "zip")
         os.chdir(HERE)
-    surface = {"names": commands.public_names(), "flags": commands.flags()}
+    shown = {name: parameters for name, parameters in commands.public_names().items() if not HIDDEN.match(name)}
+    surface = {"names": shown, "flags": commands.flags()}
     lines = (",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in part.items()) for part in surface.values())
     (HERE / f"{sys.argv[1]}.json").write_text('{{"names": {{\n{}\n}}, "flags": {{\n{}\n}}}}\n'.format(*lines))

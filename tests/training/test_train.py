@@ -175,7 +175,7 @@ def test_a_recipe_equals_its_flags_and_flags_replace_it():
         ("--sigma 0.3 --classifier mnist-lenet --no-resize --warm-up 0.5", "cannot run mnist-lenet on 8-pixel"),
         ("--teacher small_runs:grey_teacher", "turns the shape"),
         ("--init mnist-vp", "it has channels 1"),
-        ("--init default --widths 64,128,192 --blocks 1,1,1", "give --init default@1"),
+        ("--init default --widths 64,128,192 --blocks 1,1,1", "and this run has"),
         ("--init mnist-lenet", "it is a classifier"),
         ("--architecture transformer", "there is no denoiser architecture"),
         ("--weight-decay 2", "weight_decay"),

@@ -137,6 +137,11 @@ class DemoConfig(DeployOptions):
         return self.classifier or ("cifar10-airbench" if self.offline else "timm/resnet50.a1_in1k")
 
     @property
+    def methods(self) -> tuple[str | None, ...]:
+        """Settings are for one method, so only a demo without any compares several."""
+        return (self.method,) if self.method or self.settings() else ("purify++", "mani-pure", AUTO)
+
+    @property
     def file(self) -> Path:
         out = expand_home(self.out)
         return out / "demo.png" if out.is_dir() or not out.suffix else out

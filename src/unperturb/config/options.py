@@ -13,7 +13,7 @@ from unperturb._util.choices import parse_assignments
 from unperturb._util.errors import UnperturbError
 from unperturb.defences.methods import Method, MethodChoice, parse_method
 from unperturb.defences.registry import AUTO, METHODS
-from unperturb.models.formats.bundled import LATEST, Versions
+from unperturb.migrate import TODAY, Defaults
 from unperturb.models.formats.registry import CLASSIFIER_FORMATS, DENOISER_FORMATS, Role, check_spec
 from unperturb.models.hardware import PRECISIONS, check_device, check_precision
 
@@ -144,8 +144,8 @@ class MethodOptions(ModelOptions):
                 raise UnperturbError(f"{name} is given twice")
         return flags | settings
 
-    def resolve(self, choice: MethodChoice | None, versions: Versions = LATEST) -> Method:
-        return parse_method(choice, self.settings(), self.denoiser, trust_code=self.trust_code, versions=versions)
+    def resolve(self, choice: MethodChoice | None, defaults: Defaults = TODAY) -> Method:
+        return parse_method(choice, self.settings(), self.denoiser, trust_code=self.trust_code, defaults=defaults)
 
     def check_method(self, choice: MethodChoice | None) -> None:
         method = self.resolve(choice)

@@ -126,7 +126,7 @@ class Defence(nn.Module):
         """How many draws to score. Only our own classifiers are known to have no noise: a probe can miss some."""
         return 1 if isinstance(inspect.unwrap(self.classifier), Classifier) and not self.random else wanted
 
-    def smoothing_sigma(self, channels: int) -> float:
+    def smoothing_sigma(self, shape: Sequence[int]) -> float:
         """The white noise through which alone it sees the image, for pixels in [0, 1]."""
         raise not_certifiable("it is not a purifier of unperturb's, whose noise is known")
 

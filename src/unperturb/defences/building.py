@@ -19,7 +19,7 @@ from unperturb.defences.diffusion.settings import with_settings
 from unperturb.defences.methods import Method, with_auto_resolved
 from unperturb.defences.preprocessor import Preprocessor, UsersPreprocessor
 from unperturb.defences.registry import BARE
-from unperturb.models.architectures.precision import choose_device
+from unperturb.models.architectures.precision import choose_device, float_twin
 from unperturb.models.formats.classifiers import load_classifier
 from unperturb.models.formats.denoisers import load_denoiser
 from unperturb.models.formats.user_modules import placed
@@ -51,7 +51,10 @@ class Builder:
             return Purifier(placed(denoiser, self.precision, device), made)
         if denoiser not in self._denoisers:
             self._denoisers[denoiser] = load_denoiser(denoiser, precision=self.precision, device=self.device)
-        return Purifier(self._denoisers[denoiser], made).eval()
+        loaded = self._denoisers[denoiser]
+        return Purifier(
+            float_twin(loaded) if method.defaults.keeps_floats(loaded, self.precision) else loaded, made
+        ).eval()
 
     def parts(self, method: Method, model: Callable[..., Any] | None = None) -> list[Round] | nn.Module:
         """What the method's function makes of its settings. No denoiser is loaded, but that of a held purifier."""
@@ -77,7 +80,8 @@ class Builder:
             name: self._helper(method.settings.get(name) or usual, method.trust_code)
             for name, usual in entry.models.items()
         }
-        return _made(entry.load(), {**method.own_settings, **helpers}, *given)
+        own = method.own_settings if entry.purifier else method.settings_today
+        return _made(entry.load(), {**own, **helpers}, *given)
 
     def preprocessor(self, method: Method) -> Preprocessor:
         made = self.build(with_auto_resolved(method))

@@ -93,8 +93,8 @@ class Defended(Defence):
     def draws(self, wanted: int) -> int:
         return super().draws(wanted) if self._preprocessor.random is False else wanted
 
-    def smoothing_sigma(self, channels: int) -> float:
-        return self._preprocessor.smoothing_sigma(channels)
+    def smoothing_sigma(self, shape: Sequence[int]) -> float:
+        return self._preprocessor.smoothing_sigma(shape)
 
     def calls(self, shape: Sequence[int]) -> tuple[int, int]:
         calls = self._preprocessor.tile_calls(shape)

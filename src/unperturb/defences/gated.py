@@ -1,7 +1,7 @@
 """A gate: the bare model answers, unless the image looks attacked."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -183,7 +183,7 @@ class Gated(Defended):
         plain = self._plain().adapted(image, task)
         return self._with(purifier=plain.purifier, classifier=plain.classifier, _task=self._checked(task))
 
-    def smoothing_sigma(self, channels: int) -> float:
+    def smoothing_sigma(self, shape: Sequence[int]) -> float:
         raise not_certifiable("its model also sees the image without noise")
 
     def seconds(self, timed: Timer, gradient: bool) -> float:

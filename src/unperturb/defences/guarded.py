@@ -115,7 +115,7 @@ class Guarded(Defended):
     def random(self) -> bool:
         return super().random or is_random(self.guard)
 
-    def smoothing_sigma(self, channels: int) -> float:
+    def smoothing_sigma(self, shape: Sequence[int]) -> float:
         raise not_certifiable("its guard sees the image without noise")
 
     def calls(self, shape: Sequence[int]) -> tuple[int, int]:

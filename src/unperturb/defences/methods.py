@@ -11,7 +11,8 @@ from unperturb._util.user_code import is_function, names_code
 from unperturb.defences.registry import AUTO, BARE, METHODS, MethodEntry
 from unperturb.defences.screened import Screened
 from unperturb.defences.settings_files import is_settings_file, overridden, read_settings
-from unperturb.models.formats.bundled import LATEST, ONE_STEP, SEVERAL_STEPS, Versions, pinned
+from unperturb.migrate import TODAY, Defaults
+from unperturb.models.formats.bundled import LATEST, ONE_STEP, SEVERAL_STEPS, pinned
 from unperturb.models.formats.specs import from_anywhere
 
 MethodChoice = str | os.PathLike[str] | Callable[..., Any]
@@ -26,7 +27,7 @@ class Method:
         settings: The method's own.
         denoiser: A spec or a module. Without one, a bundled denoiser is taken.
         tuned_on: The fingerprints of the images that chose the settings.
-        versions: Which bundled models those are.
+        defaults: Those of the stored file or run that it comes from.
         screened: For a gate from a file that `screen` wrote.
         trust_code: Whether the file of a model among its settings may run code.
     """
@@ -35,7 +36,7 @@ class Method:
     settings: Mapping[str, Any] = field(default_factory=dict)
     denoiser: Any = None
     tuned_on: frozenset[str] = frozenset()
-    versions: Versions = field(default_factory=lambda: LATEST)
+    defaults: Defaults = TODAY
     screened: Screened | None = None
     trust_code: bool = False
 
@@ -78,7 +79,17 @@ class Method:
     def denoiser_for(self, rounds: Sequence[Any] = ()) -> Any:
         """Its denoiser. Without one of its own, that depends on whether the rounds take one step or several."""
         several = sum(len(round_.sigmas) - 1 for round_ in rounds) > 1
-        return self.versions[SEVERAL_STEPS if several else ONE_STEP] if self.denoiser is None else self.denoiser
+        name = SEVERAL_STEPS if several else ONE_STEP
+        return self.defaults.bundled.get(name, LATEST[name]) if self.denoiser is None else self.denoiser
+
+    @property
+    def settings_today(self) -> dict[str, Any]:
+        """Its settings, with those of its defaults, and of its purifier's, that are no longer today's."""
+        source = (self.purifier or self).source
+        kept = self.defaults.settings.get(source.lower(), {}) if isinstance(source, str) else {}
+        return overridden(
+            kept, {name: value for name, value in self.settings.items() if value is not None or not kept}
+        )
 
     def changes_to_purifier(self, settings: Mapping[str, Any]) -> tuple[str, ...]:
         """Those of the `settings` that would change the purifier which it holds."""
@@ -101,27 +112,31 @@ def parse_method(
     denoiser: Any = None,
     *,
     trust_code: bool = False,
-    versions: Versions = LATEST,
+    defaults: Defaults = TODAY,
 ) -> Method:
     """A settings file's values give way to the `shared` ones, and those to any in `choice` itself."""
-    denoiser = pinned(os.fspath(denoiser) if isinstance(denoiser, os.PathLike) else denoiser, versions)
+    denoiser = pinned(os.fspath(denoiser) if isinstance(denoiser, os.PathLike) else denoiser, defaults.bundled)
     if callable(choice):
-        return Method(choice, dict(shared), denoiser, versions=versions)
+        return Method(choice, dict(shared), denoiser, defaults=defaults)
     if not isinstance(choice, str | os.PathLike | None):
         raise UnperturbError(f"there is no method {choice!r}: use {METHODS.names()}")
     name, own = parse_choice(choice) if isinstance(choice, str) else (choice or AUTO, {})
     if str(name).lower() == BARE and not own:
         return Method(BARE)
-    method = Method(str(name), {}, denoiser, versions=versions)
+    method = Method(str(name), {}, denoiser, defaults=defaults)
     if is_settings_file(name):
         file = read_settings(name, denoiser_given=denoiser is not None, trust_code=trust_code)
         denoiser = file.denoiser if denoiser is None else denoiser
-        method = Method(file.method, file.settings, denoiser, file.tuned_on, file.versions, file.screened)
+        method = Method(file.method, file.settings, denoiser, file.tuned_on, file.defaults, file.screened)
         if from_anywhere(denoiser) != from_anywhere(file.denoiser):
             method = method.with_changes_noted(["denoiser"])
     if not is_function(method.source) and str(method.source).lower() not in (AUTO, BARE):
         METHODS.find(str(method.source))
-    return replace(method, trust_code=trust_code).with_settings(shared).with_settings(own)
+    method = replace(method, trust_code=trust_code).with_settings(shared).with_settings(own)
+    # An older file's defaults are spelled out, so that a run's record tells it from a newer file.
+    return (
+        method if method.defaults.settings == defaults.settings else replace(method, settings=method.settings_today)
+    )
 
 
 def with_auto_resolved(method: Method) -> Method:

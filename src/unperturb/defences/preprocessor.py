@@ -45,6 +45,10 @@ class Preprocessor(nn.Module):
         """Its estimate of the attack in each image, for pixels in [0, 1], if it makes one."""
         return None
 
+    def for_size(self, height: int, width: int) -> "Preprocessor":
+        """A version whose noise is that which it adds to an image of this size, whatever image it is given."""
+        return self
+
     def tile_calls(self, shape: Sequence[int]) -> int:
         """The calls for one image of this shape, counting each tile as one."""
         return self.calls
@@ -57,8 +61,8 @@ class Preprocessor(nn.Module):
         """A cheaper version for an attacker to differentiate, or itself if there is none."""
         return self
 
-    def smoothing_sigma(self, channels: int) -> float:
-        """The white noise through which alone it sees the image, for pixels in [0, 1]."""
+    def smoothing_sigma(self, shape: Sequence[int]) -> float:
+        """The white noise through which alone it sees an image of this shape, for pixels in [0, 1]."""
         raise not_certifiable("it is not a purifier of unperturb's, whose noise is known")
 
     def describe(self) -> dict[str, Any]:

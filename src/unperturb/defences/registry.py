@@ -43,7 +43,7 @@ METHODS = Registry(
     "method",
     {
         "one-shot": MethodEntry("noise, and one call of the denoiser", _RECIPE + "one_shot"),
-        "purify++": MethodEntry("Purify++, with Heun's solver", _RECIPE + "purify_plus_plus"),
+        "purify++": MethodEntry("Purify++, with a second-order solver", _RECIPE + "purify_plus_plus"),
         "mani-pure": MethodEntry("MANI-Pure, with noise adapted to the spectrum", _RECIPE + "mani_pure"),
         "freqpure": MethodEntry("FreqPure, which keeps the low frequencies", _RECIPE + "freqpure"),
         "diffpure": MethodEntry("DiffPure, in about 100 steps", _RECIPE + "diffpure"),

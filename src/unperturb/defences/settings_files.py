@@ -14,10 +14,10 @@ from unperturb._util.toml_files import read_table
 from unperturb._util.user_code import refuse_code
 from unperturb.defences.registry import METHODS
 from unperturb.defences.screened import Screened
-from unperturb.models.formats.bundled import FORMAT_1, LATEST, Versions, pinned
+from unperturb.migrate import FORMAT_VERSION, TODAY, Defaults, defaults_of
+from unperturb.models.formats.bundled import pinned
 from unperturb.models.formats.specs import beside, from_anywhere
 
-FORMAT_VERSION = 2
 _MODEL_SETTINGS = {name for entry in METHODS.values() for name in entry.models}
 _SCREENED = {field.name for field in fields(Screened)}
 
@@ -29,7 +29,7 @@ class SettingsFile(NamedTuple):
     denoiser: str | None
     settings: dict[str, Any]
     tuned_on: frozenset[str] = frozenset()
-    versions: Versions = LATEST
+    defaults: Defaults = TODAY
     screened: Screened | None = None
 
 
@@ -48,10 +48,10 @@ def read_settings(path: str | os.PathLike[str], *, denoiser_given: bool, trust_c
         refuse_code([method, None if denoiser_given else denoiser, *settings.values()], trusted=trust_code)
         for name in settings.keys() & _MODEL_SETTINGS:
             settings[name] = beside(path, settings[name]) if isinstance(settings[name], str) else settings[name]
-        versions = FORMAT_1 if version == 1 else LATEST
-        denoiser = denoiser and pinned(beside(path, denoiser), versions)
+        defaults = defaults_of(version)
+        denoiser = denoiser and pinned(beside(path, denoiser), defaults.bundled)
         tuned_on, screened = _tuning(settings.pop("tuning", {}))
-        return SettingsFile(method, denoiser, settings, tuned_on, versions, screened)
+        return SettingsFile(method, denoiser, settings, tuned_on, defaults, screened)
 
 
 def _tuning(tuning: Any) -> tuple[frozenset[str], Screened | None]:
@@ -77,7 +77,8 @@ def write_settings(path: Path, file: SettingsFile) -> None:
 
 
 def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`settings` with `overrides`. A noise level in one unit replaces one in another."""
+    """`settings` with `overrides`. A level in one unit replaces one in another, and new guides the old radii."""
     levels = {"sigma", "t", "total_steps"}
     replaced = levels if levels & overrides.keys() else set()
+    replaced |= {"amplitude_radius", "phase_radius"} if "guides" in overrides else set()
     return {name: value for name, value in settings.items() if name not in replaced} | dict(overrides)

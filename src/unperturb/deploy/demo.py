@@ -1,7 +1,7 @@
 """Attacks scikit-image's sample photos, purifies them, and draws what the classifier says of each."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import skimage.color
@@ -21,11 +21,12 @@ from unperturb.attacks.target import Target
 from unperturb.attacks.threat import Threat
 from unperturb.config.deploy import DemoConfig
 from unperturb.data.pictures.codec import SOFTWARE
-from unperturb.deploy.loading import load_models
+from unperturb.defences.loading import build_preprocessor
 from unperturb.deploy.predictions import Prediction, check_has_classes, find_task, predict, read_outputs
 from unperturb.deploy.preprocessing import preprocess
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier
+from unperturb.models.formats.classifiers import load_classifier
 from unperturb.tasks.base import Task
 
 PHOTOS = ("chelsea", "coffee", "motorcycle")
@@ -46,38 +47,42 @@ class Panel:
 
 @dataclass(frozen=True)
 class Example:
-    """One photo at each stage."""
+    """One photo at each stage, and after each method."""
 
     clean: Panel
     attacked: Panel
     perturbation: Panel
-    purified: Panel
+    purified: Mapping[str, Panel]
 
 
 class Demo:
     """The models of a config, which it loads."""
 
     def __init__(self, config: DemoConfig) -> None:
-        self.preprocessor, classifier = load_models(config)
-        assert classifier is not None
+        self.methods = {
+            replace(config, method=each).method_name: build_preprocessor(
+                config.resolve(each), config.precision, config.device
+            )
+            for each in config.methods
+        }
+        classifier = load_classifier(config.classifier_spec, device=config.device, trust_code=config.trust_code)
         self.classifier, self.task, self.seed = classifier, find_task(classifier), config.seed
         check_has_classes(self.task, "demo", "Use evaluate to attack it")
         if not getattr(classifier, "differentiable", True):
             raise UnperturbError("demo needs a gradient, which this model does not give. Use evaluate to attack it")
         self.photos = CIFAR_PHOTOS if config.offline else PHOTOS
-        self.title = (
-            f"{config.classifier_spec} under {ATTACK}, then {self.preprocessor.caption(config.method_name)}"
-        )
+        self.title = f"{config.classifier_spec} under {ATTACK}, before and after purification"
 
     @torch.no_grad()
     def attack_and_purify(self, photo: str) -> Example:
         with explained(f"attack and purify the photo {photo}"):
             key, clean = Key(self.seed, ids=[photo]), _sample(photo, self.classifier)
             attacked = _attack(self.classifier, self.task, clean, key.fold("attack"))
-            purified = preprocess(self.preprocessor, attacked, key.fold("defence"))
+            purified = [preprocess(each, attacked, key.fold("defence")) for each in self.methods.values()]
             magnified = (0.5 + (attacked - clean) * 255 / (2 * EPS_LEVELS)).clamp(0, 1)
-            images = torch.cat([clean, attacked, magnified, purified])
-            return Example(*map(Panel, images.cpu(), predict(self.classifier, images, self.task)))
+            images = torch.cat([clean, attacked, magnified, *purified])
+            first, second, third, *rest = map(Panel, images.cpu(), predict(self.classifier, images, self.task))
+            return Example(first, second, third, dict(zip(self.methods, rest, strict=True)))
 
 
 def _attack(classifier: nn.Module, task: Task, clean: Tensor, key: Key) -> Tensor:
@@ -104,16 +109,21 @@ def _sample(photo: str, classifier: nn.Module) -> Tensor:
 
 
 def draw(examples: Sequence[Example], title: str, path: Path) -> None:
-    figure = Figure(figsize=(10, 2.8 * len(examples) + 1.3), layout=ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.05))
+    headings = ("Clean", "Attacked", f"Perturbation, ×{255 / (2 * EPS_LEVELS):.0f}", *examples[0].purified)
+    figure = Figure(
+        figsize=(2.5 * len(headings), 2.8 * len(examples) + 1.3),
+        layout=ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.05),
+    )
     figure.suptitle(title, fontsize=12, parse_math=False)
     figure.supxlabel(CAVEAT, fontsize=11)
-    headings = ("Clean", "Attacked", f"Perturbation, ×{255 / (2 * EPS_LEVELS):.0f}", "Purified")
-    grid = figure.subplots(len(examples), 4, squeeze=False)
+    grid = figure.subplots(len(examples), len(headings), squeeze=False)
     for heading, axes in zip(headings, grid[0], strict=True):
-        axes.set_title(heading, fontweight="bold")
+        axes.set_title(heading, fontweight="bold", parse_math=False)
     for example, row_axes in zip(examples, grid, strict=True):
         for panel, axes in zip(
-            (example.clean, example.attacked, example.perturbation, example.purified), row_axes, strict=True
+            (example.clean, example.attacked, example.perturbation, *example.purified.values()),
+            row_axes,
+            strict=True,
         ):
             unchanged = panel.prediction.label == example.clean.prediction.label
             colour = "#555555" if panel is example.perturbation else "#11692d" if unchanged else "#b3261e"

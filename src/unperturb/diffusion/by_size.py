@@ -1,8 +1,14 @@
-"""One denoiser for small images and another for photos."""
+"""Thumbnails and photos, which take other noise and other denoisers."""
 
 from typing import Any
 
 from torch import Tensor, nn
+
+LARGEST_THUMBNAIL = 64  # pixels a side
+
+
+def is_photo(height: int, width: int) -> bool:
+    return max(height, width) > LARGEST_THUMBNAIL
 
 
 class BySize(nn.Module):

@@ -26,7 +26,8 @@ class Process(ABC):
     @abstractmethod
     def time(self, sigma: float) -> float: ...
 
-    def _levels(self, high: float, low: float, count: int) -> list[float]:
+    def levels(self, high: float, low: float, count: int) -> list[float]:
+        """`count` sigmas from `high` to `low`, spaced as the schedule is."""
         return [self.sigma(time) for time in np.linspace(self.time(high), self.time(low), count).tolist()]
 
     def sigmas(self, total_steps: int, steps: int) -> list[float]:
@@ -34,7 +35,7 @@ class Process(ABC):
         if not 1 <= steps <= total_steps:
             raise UnperturbError(f"steps must be from 1 to total_steps ({total_steps}), not {steps}")
         low, high = self.sigma_range
-        return [*self._levels(high, low, total_steps)[-steps:], 0.0]
+        return [*self.levels(high, low, total_steps)[-steps:], 0.0]
 
     def sigmas_from(self, sigma: float, steps: int) -> list[float]:
         """`steps` levels from `sigma` down, spaced as the schedule is, then 0.
@@ -46,7 +47,7 @@ class Process(ABC):
             raise UnperturbError(f"steps must be at least 1, not {steps}")
         if sigma <= low and steps > 1:
             raise UnperturbError(f"sigma must be above the schedule's lowest level, {low:.3g}, not {sigma:g}")
-        return [sigma, *self._levels(sigma, low, max(steps, _FEWEST_LEVELS))[1:steps], 0.0]
+        return [sigma, *self.levels(sigma, low, max(steps, _FEWEST_LEVELS))[1:steps], 0.0]
 
     def interaction_time(self, h: float) -> float:
         """When the laws of the points +h and −h first come within three deviations each (Purify++, §3.1.2).
@@ -117,5 +118,5 @@ class EDM(Process):
     def time(self, sigma: float) -> float:
         return sigma
 
-    def _levels(self, high: float, low: float, count: int) -> list[float]:
+    def levels(self, high: float, low: float, count: int) -> list[float]:
         return (np.linspace(high ** (1 / self.rho), low ** (1 / self.rho), count) ** self.rho).tolist()

@@ -87,7 +87,24 @@ class Exponential(LamSolver):
 
     def _advance(self, step: Step, lam: float) -> Tensor:
         ratio = step.sigma_next / step.sigma
-        return _move(step, 1 - ratio ** (1 + lam**2), step.sigma_next * math.sqrt(1 - ratio ** (2 * lam**2)))
+        return _move(step, self._pull(step, lam), step.sigma_next * math.sqrt(1 - ratio ** (2 * lam**2)))
+
+    def _pull(self, step: Step, lam: float) -> float:
+        return 1 - (step.sigma_next / step.sigma) ** (1 + lam**2)
+
+
+class ExponentialHeun(Exponential):
+    """Second order: the exponential step again with the same noise and the mean of the estimates at both ends.
+
+    Only D is approximated. `Heun` also approximates the linear part and the noise, so long steps leave speckle.
+    """
+
+    calls = 2
+
+    def _advance(self, step: Step, lam: float) -> Tensor:
+        trial, half = super()._advance(step, lam), self._pull(step, lam) / 2
+        add = Tensor.add if torch.is_grad_enabled() else Tensor.add_
+        return add(trial, step.denoiser(trial, step.sigma_next), alpha=half).sub_(step.estimate, alpha=half)
 
 
 class VPEulerMaruyama(LamSolver):

@@ -37,7 +37,7 @@ class AttackExport(Evaluation):
     stops_early = False
 
     def _methods(self, conventions: Conventions) -> Mapping[str, Method]:
-        return {self.config.method: self.config.resolve(self.config.method, conventions.bundled)}
+        return {self.config.method: self.config.resolve(self.config.method, conventions.defaults)}
 
     def phases(self) -> Iterator[Phase]:
         yield from super().phases()

@@ -41,13 +41,13 @@ class Certification(Job):
         self._smoothing = Smoothing(config.draws, config.guess_draws, config.alpha)
         self._radii = sorted(set(config.radius or _USUAL_RADII))
         conventions = stored_conventions(out)
-        methods = {config.method: config.resolve(config.method, conventions.bundled)}
+        methods = {config.method: config.resolve(config.method, conventions.defaults)}
         self.setup = Setup(config, config.classifier, methods, Sampling(_USUAL_COUNT), conventions, config.task)
         self.findings, self._task = self.setup.findings, self.setup.sample.reference.task
         if not self._task.has_classes:
             raise UnperturbError(f"a certificate is for one class an image, so not for the task {self._task.name}")
         self._defence = self.setup.models.defences[config.method]
-        self._sigma = max(self._defence.smoothing_sigma(channels) for channels, *_ in set(self.setup.sample.shapes))
+        self._sigma = max(map(self._defence.smoothing_sigma, set(self.setup.sample.shapes)))
         settings = {"job": "certify", **dataclasses.asdict(self._smoothing)}
         self.folder = self.setup.run_folder(out, settings, self.outputs)
 

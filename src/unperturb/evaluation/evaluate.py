@@ -90,7 +90,7 @@ class Evaluation(Job):
     def _methods(self, conventions: Conventions) -> Mapping[str, Method]:
         assert isinstance(self.config, EvaluateConfig)
         return {
-            name: self.config.resolve(choice, conventions.bundled) for name, choice in self.config.methods.items()
+            name: self.config.resolve(choice, conventions.defaults) for name, choice in self.config.methods.items()
         }
 
     def _sampling(self, suite: Preset) -> Sampling:

@@ -52,7 +52,7 @@ class Smoothing:
 
     @torch.no_grad()
     def __call__(self, defence: Defence, task: Task, images: Tensor, key: Key, batch: int) -> Certificates:
-        sigma = defence.smoothing_sigma(images.shape[1])
+        sigma = defence.smoothing_sigma(images.shape[1:])
 
         def predictions(label: str, draws: int) -> Tensor:
             parts = batched_draws(key.fold(label), len(images), draws, batch)

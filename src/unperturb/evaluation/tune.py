@@ -62,7 +62,7 @@ class Tuning(Evaluation):
 
     def _methods(self, conventions: Conventions) -> Mapping[str, Method]:
         config = self.config
-        start = with_auto_resolved(config.resolve(config.method, conventions.bundled))
+        start = with_auto_resolved(config.resolve(config.method, conventions.defaults))
         fixed = config.settings() | parse_choice(str(config.method))[1]
         return {BARE: Method(BARE), **make_candidates(start, config.grid, fixed)}
 
@@ -79,7 +79,7 @@ class Tuning(Evaluation):
                 (self.folder.path / SETTINGS_NAME).unlink(missing_ok=True)
             return [" ".join(remarks), *verdict(report, [], advise=False)]
         method = self.setup.specs.methods[chosen]
-        settings = {name: value for name, value in method.settings.items() if value is not None}
+        settings = {name: value for name, value in method.settings_today.items() if value is not None}
         purifier = self.setup.models.defences[chosen].preprocessor
         denoiser = method.denoiser_for(purifier.rounds) if purifier and purifier.rounds else method.denoiser
         named = {"denoiser": denoiser} if isinstance(denoiser, str) else {}

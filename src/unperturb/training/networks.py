@@ -10,7 +10,6 @@ from unperturb._util.errors import UnperturbError, explained
 from unperturb.attacks.threat import Threat
 from unperturb.keys import Key, global_noise
 from unperturb.models.architectures.remover import WithRemover
-from unperturb.models.formats.bundled import FORMAT_1, ONE_STEP, is_bundled
 from unperturb.models.formats.trained import WEIGHTS, Config, read_config, read_network
 from unperturb.training.inputs import TrainingInputs, locate_trained, stored_config
 from unperturb.training.settings import REMOVER_CONFIG
@@ -35,18 +34,9 @@ def initial_network(config: Config, init: str | None, seed: int, device: torch.d
             theirs = read_config(found.folder, type(config))
             for name, value in config:
                 if name not in _MAY_DIFFER and value != getattr(theirs, name):
-                    hint = _first_default_hint(init, config)
-                    raise UnperturbError(f"it has {name} {getattr(theirs, name)}, and this run has {value}{hint}")
+                    raise UnperturbError(f"it has {name} {getattr(theirs, name)}, and this run has {value}")
             _take_weights(network, read_network(found.folder_with(WEIGHTS), theirs))
     return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-def _first_default_hint(init: str, config: Config) -> str:
-    """The first release's manual repeats its default's widths beside `--init default`, which now means another."""
-    first = FORMAT_1[ONE_STEP]
-    widths = tuple(stored_config(first, "denoiser")["widths"])
-    fits = is_bundled(init) and init != first and tuple(getattr(config, "widths", ())) == widths
-    return f"; for the first release's default, give --init {first}" if fits else ""
 
 
 def _take_weights(network: nn.Module, source: nn.Module) -> None:

@@ -11,12 +11,14 @@ from torch import Tensor
 from unperturb._util.checked import checked
 from unperturb._util.tensors import queued
 from unperturb.defences.diffusion.spectra import frequency_radius
+from unperturb.diffusion.by_size import is_photo
 from unperturb.diffusion.step import Step
 
 Guide = Callable[[Step], Tensor | tuple[Tensor, Tensor]]  # the second is for its next step's `memory`
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 _RADIUS_PIXELS = 32  # radii are cycles per this many pixels, which on CIFAR-10 are the papers' bins
+_AMPLITUDE_RADIUS, _PHASE_RADIUS, _PHOTO_RADIUS = 3.0, 2.0, 10 * _RADIUS_PIXELS / 224
 _ON_EDGE = 1e-12  # a coefficient exactly on a disc's edge is inside it, whatever the rounding
 _NO_PHASE = 1e-5  # a smaller coefficient is rounding error; 8-bit quantisation alone gives 1e-3
 
@@ -42,10 +44,13 @@ class Recombination:
         amplitude_radius: Within it, the estimate takes the input's amplitude. In cycles per 32 pixels.
         phase_radius: Within it, the estimate's phase is kept within `delta` of the input's.
         delta: In radians.
+
+    A radius of None follows the image's size, as FreqPure's recipes do. It is the default up to 64 pixels, and on
+    a photo it is 10 cycles per 224 pixels.
     """
 
-    amplitude_radius: NonNegative = 3.0
-    phase_radius: NonNegative = 2.0
+    amplitude_radius: NonNegative | None = _AMPLITUDE_RADIUS
+    phase_radius: NonNegative | None = _PHASE_RADIUS
     delta: NonNegative = 0.2
 
     def __call__(self, step: Step) -> Tensor:
@@ -53,12 +58,16 @@ class Recombination:
         return self.displacement(step.estimate, step.image, self.disc(height, width, step.x.device))
 
     def disc(self, height: int, width: int, device: torch.device) -> Disc:
-        reach = max(self.amplitude_radius, self.phase_radius)
+        amplitude, phase = (
+            given if given is not None else _PHOTO_RADIUS if is_photo(height, width) else usual
+            for given, usual in ((self.amplitude_radius, _AMPLITUDE_RADIUS), (self.phase_radius, _PHASE_RADIUS))
+        )
+        reach = max(amplitude, phase)
         span = min(math.ceil(reach * width / _RADIUS_PIXELS), width // 2) + 1
         radius = frequency_radius(height, width, span) * (_RADIUS_PIXELS * (1 - _ON_EDGE))
         rows, columns = (radius <= reach).nonzero(as_tuple=True)
         radius = radius[rows, columns]
-        parts = (rows, columns, radius <= self.amplitude_radius, radius <= self.phase_radius)
+        parts = (rows, columns, radius <= amplitude, radius <= phase)
         return Disc(span, *(queued(part, device) for part in parts))
 
     def displacement(self, estimate: Tensor, image: Tensor, disc: Disc) -> Tensor:

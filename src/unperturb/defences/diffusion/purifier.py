@@ -20,16 +20,24 @@ from unperturb.defences.diffusion.removal import adapted_sigma, without_attack
 from unperturb.defences.diffusion.rounds import Round
 from unperturb.defences.diffusion.surrogates import ConstantNoise, shortened
 from unperturb.defences.preprocessor import Preprocessor, not_certifiable
+from unperturb.diffusion.by_size import LARGEST_THUMBNAIL
 from unperturb.diffusion.denoisers import per_image
-from unperturb.diffusion.solvers import AdaptiveAscent, EulerMaruyama, Exponential, Heun, VPEulerMaruyama
+from unperturb.diffusion.solvers import (
+    AdaptiveAscent,
+    EulerMaruyama,
+    Exponential,
+    ExponentialHeun,
+    Heun,
+    VPEulerMaruyama,
+)
 from unperturb.diffusion.step import Denoiser, Step
 from unperturb.diffusion.tiling import Tiled
 from unperturb.keys import Key
-from unperturb.models.architectures.precision import Frozen, input_dtype
+from unperturb.models.architectures.precision import Frozen, float_twin, input_dtype
 from unperturb.models.architectures.replacing import with_attributes
 
 # Any other could read `step.image`.
-_BLIND_SOLVERS = (AdaptiveAscent, EulerMaruyama, Exponential, Heun, VPEulerMaruyama)
+_BLIND_SOLVERS = (AdaptiveAscent, EulerMaruyama, Exponential, ExponentialHeun, Heun, VPEulerMaruyama)
 
 
 class Purifier(Preprocessor):
@@ -65,7 +73,7 @@ class Purifier(Preprocessor):
 
     @property
     def sigma(self) -> float:
-        """The highest noise level added, for pixels in [-1, 1], before any adaptive factor."""
+        """The highest noise level added, for pixels in [-1, 1], before any adaptive or photo factor."""
         return max(round_.sigmas[0] for round_ in self.rounds)
 
     @property
@@ -85,6 +93,11 @@ class Purifier(Preprocessor):
         parts = [part for each in self.rounds for part in (each.noise, each.solver, *each.guides)]
         held = [value for part in parts for value in getattr(part, "__dict__", {}).values() if callable(value)]
         return not all(map(is_ours, [self, self.denoiser, self.network, *parts, *held]))
+
+    def for_size(self, height: int, width: int) -> "Purifier":
+        if all(each.photo_factor == 1 for each in self.rounds):
+            return self
+        return with_attributes(self, rounds=tuple(each.for_size(height, width) for each in self.rounds))
 
     def tile_calls(self, shape: Sequence[int]) -> int:
         if side := self.rounds[0].resize:
@@ -106,9 +119,9 @@ class Purifier(Preprocessor):
         is_limited = any(each.remover for each in self.rounds) and hasattr(self.denoiser, "remover_limit")
         return with_attributes(self, _secant=True) if is_limited else self
 
-    def smoothing_sigma(self, channels: int) -> float:
+    def smoothing_sigma(self, shape: Sequence[int]) -> float:
         if type(self) is not Purifier:
-            return super().smoothing_sigma(channels)
+            return super().smoothing_sigma(shape)
         if type(self.rounds[0].noise) is not WhiteNoise:
             raise not_certifiable("its noise may depend on the image")
         if self.rounds[0].resize:
@@ -122,8 +135,8 @@ class Purifier(Preprocessor):
         if any(type(round_.solver) not in _BLIND_SOLVERS for round_ in self.rounds):
             raise not_certifiable("a solver of your own may see the image without noise")
         # A grey image gets independent noise in each of the denoiser's channels, which averages out.
-        copies = getattr(self.denoiser, "channels", 1) if channels == 1 else 1
-        return self.rounds[0].sigmas[0] / 2 / math.sqrt(copies)
+        copies = getattr(self.denoiser, "channels", 1) if shape[0] == 1 else 1
+        return self.rounds[0].for_size(*shape[1:]).sigmas[0] / 2 / math.sqrt(copies)
 
     def describe(self) -> dict[str, Any]:
         frozen = next((part for part in self.modules() if isinstance(part, Frozen)), None)
@@ -137,7 +150,9 @@ class Purifier(Preprocessor):
     def caption(self, name: str) -> str:
         copies, removal = self.rounds[-1].copies, " after the remover" if self.rounds[0].remover else ""
         level = "around" if self.rounds[0].adaptive else "at"
-        return f"{name} {level} sigma {self.sigma:.3g}{removal}" + (
+        on_photos = self.for_size(LARGEST_THUMBNAIL + 1, 1).sigma
+        photos = "" if on_photos == self.sigma else f", or {on_photos:.3g} above {LARGEST_THUMBNAIL} pixels"
+        return f"{name} {level} sigma {self.sigma:.3g}{photos}{removal}" + (
             f", as the mean of {copies} copies" if copies > 1 else ""
         )
 
@@ -181,10 +196,11 @@ class Purifier(Preprocessor):
 
         if side := self.rounds[0].resize:
             image, correction = functional.interpolate(image, (side, side), mode="bilinear"), None
-        x = None
-        for number, round_ in enumerate(self.rounds):
+        # A gradient is exact only if the steps that it recomputes in floats were also taken in floats.
+        x, runner = None, float_twin(self) if image.requires_grad and torch.is_grad_enabled() else self
+        for number, round_ in enumerate(each.for_size(*image.shape[2:]) for each in self.rounds):
             known = None if number else correction
-            x = self._round(round_, key.fold(number), x, image, known, is_last=number == len(self.rounds) - 1)
+            x = runner._round(round_, key.fold(number), x, image, known, is_last=number == len(self.rounds) - 1)
         assert x is not None
         if side:
             x = functional.interpolate(x, images.shape[2:], mode="bilinear")

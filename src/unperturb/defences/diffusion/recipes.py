@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from torch import Tensor
@@ -13,9 +13,10 @@ from unperturb.defences.diffusion.guides import Recombination
 from unperturb.defences.diffusion.noises import ManiNoise
 from unperturb.defences.diffusion.proximity import Proximity
 from unperturb.defences.diffusion.rounds import Round
+from unperturb.defences.diffusion.settings import chosen_solver
 from unperturb.diffusion.processes import EDM, VE, VP, Process
 from unperturb.diffusion.sigmas import ddpm_sigma, ddpm_sigmas, ddpm_step, vp_sigmas
-from unperturb.diffusion.solvers import AdaptiveAscent, Exponential, Heun, VPEulerMaruyama
+from unperturb.diffusion.solvers import AdaptiveAscent, Exponential, ExponentialHeun, VPEulerMaruyama
 
 _LEAST_SIGMA = 1e-4
 Recipe = Callable[..., Sequence[Round]]
@@ -25,6 +26,8 @@ Steps = Annotated[int, Field(ge=1, le=10_000)]
 
 _PROCESSES: dict[str, Process] = {"edm": EDM(), "ve": VE(), "vp": VP()}
 _T100 = ddpm_sigma(100)
+# On thumbnails and on photos, as chosen on training images. docs/methods.md says how.
+_PURIFY_SIGMAS, _MANI_SIGMAS = (0.23, 0.28), (0.21, 0.27)
 
 
 def one_shot(
@@ -51,17 +54,25 @@ def purify_plus_plus(
     sigma: Sigma = None,
     t: DdpmStep = None,
     steps: Steps | None = None,
+    last_sigma: Sigma = None,
     total_steps: Steps | None = None,
     process: Literal["edm", "ve", "vp"] | Process = "edm",
+    solver: Any = None,
 ) -> list[Round]:
     clock = _PROCESSES[process] if isinstance(process, str) else process
-    if total_steps is None:
-        sigmas = clock.sigmas_from(_level(sigma, t, default=EDM().sigmas(25, 8)[0]), steps or 8)
-    elif steps is None or sigma is not None or t is not None:
-        raise UnperturbError("total_steps (T) goes with steps (t*); they fix the noise, so omit sigma and t")
+    solver = chosen_solver(solver, ExponentialHeun(lam=0.75))
+    if total_steps is not None:
+        if steps is None or (sigma, t, last_sigma) != (None, None, None):
+            raise UnperturbError(
+                "total_steps (T) goes with steps (t*); they fix the levels, so omit sigma, t and last_sigma"
+            )
+        return [Round(clock.sigmas(total_steps, steps), solver=solver)]
+    start, steps = _level(sigma, t, default=_PURIFY_SIGMAS[0]), steps or 3
+    if last_sigma is None and not isinstance(solver, ExponentialHeun):  # the others need the schedule's short steps
+        sigmas = clock.sigmas_from(start, steps)
     else:
-        sigmas = clock.sigmas(total_steps, steps)
-    return [Round(sigmas, solver=Heun(lam=0.75))]
+        sigmas = [start, *clock.levels(start, _below(start, last_sigma or start / 15), steps)[1:], 0]
+    return [Round(sigmas, solver=solver, photo_factor=_photo_factor(_PURIFY_SIGMAS, sigma, t, last_sigma))]
 
 
 def freqpure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 50) -> list[Round]:
@@ -69,9 +80,13 @@ def freqpure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 50) -> l
     return [Round(sigmas, solver=Exponential(lam=0), guides=[Recombination()])]
 
 
-def mani_pure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 5) -> list[Round]:
-    sigmas = ddpm_sigmas(_level(sigma, t, default=_T100), steps)
-    return [Round(sigmas, noise=ManiNoise(), guides=[Recombination()])]
+def mani_pure(
+    *, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 5, last_sigma: Sigma = None
+) -> list[Round]:
+    start = _level(sigma, t, default=_MANI_SIGMAS[0])
+    sigmas = ddpm_sigmas(start, steps, last_sigma and _below(start, last_sigma))
+    factor = _photo_factor(_MANI_SIGMAS, sigma, t, last_sigma)
+    return [Round(sigmas, noise=ManiNoise(), guides=[Recombination(None, None)], photo_factor=factor)]
 
 
 def reap(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps | None = None) -> list[Round]:
@@ -114,6 +129,17 @@ def adp(
 
 def _unit_strides(sigma: float) -> int:
     return max(1, round(ddpm_step(sigma)))
+
+
+def _below(sigma: float, last_sigma: float) -> float:
+    if last_sigma >= sigma:
+        raise UnperturbError(f"last_sigma must be below sigma, which is {sigma:.3g}, not {last_sigma:g}")
+    return last_sigma
+
+
+def _photo_factor(defaults: tuple[float, float], *levels: float | None) -> float:
+    """A level that the user gave holds at every size."""
+    return 1 if any(levels) else defaults[1] / defaults[0]
 
 
 def _level(sigma: float | None, t: int | None, default: float) -> float:

@@ -3,11 +3,12 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from unperturb._util.errors import UnperturbError
 from unperturb.defences.diffusion.guides import Guide
 from unperturb.defences.diffusion.noises import Noise, WhiteNoise
+from unperturb.diffusion.by_size import is_photo
 from unperturb.diffusion.solvers import Exponential, Solver
 
 MOST_COPIES = 1000
@@ -33,6 +34,8 @@ class Round:
         resize: The side that images are scaled to before the first round. They are scaled back after the last.
         adaptive: The noise is scaled by one of the denoiser's two `sigma_factors`: the first for an image in
             which the remover finds nothing, and else the second. It is for one step, and idle without `remover`.
+        photo_factor: Multiplies the sigmas for an image with a side above 64 pixels. An object in a photo spans
+            many pixels, and so outlasts more noise than one in a thumbnail.
     """
 
     sigmas: Sequence[float]
@@ -44,6 +47,7 @@ class Round:
     remover: float = 0
     resize: int | None = None
     adaptive: bool = False
+    photo_factor: float = 1
 
     def __post_init__(self) -> None:
         sigmas = tuple(float(sigma) for sigma in self.sigmas)
@@ -54,6 +58,8 @@ class Round:
             raise UnperturbError(f"copies must be a whole number from 1 to {MOST_COPIES}, not {self.copies!r}")
         if self.resize is not None and (type(self.resize) is not int or not 1 <= self.resize <= _LARGEST_RESIZE):
             raise UnperturbError(f"resize must be a side from 1 to {_LARGEST_RESIZE} pixels, not {self.resize!r}")
+        if not 0 < self.photo_factor < math.inf:
+            raise UnperturbError(f"photo_factor must be a positive number, not {self.photo_factor!r}")
         if self.adaptive and len(sigmas) > 2:
             raise UnperturbError("an adaptive round takes one step")
         for part in (self.noise, self.solver, *self.guides):
@@ -62,3 +68,10 @@ class Round:
         object.__setattr__(self, "sigmas", sigmas)
         object.__setattr__(self, "adaptive", bool(self.adaptive and self.remover))
         object.__setattr__(self, "guides", tuple(self.guides))
+
+    def for_size(self, height: int, width: int) -> "Round":
+        """With the sigmas that it takes on such an image."""
+        if self.photo_factor == 1:
+            return self
+        factor = self.photo_factor if is_photo(self.resize or height, self.resize or width) else 1
+        return replace(self, sigmas=[factor * sigma for sigma in self.sigmas], photo_factor=1)

@@ -7,17 +7,31 @@ replace that part of every round. Any other name sets the field of that name in 
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from unperturb._util.checked import refuse_booleans
 from unperturb._util.errors import UnperturbError
 from unperturb._util.notices import warn
 from unperturb.defences.diffusion.noises import ManiNoise, WhiteNoise
 from unperturb.defences.diffusion.rounds import Round
-from unperturb.diffusion.solvers import EulerMaruyama, Exponential, Heun, LamSolver, VPEulerMaruyama
+from unperturb.diffusion.solvers import (
+    EulerMaruyama,
+    Exponential,
+    ExponentialHeun,
+    Heun,
+    LamSolver,
+    Solver,
+    VPEulerMaruyama,
+)
 
 _NOISES = {"white": WhiteNoise, "mani": ManiNoise}
-_SOLVERS = {"euler": EulerMaruyama, "heun": Heun, "exponential": Exponential, "vp-euler": VPEulerMaruyama}
+_SOLVERS = {
+    "euler": EulerMaruyama,
+    "heun": Heun,
+    "exponential": Exponential,
+    "exponential-heun": ExponentialHeun,
+    "vp-euler": VPEulerMaruyama,
+}
 _PARTS = ("noise", "solver", "guides", "copies", "resize")
 
 
@@ -45,19 +59,24 @@ def _warn_if_destructive(round_: Round) -> None:
         )
     solver, steps = round_.solver, itertools.pairwise(round_.sigmas)
     if isinstance(solver, EulerMaruyama) and not all(solver.is_stable(*step) for step in steps):
-        warn("this solver is unstable at such a lam on so few steps: take more steps, or solver='exponential'")
+        warn("this solver is unstable at such a lam on so few steps: take more steps, or solver='exponential-heun'")
 
 
 def _swap_parts(round_: Round, settings: Mapping[str, Any]) -> Round:
     noise = _part("noise", settings.get("noise", round_.noise), _NOISES)
-    solver = _part("solver", settings.get("solver", round_.solver), _SOLVERS)
-    if isinstance(settings.get("solver"), str) and isinstance(round_.solver, LamSolver):
-        solver = dataclasses.replace(solver, lam=round_.solver.lam)
+    solver = chosen_solver(settings.get("solver"), round_.solver)
     guides = settings.get("guides", round_.guides)
     if not (isinstance(guides, list | tuple) and all(map(callable, guides))):
         raise UnperturbError(f"guides must be a list of functions of a step, not {guides!r}")
     copies, resize = settings.get("copies", round_.copies), settings.get("resize", round_.resize)
     return dataclasses.replace(round_, noise=noise, solver=solver, guides=guides, copies=copies, resize=resize)
+
+
+def chosen_solver(choice: Any, own: Solver) -> Solver:
+    """A method's `own`, unless another is chosen. One that is chosen by name keeps the method's λ."""
+    solver = _part("solver", own if choice is None else choice, _SOLVERS)
+    keeps_lam = isinstance(choice, str) and isinstance(own, LamSolver)
+    return dataclasses.replace(solver, lam=cast(LamSolver, own).lam) if keeps_lam else solver
 
 
 def _part(kind: str, choice: Any, named: Mapping[str, Callable[[], Any]]) -> Any:

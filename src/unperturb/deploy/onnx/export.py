@@ -44,7 +44,7 @@ class OnnxExport:
             "classifier": config.classifier,
         }
         labels = None if self.classifier is None else class_names(self.classifier)
-        describe(graph.model, self.preprocessor, specs, labels, self.method.settings)
+        describe(graph.model, graph.preprocessor, specs, labels, self.method.settings)
         return graph
 
     def _sides(self) -> tuple[int, int] | None:

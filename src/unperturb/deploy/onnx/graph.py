@@ -36,6 +36,7 @@ class Graph:
     """An ONNX model, and what it takes to check it.
 
     Attributes:
+        preprocessor: The method as it runs at this size.
         shape: That of the images.
         purified_shape: Theirs when they are purified, which is after any resizing.
         draws: The name of the tensor that holds each draw of noise.
@@ -43,6 +44,7 @@ class Graph:
     """
 
     model: onnx.ModelProto
+    preprocessor: Preprocessor
     shape: Shape
     purified_shape: Shape
     draws: dict[int, str]
@@ -86,7 +88,9 @@ def build_graph(
     if noise_input and shape != purified_shape:
         take_noise_of_any_size(model)
     _declare(model, shape)
-    return Graph(inlined(model), shape, purified_shape, draws, partial(run, method, sized and sized.resize))
+    return Graph(
+        inlined(model), preprocessor, shape, purified_shape, draws, partial(run, method, sized and sized.resize)
+    )
 
 
 def _outputs(
@@ -148,10 +152,12 @@ def _needed_size(preprocessor: Preprocessor) -> tuple[int, int] | None:
 
 
 def _for_size(preprocessor: Preprocessor, size: tuple[int, int] | None) -> Preprocessor:
-    """With the one denoiser that it would pick. A free size is taken to be a photo's."""
+    """With the noise and the one denoiser that it would pick. A free size is taken to be a photo's."""
+    sides = size or (LARGEST_SIDE, LARGEST_SIDE)
+    preprocessor = preprocessor.for_size(*sides)
     if (pick := getattr(getattr(preprocessor, "denoiser", None), "pick", None)) is None:
         return preprocessor
-    return with_attributes(preprocessor, denoiser=pick(*size or (LARGEST_SIDE, LARGEST_SIDE)))
+    return with_attributes(preprocessor, denoiser=pick(*sides))
 
 
 def _reason(error: BaseException) -> str:

@@ -225,7 +225,7 @@ class ScreenJob:
     def _settings_file(self, fingerprints: list[str]) -> SettingsFile:
         method, rounds = self._method, self.purifier.rounds
         own = dataclasses.asdict(self._gate.thresholds) | {"share": self._gate.share, "task": self._task.name}
-        settings = {name: value for name, value in {**method.settings, **own}.items() if value is not None}
+        settings = {name: value for name, value in {**method.settings_today, **own}.items() if value is not None}
         denoiser = method.denoiser_for(rounds) if rounds else None
         precision = self.purifier.describe().get("precision")
         screened = method.screened or Screened(self._size, self._resize.colour, precision)

@@ -111,7 +111,8 @@ class CellRunner:
         return self.setup.methods[_name(cell.method)]
 
     def rounds(self, cell: Cell) -> Sequence[Any]:
-        return getattr(self.setup.models.modules[_name(cell.method)], "rounds", ())
+        rounds = getattr(self.setup.models.modules[_name(cell.method)], "rounds", ())
+        return [each.for_size(*self.setup.largest_size) for each in rounds]
 
     def _phase(self, *measurements: _Measurement) -> Phase:
         units = [self._unit(each, number) for each in measurements for number in range(len(self.sample.batches))]
@@ -176,7 +177,8 @@ class CellRunner:
 def _as_data(part: Any) -> Any:
     """Numbers keep 10 digits, since their last bits vary by machine. A guide's network has its own fingerprint."""
     if is_dataclass(part):
-        return [type(part).__name__, {field.name: _as_data(getattr(part, field.name)) for field in fields(part)}]
+        names = (field.name for field in fields(part) if field.name != "photo_factor")  # it is in the sigmas
+        return [type(part).__name__, {name: _as_data(getattr(part, name)) for name in names}]
     if isinstance(part, list | tuple):
         return list(map(_as_data, part))
     if isinstance(part, nn.Module):

@@ -18,7 +18,7 @@ from unperturb.defences.registry import AUTO, BARE, METHODS
 from unperturb.defences.settings_files import is_settings_file, overridden
 from unperturb.evaluation.experiments.experiment import Column, Conditions, Experiment, Row
 from unperturb.evaluation.experiments.roles import Roles
-from unperturb.models.formats.bundled import Versions
+from unperturb.migrate import Defaults
 
 Place = tuple[str, str]  # a row's label and a column's
 
@@ -48,8 +48,8 @@ class Grid:
         notes: Why any others are left empty.
     """
 
-    def __init__(self, experiment: Experiment, roles: Roles, config: ReproduceConfig, versions: Versions) -> None:
-        self._experiment, self._roles, self._config, self._versions = experiment, roles, config, versions
+    def __init__(self, experiment: Experiment, roles: Roles, config: ReproduceConfig, defaults: Defaults) -> None:
+        self._experiment, self._roles, self._config, self._defaults = experiment, roles, config, defaults
         self.cells: dict[Place, Cell] = {}
         self.roles: list[str] = []
         self.departures: list[str] = []
@@ -130,7 +130,7 @@ class Grid:
 
     def _method(self, choice: str, role: str | None) -> Method:
         """A settings file keeps the denoiser that it was tuned with, unless the user names another."""
-        parse = partial(parse_method, choice, {}, trust_code=self._config.trust_code, versions=self._versions)
+        parse = partial(parse_method, choice, {}, trust_code=self._config.trust_code, defaults=self._defaults)
         keeps_own = is_settings_file(parse_choice(choice)[0]) and role not in self._roles.given
         if keeps_own and (own := parse(None)).denoiser is not None:
             return with_auto_resolved(own)

@@ -52,7 +52,7 @@ class Reproduction(Job):
         for path in (out, self._store.units.path):
             refuse_inside_data(path, config.data)
         self._roles = Roles(experiment.models, config.specs, trust_code=config.trust_code)
-        self._grid = Grid(experiment, self._roles, config, conventions.bundled)
+        self._grid = Grid(experiment, self._roles, config, conventions.defaults)
         self._cells, sampling = self._grid.cells, Sampling(experiment.count, experiment.size)
         self._runners = {}
         for spec in dict.fromkeys(cell.classifier for cell in self._cells.values()):

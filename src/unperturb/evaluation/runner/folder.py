@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from unperturb._util.errors import UnperturbError, summary
 from unperturb._util.files import atomic_write, check_writable, expand_home, real_path, write_json
 from unperturb.data.specs import name_and_split
-from unperturb.models.formats.bundled import FORMAT_1, LATEST, Versions, is_reserved
+from unperturb.migrate import FORMAT_VERSION, Defaults, defaults_of
+from unperturb.models.formats.bundled import LATEST, Versions, is_reserved
 
-FORMAT_VERSION = 2
 _GENERATOR, _FIRST_GENERATOR = "splitmix64", "pcg64"  # not imported from keys, which loads torch
 _DAMAGE = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
 _ROUNDING = 3e-3  # a GPU's float32 convolutions keep ten bits
@@ -41,14 +41,19 @@ class Conventions(NamedTuple):
     generator: str = _GENERATOR
     samples: Sequence[Sequence[str]] = ()
 
+    @property
+    def defaults(self) -> Defaults:
+        return defaults_of(self.version, self.bundled)
+
 
 def stored_conventions(path: Path) -> Conventions:
     """Today's for a new folder, and for a damaged one, which `RunFolder.check` then refuses."""
     with suppress(OSError, *_DAMAGE):
         stored = json.loads((path / "run.json").read_bytes())
         if stored["format_version"] == 1:
-            return Conventions(1, FORMAT_1, _FIRST_GENERATOR)
+            return Conventions(1, defaults_of(1).bundled, _FIRST_GENERATOR)
         return Conventions(
+            version=int(stored["format_version"]),
             bundled={**LATEST, **{k: v for k, v in dict(stored["bundled"]).items() if is_reserved(v)}},
             generator=_GENERATOR if stored.get("generator") == _GENERATOR else _FIRST_GENERATOR,
             samples=[list(map(str, ids)) for ids in stored.get("samples", ())],

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -30,16 +30,16 @@ class Probe(NamedTuple):
 
 
 def describe_methods(
-    specs: ModelSpecs, models: LoadedModels, fingerprint: Callable[[nn.Module], str]
+    specs: ModelSpecs, models: LoadedModels, fingerprint: Callable[[nn.Module], str], size: Sequence[int]
 ) -> dict[str, dict[str, Any]]:
-    """Each method's settings and fingerprints, for the report and for the run folder."""
+    """Each method's settings and fingerprints, for the report and for the run folder. `size` is the images'."""
     described, fingerprint = {}, functools.cache(fingerprint)
     for name, method in specs.methods.items():
         entry: dict[str, Any] = {"settings": dict(method.settings), "method": name_of(method.source)}
         if (module := models.modules[name]) is not None:
             preprocessor = as_preprocessor(module)
             purifier = (module.preprocessor if isinstance(module, Defence) else None) or preprocessor
-            entry |= purifier.describe()
+            entry |= purifier.for_size(*size).describe()
             if purifier.rounds and not isinstance(method.source, nn.Module):
                 entry["denoiser"] = name_of(method.denoiser_for(purifier.rounds))
             entry |= {key: fingerprint(part) for key, part in preprocessor.weighted_parts().items()}

@@ -96,8 +96,13 @@ class Setup:
             self.sample = Sample(source, groups, resize, self.models, self.batch, config, conventions.generator)
         self.findings = [*(Finding("input", message) for message in messages), *self.sample.findings]
         identify = format_1.fingerprint if conventions.version == 1 else fingerprint
-        self.methods = describe_methods(self.specs, self.models, identify)
+        self.methods = describe_methods(self.specs, self.models, identify, self.largest_size)
         self._weights = identify(self.models.classifier)
+
+    @cached_property
+    def largest_size(self) -> Sequence[int]:
+        """The height and width of the image with the longest side."""
+        return max((shape[1:] for shape in self.sample.shapes), key=max)
 
     @cached_property
     def probes(self) -> dict[str, Probe]:
@@ -263,7 +268,7 @@ class WorkerModels:
 
 
 def _fingerprints(specs: ModelSpecs, models: LoadedModels) -> dict[str, str | None]:
-    methods = describe_methods(specs, models, fingerprint)
+    methods = describe_methods(specs, models, fingerprint, (1, 1))
     own = {f"method {name}": entry.get("weights") for name, entry in methods.items()}
     other = None if models.other is None else fingerprint(models.other)
     return {"classifier": fingerprint(models.classifier), "model to transfer from": other, **own}

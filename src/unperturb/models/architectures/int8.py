@@ -1,6 +1,7 @@
-"""The precision int8, for the denoisers and removers that `train` makes. It needs no data and stores nothing."""
+"""The precision int8, for our own networks and diffusers' UNets. It needs no data and stores nothing."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -11,29 +12,44 @@ from torch.nn import functional
 from unperturb._util.errors import UnperturbError
 from unperturb._util.notices import warn
 from unperturb.diffusion.denoisers import Preconditioned, per_image
-from unperturb.models.architectures.int8_unet import can_quantise, quantised
+from unperturb.diffusion.tiling import Tiled, Windowed
+from unperturb.models.architectures.int8_diffusers import int8_diffusers_unet
+from unperturb.models.architectures.int8_layers import Ranges
+from unperturb.models.architectures.int8_unet import Int8LightUNet, Int8UNet
 from unperturb.models.architectures.precision import Frozen, has_int8
 from unperturb.models.architectures.remover import Remover
 from unperturb.models.architectures.replacing import with_attributes, with_parts
 
-_USUAL_SIGMA = 0.25
+# By the name of a network's class, since diffusers takes seconds to import.
+_IN_INT8: dict[str, Callable[[Any, Ranges], nn.Module]] = {
+    "LightUNet": Int8LightUNet,
+    "UNet": Int8UNet,
+    "UNet2DModel": int8_diffusers_unet,
+}
+# The noise in the examples: multiples of a denoiser's own sigma or, without one, the levels of several steps.
+# Activations grow as the noise falls, and would be clipped in the last steps without the low levels.
 _SIGMA_FACTORS = (1, 1, 1, 1, 1 / 3, 3)
+_SIGMAS = (0.25, 0.125, 0.05, 0.02, 0.05, 0.5)
 _SIDE = 48
 _ATTACK = 2 * 8 / 255
 
 
 class Int8(Frozen):
-    """Runs in int8, except where a gradient is wanted: rounding has none, so those calls run in float32.
+    """Runs in int8, except where a gradient is wanted: rounding has none, so those calls go to its float twin.
 
-    It keeps the float weights, and quantises them on first use and again if they change. After a cast, or a move
+    It keeps the float32 weights, and quantises them on first use and again if they change. After a cast, or a move
     to a GPU, it is an ordinary `Frozen`.
+
+    Args:
+        network: In float32.
+        example: Arguments for the network, which set the range of each of its activations.
+        twin_dtype: The precision of its float twin.
     """
 
-    def __init__(self, network: nn.Module, example: Sequence[Tensor]) -> None:
-        """`example` holds arguments for the network, which set the range of each of its activations."""
+    def __init__(self, network: nn.Module, example: Sequence[Tensor], twin_dtype: torch.dtype) -> None:
         super().__init__(network, torch.float32, torch.device("cpu"), channels_last=True)
-        self._example, self._is_twin = example, False
-        self._made: dict[tuple[Any, ...], nn.Module] = {}
+        self._example, self._twin_dtype, self._is_twin = example, twin_dtype, False
+        self._made: dict[str, tuple[Any, Any]] = {}
 
     @property
     def precision(self) -> str:
@@ -41,20 +57,30 @@ class Int8(Frozen):
         return "int8" if possible and not self._is_twin else super().precision
 
     def float_twin(self) -> Frozen:
-        return with_attributes(self, _is_twin=True) if self.precision == "int8" else self
+        if self.precision != "int8":
+            return self
+        if self._twin_dtype == torch.float32 or self._is_trained():
+            return with_attributes(self, _is_twin=True)
+        return self._copy_as("twin", lambda network: Frozen(network, self._twin_dtype, self._like.device))
 
     def quantised(self) -> nn.Module:
-        state = tuple((each.data_ptr(), each.is_inference() or each._version) for each in self.network.parameters())
-        if (network := self._made.get(state)) is None:
+        return self._copy_as("int8", lambda network: _quantised(network, self._example))
+
+    def _copy_as(self, name: str, make: Callable[[nn.Module], nn.Module]) -> Any:
+        state = [(each.data_ptr(), each.is_inference() or each._version) for each in self.network.parameters()]
+        made_from, made = self._made.get(name, (None, None))
+        if made_from != state:
             with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-                network = quantised(self.network, self._example)
-            self._made = {state: network}
-        return network
+                made = make(copy.deepcopy(self.network))
+            self._made[name] = state, made
+        return made
 
     def forward(self, x: Tensor, *conditions: Any) -> Any:
         traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
-        if traced or self._needs_floats(x):
+        if traced or self.precision != "int8" or len(x) == 0 or forward_ad.unpack_dual(x).tangent is not None:
             return super().forward(x, *conditions)
+        if torch.is_grad_enabled() and (x.requires_grad or self._is_trained()):
+            return self.float_twin()(x, *conditions)
         network, images = self.quantised(), x.to(self._like)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             if not conditions:
@@ -64,29 +90,45 @@ class Int8(Frozen):
             parts = [*map(network, images.split(counts.tolist()), times.split(1))]
             return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(x)
 
-    def _needs_floats(self, x: Tensor) -> bool:
-        if self.precision != "int8" or len(x) == 0 or forward_ad.unpack_dual(x).tangent is not None:
-            return True
-        return torch.is_grad_enabled() and any(each.requires_grad for each in (x, *self.network.parameters()))
+    def _is_trained(self) -> bool:
+        return any(each.requires_grad for each in self.network.parameters())
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_made": {}}  # oneDNN's weights can be neither copied nor pickled
 
 
-def in_int8(model: nn.Module) -> nn.Module:
-    """`model` with its trained denoisers and removers in int8. It shares their weights."""
-    sigma = getattr(model, "suited_settings", {}).get("sigma", _USUAL_SIGMA)
+def _quantised(network: nn.Module, example: Sequence[Tensor]) -> nn.Module:
+    """With its U-Nets on grids that hold what the arguments in `example` bring about."""
+    ranges = Ranges(network, example)
+    return with_parts(network, lambda part: make(part, ranges) if (make := _maker(part)) else None)
 
-    def substitute(part: nn.Module) -> nn.Module | None:
-        if _is_float(part) and isinstance(part.network, Remover):
-            return Int8(_in_float32(part), [_attacked(_scenes(part.network.unet.head.out_channels // 4))])
-        if isinstance(part, Preconditioned) and _is_float(part.network) and can_quantise(part.network):
-            return with_attributes(part, network=Int8(_in_float32(part.network), _noisy(part, sigma)))
-        return None
+
+def _maker(network: nn.Module) -> Callable[[Any, Ranges], nn.Module] | None:
+    return _IN_INT8.get(type(network).__name__)
+
+
+def in_int8(model: nn.Module, twin_dtype: torch.dtype = torch.float32) -> nn.Module:
+    """`model` with its denoisers and removers in int8. It shares their weights."""
+    sigma = getattr(model, "suited_settings", {}).get("sigma")
+    sigmas = _SIGMAS if sigma is None else [sigma * factor for factor in _SIGMA_FACTORS]
+    shapes = {
+        part.denoiser: (part.channels, *((_SIDE, _SIDE) if isinstance(part, Windowed) else part.size))
+        for part in model.modules()
+        if isinstance(part, Tiled)
+    }
+
+    def substitute(part: Any) -> nn.Module | None:
+        if part not in shapes or not _is_float(frozen := getattr(part, "network", None)):
+            return None
+        if not any(map(_maker, frozen.modules())):
+            return None
+        clean = _scenes(*shapes[part])
+        example = [_attacked(clean)] if isinstance(frozen.network, Remover) else _noisy(clean, part, sigmas)
+        return with_attributes(part, network=Int8(_in_float32(frozen), example, twin_dtype))
 
     changed = with_parts(model, substitute)
     if not any(isinstance(part, Int8) for part in changed.modules()):
-        warn("int8 is for the bundled denoisers and those from `unperturb train`, so this model runs in float32")
+        warn("int8 is for diffusers' UNets and for our own denoisers, so this model runs in float32")
     return changed
 
 
@@ -99,7 +141,7 @@ def with_rounding_laid_out(model: Any) -> Any:
     return with_parts(model, substitute) if isinstance(model, nn.Module) else model
 
 
-def _is_float(part: nn.Module) -> TypeGuard[Frozen]:
+def _is_float(part: object) -> TypeGuard[Frozen]:
     return isinstance(part, Frozen) and part.precision != "int8"
 
 
@@ -109,12 +151,17 @@ def _in_float32(frozen: Frozen) -> nn.Module:
     return frozen.network
 
 
-def _noisy(denoiser: Preconditioned, sigma: float) -> list[Tensor]:
-    """What the denoiser's network is given around this noise level."""
-    *_, head = (part for part in denoiser.modules() if isinstance(part, nn.Conv2d))
-    clean, levels = _scenes(head.out_channels // 4), sigma * torch.tensor(_SIGMA_FACTORS, dtype=torch.float64)
-    _, _, c_in, time = denoiser.scalings(levels)
-    return [per_image(c_in, clean) * (clean + per_image(levels, clean) * _normal(1, *clean.shape)), time.float()]
+def _noisy(clean: Tensor, denoiser: Preconditioned, sigmas: Sequence[float]) -> list[Tensor]:
+    """What the denoiser's network is given at these noise levels."""
+    levels, given = torch.tensor(sigmas, dtype=torch.float64), []
+
+    def note(x: Tensor, time: Tensor) -> Tensor:
+        given.extend([x, time])
+        return x
+
+    noisy = clean + per_image(levels, clean) * _normal(1, *clean.shape)
+    with_attributes(denoiser, _modules={}, network=note)(noisy, levels)
+    return given
 
 
 def _attacked(images: Tensor) -> Tensor:
@@ -125,16 +172,16 @@ def _attacked(images: Tensor) -> Tensor:
     return (images + _ATTACK * signs).clamp(-1, 1)
 
 
-def _scenes(channels: int) -> Tensor:
+def _scenes(channels: int, height: int, width: int) -> Tensor:
     """Images in [-1, 1] of discs that hide one another: edges of every direction, contrast and scale."""
-    count, discs = len(_SIGMA_FACTORS), 96
+    count, discs, side = len(_SIGMA_FACTORS), 96, max(height, width)
     draws = _normal(0, count, discs, 4 + channels)
-    centres = _SIDE * torch.special.ndtr(draws[..., :2, None, None])
-    radii = _SIDE / 2 * torch.arange(1, discs + 1)[:, None, None] ** -0.75  # the small ones come last, on top
+    centres = side * torch.special.ndtr(draws[..., :2, None, None])
+    radii = side / 2 * torch.arange(1, discs + 1)[:, None, None] ** -0.75  # the small ones come last, on top
     colours = (0.6 * draws[..., 3:4] + 0.3 * draws[..., 4:]).clamp(-1, 1)
-    places = torch.arange(_SIDE)
+    places = torch.arange(side)
     inside = (places[:, None] - centres[:, :, 0]) ** 2 + (places - centres[:, :, 1]) ** 2 < radii**2
-    topmost = (inside * torch.arange(discs)[:, None, None]).amax(1)
+    topmost = (inside * torch.arange(discs)[:, None, None]).amax(1)[:, :height, :width]
     return colours[torch.arange(count)[:, None, None], topmost].permute(0, 3, 1, 2).contiguous()
 
 

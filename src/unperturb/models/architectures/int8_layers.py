@@ -1,5 +1,9 @@
 """Convolutions from bytes to bytes, by oneDNN's kernels in torch, and as quantised operators in an ONNX graph."""
 
+import itertools
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -9,6 +13,7 @@ from torch.nn import functional
 # Without VNNI, a CPU adds two products of a byte and a weight in 16 bits, which larger weights would overflow.
 _LARGEST_WEIGHT = 64
 _MIDDLE = 128
+_SHAPES_KEPT = 4
 
 
 class Grid(nn.Module):
@@ -26,11 +31,18 @@ class Grid(nn.Module):
         self.register_buffer("step", step[:, None, None])
         self._per_step, self._half_past_zero = 1 / self.step, torch.full_like(self.step, self.zero + 0.5)
 
-    def encode(self, values: Tensor) -> Tensor:
+    def encode(self, values: Tensor, *, overwrite: bool = False) -> Tensor:
+        """With `overwrite`, `values` serve as its scratch space."""
         if torch.compiler.is_exporting():
             return _quantise(values * self._per_step, self.zero)
-        levels = torch.addcmul(self._half_past_zero, values, self._per_step).clamp_(0, 255)
+        levels = torch.addcmul(
+            self._half_past_zero, values, self._per_step, out=values if overwrite else None
+        ).clamp_(0, 255)
         return levels.to(torch.int16).to(torch.uint8)  # three times as fast as one cast
+
+    def encode_silu(self, values: Tensor) -> Tensor:
+        """It overwrites `values`."""
+        return self.encode(functional.silu(values, inplace=True), overwrite=True)
 
     def decode(self, x: Tensor, gain: Tensor | float = 1, shift: Tensor | float = 0) -> Tensor:
         """`gain * value + shift`."""
@@ -39,6 +51,32 @@ class Grid(nn.Module):
             return _dequantise(x, self.zero) * factor + shift
         values = x.float()
         return torch.addcmul(shift - self.zero * factor, values, factor, out=values)
+
+
+class Ranges:
+    """The least and greatest value of each channel that enters, and that leaves, each layer of a network."""
+
+    def __init__(self, network: nn.Module, example: Sequence[Tensor]) -> None:
+        self._seen: dict[tuple[nn.Module, str], tuple[Tensor, Tensor]] = {}
+        with ExitStack() as hooks:
+            for layer in network.modules():
+                if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear) or hasattr(layer, "second"):
+                    hooks.enter_context(layer.register_forward_hook(self._note))
+            network(*example)
+
+    def _note(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        for side, values in (("in", inputs[0]), ("out", output)):
+            rows = (values if isinstance(layer, nn.Linear) else values.movedim(1, -1)).flatten(0, -2)
+            self._seen[layer, side] = rows.amin(0), rows.amax(0)
+
+    def __contains__(self, layer: nn.Module) -> bool:
+        return (layer, "in") in self._seen
+
+    def grid(self, layers: Iterable[nn.Module], side: str = "in", headroom: float = 1) -> Grid:
+        lows, highs = zip(*(self._seen[layer, side] for layer in layers), strict=True)
+        low, high = headroom * torch.stack(lows).amin(0), headroom * torch.stack(highs).amax(0)
+        # No channel gets less than the mean range: one that the examples hardly stirred may do more on a photo.
+        return Grid(torch.minimum(low, low.mean()), torch.maximum(high, high.mean()))
 
 
 class Int8Conv(nn.Module):
@@ -52,10 +90,16 @@ class Int8Conv(nn.Module):
     bias: Tensor
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, source: Grid, target: Grid | None, stride: int = 1
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        source: Grid,
+        target: Grid | None,
+        stride: int = 1,
+        padding: int | None = None,
     ) -> None:
         super().__init__()
-        self._stride, self._padding = stride, (weight.shape[2] - 1) // 2
+        self._stride, self._padding = stride, (weight.shape[2] - 1) // 2 if padding is None else padding
         self._source_zero, self._target_zero = source.zero, None if target is None else target.zero
         # The grids' steps go into the weights, so the kernel needs only one factor for each output channel.
         weight = weight * source.step
@@ -71,8 +115,7 @@ class Int8Conv(nn.Module):
         self._added = self.scale * (offset - source.zero * whole.sum((1, 2, 3)))
         self._biased = self._added + (self._target_zero or 0)
         self._geometry = [stride] * 2, [0 if source.zero else self._padding] * 2, [1, 1], 1
-        packed = torch.ops.onednn.qconv_prepack(whole, self.scale, 1.0, 0, *self._geometry)
-        self._kernel: tuple[Any, ...] = (1.0, 0, packed, self.scale, torch.zeros(len(unit), dtype=torch.long))
+        self._kernel = lru_cache(_SHAPES_KEPT)(partial(_packed, whole, self.scale, self._geometry))
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_exporting():
@@ -80,7 +123,7 @@ class Int8Conv(nn.Module):
             return values if self._target_zero is None else _quantise(values, self._target_zero)
         dtype = torch.float32 if self._target_zero is None else torch.uint8
         return torch.ops.onednn.qconv_pointwise(
-            self._padded(x), *self._kernel, self._biased, *self._geometry, 1.0, 0, dtype, "none", [], ""
+            *self._operands(x), self._biased, *self._geometry, 1.0, 0, dtype, "none", [], ""
         )
 
     def add_to(self, total: Tensor, x: Tensor) -> Tensor:
@@ -92,14 +135,14 @@ class Int8Conv(nn.Module):
         total = total.contiguous(memory_format=torch.channels_last)
         summed: tuple[Any, ...] = (1.0, 0, torch.uint8, 1.0, 0, "sum", 1.0, "none", [], "")
         return torch.ops.onednn.qconv2d_pointwise.binary(
-            self._padded(x), *self._kernel, total, self._added, *self._geometry, *summed
+            *self._operands(x), total, self._added, *self._geometry, *summed
         )
 
-    def _padded(self, x: Tensor) -> Tensor:
+    def _operands(self, x: Tensor) -> tuple[Any, ...]:
         x = x.contiguous(memory_format=torch.channels_last)
-        if not (self._source_zero and self._padding):
-            return x
-        return functional.pad(x, [self._padding] * 4, value=self._source_zero)
+        if self._source_zero and self._padding:
+            x = functional.pad(x, [self._padding] * 4, value=self._source_zero)
+        return x, *self._kernel(x.shape)
 
     def _in_graph(self, x: Tensor) -> Tensor:
         weight, bias = (
@@ -108,13 +151,38 @@ class Int8Conv(nn.Module):
         return functional.conv2d(_dequantise(x, self._source_zero), weight, bias, self._stride, self._padding)
 
 
+def _packed(weight: Tensor, scale: Tensor, geometry: Sequence[Any], shape: Sequence[int]) -> tuple[Any, ...]:
+    """oneDNN's layout of the weights depends on the input's shape. Another layout is converted in each call."""
+    packed = torch.ops.onednn.qconv_prepack(weight, scale, 1.0, 0, *geometry, list(shape))
+    return 1.0, 0, packed, scale, torch.zeros(len(scale), dtype=torch.long)
+
+
+def to_cells(x: Tensor) -> Tensor:
+    """Each 2 × 2 cell as one position. Unlike `pixel_unshuffle`, it keeps a pixel's channels together."""
+    batch, channels, height, width = x.shape
+    rows = x.permute(0, 2, 3, 1).reshape(batch, height // 2, 2, width // 2, 2 * channels)
+    return rows.transpose(2, 3).flatten(3).permute(0, 3, 1, 2)
+
+
+def from_cells(x: Tensor) -> Tensor:
+    batch, channels, height, width = x.shape
+    rows = x.permute(0, 2, 3, 1).reshape(batch, height, width, 2, channels // 2).transpose(2, 3)
+    return rows.reshape(batch, 2 * height, 2 * width, channels // 4).permute(0, 3, 1, 2)
+
+
 def _rounded(weight: Tensor) -> Tensor:
     """Whole numbers that keep each kernel's sum, so that the errors cancel where neighbouring pixels are alike."""
     taps = weight.flatten(2).clamp(-_LARGEST_WEIGHT, _LARGEST_WEIGHT)
     below = taps.floor()
     remainders = taps - below
-    ranks = remainders.argsort(dim=2, descending=True, stable=True).argsort(2)
-    return (below + (ranks < remainders.sum(2, keepdim=True).round())).view(weight.shape)
+    # The largest remainders go up. For so few taps, comparing each pair is far faster than sorting.
+    planes = remainders.movedim(2, 0).contiguous()
+    ranks = torch.zeros_like(planes, dtype=torch.uint8)
+    for first, second in itertools.combinations(range(len(planes)), 2):
+        is_ahead = (planes[first] >= planes[second]).view(torch.uint8)
+        ranks[first] += 1 - is_ahead
+        ranks[second] += is_ahead
+    return (below + (ranks.movedim(0, 2) < remainders.sum(2, keepdim=True).round())).view(weight.shape)
 
 
 def _repeated(values: Tensor, length: int) -> Tensor:

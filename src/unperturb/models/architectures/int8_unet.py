@@ -1,42 +1,17 @@
 """Our two U-Nets in int8. Between the stem and the head, every activation is a byte."""
 
-import copy
-from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from unperturb.models.architectures.int8_layers import Grid, Int8Conv
+from unperturb.models.architectures.int8_layers import Grid, Int8Conv, Ranges, from_cells, to_cells
 from unperturb.models.architectures.light_unet import LightUNet
-from unperturb.models.architectures.replacing import with_parts
 from unperturb.models.architectures.unet import UNet, mirrored
 
 
-class _Ranges:
-    """The least and greatest value of each channel that enters, and that leaves, each layer of a network."""
-
-    def __init__(self, network: nn.Module, example: Sequence[Tensor]) -> None:
-        self._seen: dict[tuple[nn.Module, str], tuple[Tensor, Tensor]] = {}
-        for layer in network.modules():
-            if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d) or hasattr(layer, "second"):
-                layer.register_forward_hook(self._note)
-        network(*example)
-
-    def _note(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        for side, values in (("in", inputs[0]), ("out", output)):
-            self._seen[layer, side] = values.amin((0, 2, 3)), values.amax((0, 2, 3))
-
-    def grid(self, layers: Iterable[nn.Module], side: str = "in") -> Grid:
-        lows, highs = zip(*(self._seen[layer, side] for layer in layers), strict=True)
-        low, high = torch.stack(lows).amin(0), torch.stack(highs).amax(0)
-        # No channel gets less than the mean range: one that the examples hardly stirred may do more on a photo.
-        return Grid(torch.minimum(low, low.mean()), torch.maximum(high, high.mean()))
-
-
 class _ReluBlock(nn.Module):
-    def __init__(self, block: Any, stream: Grid, ranges: _Ranges) -> None:
+    def __init__(self, block: Any, stream: Grid, ranges: Ranges) -> None:
         super().__init__()
         hidden = ranges.grid([block.second])
         self.first = Int8Conv(block.first.weight, None, stream, hidden)
@@ -47,7 +22,7 @@ class _ReluBlock(nn.Module):
 
 
 class _SiluBlock(nn.Module):
-    def __init__(self, block: Any, stream: Grid, ranges: _Ranges) -> None:
+    def __init__(self, block: Any, stream: Grid, ranges: Ranges) -> None:
         super().__init__()
         self.stream, self.modulation = stream, block.modulation
         self.before_first, self.before_second = ranges.grid([block.first]), ranges.grid([block.second])
@@ -57,15 +32,14 @@ class _SiluBlock(nn.Module):
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         scale, shift = self.modulation(embedding)[:, :, None, None].chunk(2, 1)
-        hidden = self.first(self.before_first.encode(functional.silu(self.stream.decode(x), inplace=True)))
-        hidden = functional.silu(self.hidden.decode(hidden, 1 + scale, shift), inplace=True)
-        return self.second.add_to(x, self.before_second.encode(hidden))
+        hidden = self.first(self.before_first.encode_silu(self.stream.decode(x)))
+        return self.second.add_to(x, self.before_second.encode_silu(self.hidden.decode(hidden, 1 + scale, shift)))
 
 
 class _Int8Levels(nn.Module):
     """What the two U-Nets share. All the residual sums of a level are on one grid."""
 
-    def __init__(self, network: Any, ranges: _Ranges, block: type[_ReluBlock | _SiluBlock]) -> None:
+    def __init__(self, network: Any, ranges: Ranges, block: type[_ReluBlock | _SiluBlock]) -> None:
         super().__init__()
         sides = network.encoders, network.decoders
         streams = []
@@ -107,7 +81,7 @@ class _Int8Levels(nn.Module):
         x = levels.pop()
         for level in reversed(range(len(self.ups))):
             up: Any = self.ups[level]
-            x = _through(self.decoders[level], _from_cells(up.add_to(_to_cells(levels.pop()), x)), embedding)
+            x = _through(self.decoders[level], from_cells(up.add_to(to_cells(levels.pop()), x)), embedding)
         return _shuffled(self.head(x))[:, :, :height, :width]
 
 
@@ -127,46 +101,19 @@ def _shuffled(x: Tensor) -> Tensor:
     return x.unflatten(1, (-1, 2, 2)).permute(0, 1, 4, 2, 5, 3).flatten(4).flatten(2, 3)
 
 
-def _to_cells(x: Tensor) -> Tensor:
-    """Each 2 × 2 cell as one position. Unlike `pixel_unshuffle`, it keeps a pixel's channels together."""
-    batch, channels, height, width = x.shape
-    rows = x.permute(0, 2, 3, 1).reshape(batch, height // 2, 2, width // 2, 2 * channels)
-    return rows.transpose(2, 3).flatten(3).permute(0, 3, 1, 2)
-
-
-def _from_cells(x: Tensor) -> Tensor:
-    batch, channels, height, width = x.shape
-    rows = x.permute(0, 2, 3, 1).reshape(batch, height, width, 2, channels // 2).transpose(2, 3)
-    return rows.reshape(batch, 2 * height, 2 * width, channels // 4).permute(0, 3, 1, 2)
-
-
-class _Int8LightUNet(_Int8Levels):
-    def __init__(self, network: LightUNet, ranges: _Ranges) -> None:
+class Int8LightUNet(_Int8Levels):
+    def __init__(self, network: LightUNet, ranges: Ranges) -> None:
         super().__init__(network, ranges, _ReluBlock)
 
     def forward(self, x: Tensor, shift: Tensor | None = None) -> Tensor:
         return self.run(x, shift)
 
 
-class _Int8UNet(_Int8Levels):
-    def __init__(self, network: UNet, ranges: _Ranges) -> None:
+class Int8UNet(_Int8Levels):
+    def __init__(self, network: UNet, ranges: Ranges) -> None:
         super().__init__(network, ranges, _SiluBlock)
         self.time_scale, self.embedding, self.log_gain = network.time_scale, network.embedding, network.log_gain
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
         embedding = UNet.embed(cast(UNet, self), time)
         return self.run(x * self.log_gain(embedding).exp()[:, :, None, None], embedding=embedding)
-
-
-_IN_INT8: dict[type, Any] = {LightUNet: _Int8LightUNet, UNet: _Int8UNet}
-
-
-def can_quantise(network: nn.Module) -> bool:
-    return any(type(part) in _IN_INT8 for part in network.modules())
-
-
-def quantised(network: nn.Module, example: Sequence[Tensor]) -> nn.Module:
-    """A copy whose U-Nets run in int8, on grids that hold what the arguments in `example` bring about."""
-    network = copy.deepcopy(network)  # to take the hooks
-    ranges = _Ranges(network, example)
-    return with_parts(network, lambda part: kind(part, ranges) if (kind := _IN_INT8.get(type(part))) else None)

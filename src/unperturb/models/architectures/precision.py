@@ -46,7 +46,8 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
         return torch.float32
     features = torch.cpu.get_capabilities()
     native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return torch.bfloat16 if native and torch.backends.mkldnn.is_available() else torch.float32
+    has_kernels = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.bfloat16 if native and has_kernels else torch.float32
 
 
 class Frozen(nn.Module):
@@ -60,7 +61,8 @@ class Frozen(nn.Module):
         self, network: nn.Module, dtype: torch.dtype, device: torch.device, *, channels_last: bool = False
     ) -> None:
         super().__init__()
-        self.network = network.eval().requires_grad_(False)
+        self.network = network.requires_grad_(False)
+        self.eval()
         # Empty, but `.to()` keeps its dtype and device in step with the weights'.
         self.register_buffer("_like", torch.empty(0), persistent=False)
         self._like: Tensor

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from unperturb.migrate import FIRST_NAMES
+
 FOLDER = Path(__file__).parents[1] / "weights"
 ONE_STEP, SEVERAL_STEPS = "default", "diffusion"
 
@@ -13,14 +15,11 @@ Versions = Mapping[str, str]
 
 _FOLDERS = sorted((path.name for path in FOLDER.glob("*@*")), key=lambda name: (len(name), name))
 LATEST: Versions = dict(sorted({name.partition("@")[0]: name for name in _FOLDERS}.items()))
-_FIRST_NAMES = ("default", "robust", "mnist-vp", "mnist-ve", "mnist-edm", "mnist-lenet", "mnist-wrn", "cifar10-wrn")
-# Files of format 1 come from a release in which `default` also served the methods of several steps.
-FORMAT_1: Versions = {name: f"{name}@1" for name in _FIRST_NAMES} | {SEVERAL_STEPS: "default@1"}
 
 
 def is_reserved(spec: object) -> bool:
     """Whether it means a bundled model even beside a folder of that name, as the first names always did."""
-    return isinstance(spec, str) and spec in (*_FOLDERS, *_FIRST_NAMES)
+    return isinstance(spec, str) and spec in (*_FOLDERS, *FIRST_NAMES)
 
 
 def is_bundled(spec: object) -> bool:

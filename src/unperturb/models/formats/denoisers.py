@@ -11,16 +11,12 @@ from torch import nn
 from unperturb._util.errors import explained
 from unperturb._util.user_code import is_function
 from unperturb.diffusion.by_size import BySize
-from unperturb.models.architectures.int8 import in_int8
-from unperturb.models.architectures.precision import has_int8
-from unperturb.models.formats.bundled import FOLDER
 from unperturb.models.formats.pairs import by_size
 from unperturb.models.formats.request import ModelRequest, load_model
 from unperturb.models.formats.specs import Repository, Spec, locate
 from unperturb.models.formats.trained import DenoiserConfig, is_trained, load_trained_denoiser, read_config
 
 DEFAULT_DENOISER = "default"
-_MADE_FOR_INT8 = (FOLDER / "small@1", FOLDER / "photo@1")
 
 
 def load_denoiser(
@@ -46,9 +42,6 @@ def load_trained(request: ModelRequest[Repository]) -> nn.Module:
     if pair := by_size(request.source):
         small, large = (load_trained(replace(request, source=each)) for each in (pair.small, pair.large))
         return BySize(small, large, pair.largest_small, pair.settings)
-    suits_int8 = request.source.folder in _MADE_FOR_INT8 and request.device.type == "cpu" and has_int8()
-    if request.precision == "auto" and suits_int8:
-        return in_int8(load_trained_denoiser(request.source, torch.float32, request.device))
     return load_trained_denoiser(request.source, request.dtype, request.device)
 
 

@@ -9,12 +9,17 @@ import torch
 from torch import nn
 
 from unperturb.models.architectures.int8 import in_int8
-from unperturb.models.architectures.precision import choose_device, choose_dtype
+from unperturb.models.architectures.precision import choose_device, choose_dtype, has_int8
+from unperturb.models.formats.bundled import pinned
 from unperturb.models.formats.modes import ordinary_modes
 from unperturb.models.formats.registry import Role, loading_errors, resolve
 from unperturb.models.formats.specs import Spec
 
 Where = TypeVar("Where", covariant=True)
+
+# The denoisers on which int8 was measured to cost under a point, and so is what "auto" means on a CPU.
+_ONE_STEP_IN_INT8 = ("default@2", "small@1", "photo@1")
+_SEVERAL_STEPS_IN_INT8 = ("diffusion@1", "google/ddpm-cifar10-32")
 
 
 @dataclass(frozen=True)
@@ -47,12 +52,17 @@ def load_model(
 ) -> nn.Module:
     """Finds the format that `spec` is in, and calls its loader."""
     target = choose_device(device)
-    dtype = choose_dtype(precision, target)
+    dtype = twin_dtype = choose_dtype(precision, target)
+    if precision == "auto" and target.type == "cpu" and has_int8():
+        if pinned(spec) in (*_ONE_STEP_IN_INT8, *_SEVERAL_STEPS_IN_INT8):
+            precision, dtype = "int8", torch.float32
+        if pinned(spec) in _ONE_STEP_IN_INT8:  # a remover's estimate is too faint for half precision
+            twin_dtype = torch.float32
     with loading_errors(spec, role):
         found, source, options = resolve(spec, role, trust_code, keywords)
         model = found.load()(ModelRequest(source, options, precision, dtype, target)).eval()
     if precision == "int8":
-        model = in_int8(model)
+        model = in_int8(model, twin_dtype)
     if isinstance(source, Path) and "mean" in found.options and not {"mean", "std"} & options.keys():
         model.normalisation_is_assumed = True  # so that an evaluation tries the other usual ones
     return model
