@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import toys
 from gate_toys import Flattening, Fragile, WithRemover, attacked, honest, level
 
 from unperturb import Key, UnperturbError, attack, certify, evaluate, load_defence, load_purifier, tune
@@ -203,3 +204,16 @@ def test_tune_chooses_the_share_by_every_attack_that_does_not_know_the_gate(tmp_
     assert any("target" in each for each in report["attacks"].values())
     stored = load_defence(tmp_path / "settings.toml", Fragile(), trust_code=True)
     assert stored(MIXED).argmax(1).tolist() == LABELS.tolist()
+
+
+@pytest.mark.parametrize(
+    ("fault", "code"), [("not_a_number", "non-finite-gradient"), ("detaching", "zero-gradient")]
+)
+def test_the_attacks_on_a_gate_report_a_useless_gradient(fault, code):
+    model, attacks = torch.nn.Sequential(getattr(toys, fault)(), toys.Linear()), ["gate-evade", "gate-trip"]
+    model.append(toys.Function(lambda logits: logits + 0 * torch.ones(1, requires_grad=True)))  # still in torch
+    options = {"denoiser": "small_models:gaussian", "steps": 3, "eot": 1, "draws": 1}
+    method = {"gate": "gated,purifier=one-shot,max_collapse=1000"}
+    report = evaluate(toys.at_distances([2, 2]), model, method, attacks, **options)
+    marked = {row["attack"] for row in report["results"] if code in row["warnings"]}
+    assert marked >= set(attacks)

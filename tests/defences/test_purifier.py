@@ -282,3 +282,18 @@ def test_a_precision_leaves_the_callers_module_alone(precision):
     purified = load_purifier("one-shot", own, precision=precision)(grey, key=Key(0))
     assert (own.weight.dtype, own.weight.requires_grad) == (torch.float32, True)
     torch.testing.assert_close(purified, load_purifier("one-shot", own)(grey, key=Key(0)), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["purify++", "mani-pure", "adp", "one-shot,remover=1"])
+@pytest.mark.parametrize("habit", ["in place", "one buffer"])
+def test_a_denoiser_that_reuses_memory_purifies_as_one_that_does_not(method, habit):
+    images, buffer = smooth_images(2, 3, 8, 8), torch.empty(2, 3, 8, 8)
+
+    def purified(out):
+        def denoiser(x, sigma):
+            return torch.div(x, 1 + 4 * sigma**2, out=out(x))
+
+        denoiser.remover = lambda x: torch.div(x, 9, out=out(x))
+        return load_purifier(method, denoiser)(images, Key(0))
+
+    assert torch.equal(purified(lambda x: x if habit == "in place" else buffer), purified(lambda x: None))

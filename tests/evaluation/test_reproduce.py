@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ from unperturb.evaluation.experiments.catalogue import read_experiment, with_pap
 from unperturb.evaluation.experiments.claims import FAILS, HOLDS, UNDECIDED, judge
 from unperturb.evaluation.experiments.names import experiment_names
 from unperturb.evaluation.experiments.spectrum import measure_spectrum
+from unperturb.evaluation.experiments.store import Store
 from unperturb.models.formats.bundled import LATEST
 from unperturb.models.formats.denoisers import suited_settings
 
@@ -533,3 +535,22 @@ def test_the_script_carries_on_past_a_failed_experiment(monkeypatch):
     with pytest.raises(SystemExit, match=r"did not finish: mani-pure/findings/parts\."):
         runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "papers.py"), run_name="__main__")
     assert Path("out/mani-pure/findings/readings/report.json").exists()
+
+
+def test_a_cell_has_the_view_that_evaluate_gives_it():
+    text = 'title = "T"\ncolumns = [{ label = "A", attack = "pgd-eot,steps=1,eot=1" }]\nrows = [%s]'
+    rows = '{ label = "B", method = "jpeg" }, { label = "C", method = "one-shot" }'
+    assert [each["view"] for each in mine(text % rows, "--count 2")["results"]] == ["bpda", "exact"]
+
+
+def test_processes_that_start_together_never_give_two_models_one_name():
+    """Each chooses its name before any has claimed one, and the odd ones answer otherwise."""
+    stores = [Store(Path("store")) for _ in range(8)]
+    names = [store.name({"weights": "same"}, [[1.0 + number % 2]]) for number, store in enumerate(stores)]
+    assert len(set(names)) == 1
+    with ThreadPoolExecutor(8) as pool:
+        errors = [each.exception() for each in [pool.submit(store.start) for store in stores]]
+    lost = [number for number, error in enumerate(errors) if error]
+    assert lost in ([0, 2, 4, 6], [1, 3, 5, 7])
+    assert "run this command again" in str(errors[lost[0]])
+    assert Store(Path("store")).name({"weights": "same"}, [[1.0 + lost[0] % 2]]) != names[0]

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ import toys
 from PIL import Image
 from toys import Function, Linear, at_distances
 
-from unperturb import UnperturbError, evaluate, load_purifier
+from unperturb import Defended, UnperturbError, evaluate, load_classifier, load_purifier
 from unperturb.models.formats.bundled import FOLDER, LATEST
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
@@ -112,3 +114,72 @@ def test_threads_give_what_one_gives_and_leave_the_host_alone(name):
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(attempt, range(3))) == [alone] * 3
     assert state() == before
+
+
+class Push:
+    """Along the sign of the gradient, over a share of the budget that it keeps to itself."""
+
+    __slots__ = ("__dict__", "_slot")
+
+    def __init__(self, share, place):
+        self._slot, self._private, self._set = (
+            share if place == each else 1 for each in ("slot", "private", "set")
+        )
+        self._set = {self._set}
+
+    def __call__(self, model, images, labels, eps):
+        share = self._slot * self._private * max(self._set)
+        return images - share * eps * (2 * labels - 1)[:, None, None, None] * toys.DIRECTION.sign()
+
+
+def accuracies(report, method="none"):
+    return {row["attack"]: row["accuracy"] for row in report["results"] if row["method"] == method}
+
+
+@pytest.mark.parametrize("place", ["private", "slot", "set"])
+def test_an_attack_with_other_hidden_state_is_another_attack(place):
+    evaluate(DATA, Linear(), [], {"mine": Push(0.001, place)}, eps=0.3, out="out")
+    evaluate(DATA, Linear(), [], {"mine": Push(0.001, place)}, eps=0.3, out="out")
+    with pytest.raises(UnperturbError, match="attacks mine code was"):
+        evaluate(DATA, Linear(), [], {"mine": Push(1, place)}, eps=0.3, out="out")
+
+
+def test_two_attacks_of_one_run_never_share_a_result():
+    """These differ only inside another module's objects, where no digest looks."""
+
+    def pushing(share):
+        holder = iter([share] * 99)
+        return lambda model, images, labels, eps: Push(next(holder), "slot")(model, images, labels, eps)
+
+    found = accuracies(evaluate(DATA, Linear(), [], {"weak": pushing(0.001), "strong": pushing(1)}, eps=0.3))
+    assert (found["weak"], found["strong"]) == (1, 0)
+
+
+def overriding(name):
+    def inverted(self, images, key=None):
+        return getattr(Defended, name)(self, 1 - images, key)
+
+    return type("Inverting", (Defended,), {name: inverted})(torch.nn.Identity(), Linear())
+
+
+def hooked():
+    defence = Defended(torch.nn.Identity(), Linear())
+    defence.register_forward_hook(lambda _module, _images, logits: -logits)
+    return defence
+
+
+@pytest.mark.parametrize(
+    "make", [*(partial(overriding, name) for name in ("forward", "decide", "model_input")), hooked]
+)
+def test_a_defended_model_that_was_altered_is_scored_as_it_answers(make):
+    assert (make()(DATA[0]).argmax(1) != DATA[1]).all()
+    assert accuracies(evaluate(DATA, Linear(), {"mine": make()}, ["none"]), "mine") == {"none": 0}
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_factory_leaves_the_import_path_as_it_was(monkeypatch, is_listed):
+    if is_listed:
+        monkeypatch.syspath_prepend(Path.cwd())
+    before = list(sys.path)
+    load_classifier("toys:linear")
+    assert sys.path == before

@@ -46,4 +46,4 @@ def imported(spec: str) -> Iterator[Any]:
             raise UnperturbError("it is not a function")
         yield function
     finally:
-        sys.path.remove(folder)
+        sys.path[:] = [entry for entry in sys.path if entry is not folder]  # an equal entry is the caller's

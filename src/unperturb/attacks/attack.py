@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
@@ -180,8 +180,16 @@ def choose_attacks(
     for word, choice in words.items():
         name = attack_name(choice)
         attack = make_attack(choice, shared={**preset.attacks.get(word, preset.attacks.get(name, {})), **given})
+        attack = _told_apart(attack, word, attacks.values())
         attacks[word if isinstance(choices, Mapping) or uses[name] > 1 else name] = replace(attack, word=word)
     return attacks
+
+
+def _told_apart(attack: Attack, word: str, others: Iterable[Attack]) -> Attack:
+    """No digest sees all that code depends on, so two of the user's rows never share a result by it."""
+    if isinstance(own := attack.algorithm, UsersAttack) and any(other.algorithm == own for other in others):
+        return replace(attack, algorithm=replace(own, code=f"{own.code} {word}"))
+    return attack
 
 
 def _by_word(choices: Sequence[AttackChoice]) -> dict[str, AttackChoice]:

@@ -46,9 +46,8 @@ class APGD:
             """One column that has the mean loss as its value and the mean gradient as its gradient."""
             nonlocal last
             last = x.detach().clone()
-            reading, gradient = target.gradient(last, key.fold(next(steps)), self.loss, self.eot)
-            target.trace.append(reading)
-            return (reading.loss + ((x - x.detach()) * gradient).flatten(1).sum(1))[:, None]
+            gradient = target.gradient(last, key.fold(next(steps)), self.loss, self.eot)
+            return (target.trace[-1].loss + ((x - x.detach()) * gradient).flatten(1).sum(1))[:, None]
 
         apgd = APGDAttack(mean_loss, n_iter=self.steps, norm=_NORMS[threat.norm], eps=threat.eps, loss="dlr")
         apgd.dlr_loss = lambda column, _labels: column[:, 0]

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from unperturb.models.architectures.digests import digest
 
 _DEEPEST = 6
+_BOOKKEEPING = {"_abc_impl", "_is_protocol", *(name for name in vars(nn.Module()) if name.startswith("_"))}
 _Plain = bool | int | float | str | bytes | np.generic | None
 
 
@@ -44,22 +45,32 @@ def _contents(value: Any, home: str | None) -> list[Any]:
         return [each for pair in value.items() for each in pair]
     if isinstance(value, list | tuple):
         return list(value)
+    if isinstance(value, set | frozenset):
+        return sorted((each for each in value if isinstance(each, _Plain)), key=repr)
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if inspect.ismethod(value):
         return [value.__func__, value.__self__]
     if inspect.iscode(value):
         return [value.co_code, value.co_consts, value.co_names]
-    public = {name: each for name, each in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+    state = {name: each for name, each in getattr(value, "__dict__", {}).items() if _is_state(name)}
     if getattr(value, "__module__", None) != home:  # such as a library's attack, made with the user's settings
         is_code = inspect.ismodule(value) or inspect.isclass(value)
-        return [] if is_code else [pair for pair in public.items() if isinstance(pair[1], _Plain)]
+        return [] if is_code else [pair for pair in state.items() if isinstance(pair[1], _Plain)]
     if inspect.isfunction(value):
         named = {name: value.__globals__[name] for name in _names(value.__code__) & value.__globals__.keys()}
         referred = sorted({**named, **inspect.getclosurevars(value).nonlocals}.items())
         return [_source(value), value.__defaults__, value.__kwdefaults__, *referred]
     kind = value if inspect.isclass(value) else type(value)
-    return [public, *filter(inspect.isfunction, vars(kind).values())]
+    classes = [vars(each) for each in kind.__mro__ if each.__module__ == home]
+    members = [(name, member) for each in classes for name, member in each.items()]
+    state |= {name: getattr(value, name, None) for name, member in members if inspect.ismemberdescriptor(member)}
+    return [state, *(member for _, member in members if inspect.isfunction(member))]
+
+
+def _is_state(name: str) -> bool:
+    """Private attributes count too, but not those that Python and torch keep for themselves."""
+    return not name.startswith("__") and name not in _BOOKKEEPING
 
 
 def _names(code: CodeType) -> set[str]:

@@ -1,6 +1,7 @@
 """A low-frequency attack after DiffBreak (arXiv 2411.16598). docs/evaluating.md lists the departures."""
 
 import math
+from functools import partial
 from typing import Annotated
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn import functional
 from unperturb._util.checked import checked
 from unperturb._util.errors import UnperturbError
 from unperturb._util.user_code import is_function
+from unperturb.attacks.ascent import ascend
 from unperturb.attacks.perceptual import SSIM, PerceptualThreat
 from unperturb.attacks.target import Count, Passes, Positive, Target
 from unperturb.attacks.threat import Threat, unit_rms
@@ -75,15 +77,15 @@ class LowFrequency:
                 x = filtered(x, (own + prior).softmax(1))
             return _within(threat, x.clamp(0, 1), images)
 
-        for step in range(self.steps):
-            x = candidate()
-            reading, gradient = target.gradient(x, key.fold(step), self.loss, self.eot)
-            target.trace.append(reading)
+        def update(x: Tensor, gradient: Tensor, _step: int) -> Tensor:
             adam.zero_grad()
             x.backward(unit_rms(gradient), inputs=[change, *logits])
             adam.step()
             rates.step()
-        return candidate().detach()
+            return candidate()
+
+        gradient = partial(target.gradient, loss=self.loss, eot=self.eot)
+        return ascend(candidate(), gradient, update, self.steps, key).detach()
 
     def passes(self, random: bool) -> Passes:
         return Passes(0, self.steps * (self.eot if random else 1))

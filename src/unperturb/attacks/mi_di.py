@@ -1,6 +1,7 @@
 """PGD with momentum (Dong et al. 2018) and diverse inputs (Xie et al. 2019), which transfers better than PGD."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from unperturb._util.checked import checked
 from unperturb._util.tensors import sent_to
+from unperturb.attacks.ascent import ProjectedUpdate, ascend
 from unperturb.attacks.target import Count, Passes, Positive, Target
 from unperturb.attacks.threat import Threat
 from unperturb.keys import Key
@@ -39,14 +41,8 @@ class MomentumDiverse:
         # A wrong answer on a resized copy is no win, so no image is left early.
         diverse = replace(target, model=lambda x, draw: target.model(self.diversified(x, draw), draw), wins=None)
         size = self.step_size or threat.per_pixel(images[0].numel()) / 4
-        x, velocity = images, torch.zeros_like(images)
-        for step in range(self.steps):
-            reading, gradient = diverse.gradient(x, key.fold(step), self.loss, 1)
-            target.trace.append(reading)
-            scale = gradient.abs().mean((1, 2, 3), keepdim=True).clamp_min(1e-37)
-            velocity = self.momentum * velocity + gradient / scale
-            x = threat.project(x + size * threat.direction(velocity), images)
-        return x
+        update = ProjectedUpdate(threat, images, size, momentum=self.momentum, normalised=_unit_mean)
+        return ascend(images, partial(diverse.gradient, loss=self.loss, eot=1), update, self.steps, key)
 
     def diversified(self, images: Tensor, key: Key) -> Tensor:
         chances = torch.special.ndtr(key.fold("diverse").normal(torch.empty(len(images), 4))).double()
@@ -61,6 +57,10 @@ class MomentumDiverse:
 
     def passes(self, random: bool) -> Passes:
         return Passes(0, self.steps)
+
+
+def _unit_mean(gradient: Tensor) -> Tensor:
+    return gradient / gradient.abs().mean((1, 2, 3), keepdim=True).clamp_min(1e-37)
 
 
 def _shrunk(images: Tensor, axis: int, kept: Tensor, start: Tensor) -> Tensor:

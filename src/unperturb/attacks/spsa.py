@@ -1,9 +1,12 @@
 """SPSA (Uesato et al. 2018): Adam on a gradient estimated from the model's scores alone."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from unperturb._util.checked import checked
+from unperturb.attacks.ascent import ascend
 from unperturb.attacks.target import Count, Passes, Positive, Reading, Target
 from unperturb.attacks.threat import Threat
 from unperturb.keys import Key
@@ -31,11 +34,13 @@ class SPSA:
     def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
         x = images.clone()
         adam = torch.optim.Adam([x], lr=self.step_size, maximize=True)
-        for step in range(self.steps):
-            x.grad = self._estimate(target, x, key.fold(step))
+
+        def update(x: Tensor, gradient: Tensor, _step: int) -> Tensor:
+            x.grad = gradient
             adam.step()
-            x.copy_(threat.project(x, images))
-        return x.detach()
+            return x.copy_(threat.project(x, images))
+
+        return ascend(x, partial(self._estimate, target), update, self.steps, key).detach()
 
     def _estimate(self, target: Target, x: Tensor, key: Key) -> Tensor:
         gradient, loss, right = torch.zeros_like(x), x.new_zeros(len(x)), x.new_zeros(len(x))

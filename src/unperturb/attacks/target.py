@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, NamedTuple, Protocol
 
 import torch
@@ -9,13 +10,15 @@ from pydantic import Field
 from torch import Tensor
 
 from unperturb._util.errors import foreign_code
-from unperturb.attacks.threat import Threat
+from unperturb.attacks.threat import Threat, unit_rms
 from unperturb.keys import Key, key_for_rows
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
 from unperturb.tasks.losses import LossName
 
 Model = Callable[[Tensor, Key], Tensor]
+# From images, a key and their right answers to the model's outputs, and what to raise in place of the task's loss.
+Objective = Callable[[Tensor, Key, Tensor], tuple[Tensor, Tensor]]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 CLEAR_MARGIN = 1e-2  # a smaller win might be undone by rounding, in a batch of another size
@@ -41,6 +44,19 @@ class Reading(NamedTuple):
         return (self.right < other.right) | ((self.right == other.right) & (self.loss >= other.loss))
 
 
+class Best:
+    """Each image's best point so far, with its reading."""
+
+    def __init__(self, x: Tensor, beats: Callable[[Reading, Reading], Tensor] = Reading.beats) -> None:
+        self.x, self._beats = x, beats
+        self.reading = Reading(x.new_full((len(x),), -torch.inf), x.new_ones(len(x)))
+
+    def offer(self, x: Tensor, new: Reading) -> None:
+        better = self._beats(new, self.reading)
+        self.x = torch.where(better[:, None, None, None], x, self.x)
+        self.reading = Reading(*(torch.where(better, *pair) for pair in zip(new, self.reading, strict=True)))
+
+
 class Passes(NamedTuple):
     """Runs of the model for one image, without and with a gradient."""
 
@@ -59,7 +75,7 @@ class Target:
         batch: The most images in one call of the model.
         task: What the outputs mean.
         wins: If given, an image that it counts as won is no longer sent through the model.
-        trace: A reading for each step, which the attack adds.
+        trace: A reading for each step.
         zero: For each gradient taken, the images on which it was zero.
         non_finite: Likewise, those on which it held NaN or infinity.
         notes: Anything else that the attack records, with one value an image.
@@ -89,27 +105,44 @@ class Target:
         outputs = [self.model(given[part], k) for part, k in self.draws(key, chosen, draws)]
         return self._reading(outputs, chosen, loss) if rows is not None else self._whole(x, outputs, chosen, loss)
 
-    def gradient(self, x: Tensor, key: Key, loss: LossName, eot: int) -> tuple[Reading, Tensor]:
+    def gradient(
+        self,
+        x: Tensor,
+        key: Key,
+        loss: LossName,
+        eot: int,
+        best: Best | None = None,
+        objective: Objective | None = None,
+    ) -> Tensor:
+        """One step's gradient. Its reading joins the trace, and is offered to `best`.
+
+        An `objective` may differ in scale from draw to draw, so each of its gradients counts by its direction.
+        """
         chosen, draws = self.open_rows(), eot if self.random else 1
         total, non_finite, outputs = torch.zeros_like(x), x.new_zeros(len(x)), []
         for part, part_key in self.draws(key, chosen, draws):
             rows = chosen[part]
             with torch.enable_grad():
                 copies = x.detach()[rows].requires_grad_()
-                outputs.append((found := self.model(copies, part_key)).detach())
+                found, raised = (objective or partial(self._loss, loss))(copies, part_key, self.reference[rows])
+                outputs.append(found.detach())
                 if draws == 1 and self.wins and self.wins.would_win(rows, self._is_wrong(outputs[-1], rows)):
                     continue
                 # The second term gives a model that detaches its input a gradient, of zero.
-                summed = self.task.loss(loss, found, self.reference[rows]).sum() + 0 * copies.sum()
+                summed = raised.sum() + 0 * copies.sum()
                 with foreign_code():
                     (gradient,) = torch.autograd.grad(summed, copies)
             non_finite.index_add_(0, rows, (~gradient.isfinite()).flatten(1).any(1).to(x))
-            total.index_add_(0, rows, gradient.nan_to_num(0, 0, 0))
+            gradient = gradient.nan_to_num(0, 0, 0)
+            total.index_add_(0, rows, unit_rms(gradient) if objective else gradient)
         reading = self._whole(x, outputs, chosen, loss)
         zero = ~total.flatten(1).any(1) & (non_finite == 0) & (reading.right > 0)  # on a won image it hides nothing
         self.zero.append(zero & ~self.wins.won if self.wins else zero)
         self.non_finite.append(non_finite > 0)
-        return reading, total / draws
+        self.trace.append(reading)
+        if best is not None:
+            best.offer(x, reading)
+        return total / draws
 
     def more_harmful(self, first: Tensor, second: Tensor, key: Key, eot: int) -> Tensor:
         """For each image, the better of two points on the same fresh draws."""
@@ -120,6 +153,10 @@ class Target:
         """`batched_draws` for some of the images, each of which keeps the noise that it has in the whole batch."""
         own = key_for_rows(key, rows, len(self.reference))
         return ((part.to(rows.device), k) for part, k in batched_draws(own, len(rows), draws, self.batch))
+
+    def _loss(self, name: LossName, x: Tensor, key: Key, reference: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = self.model(x, key)
+        return outputs, self.task.loss(name, outputs, reference)
 
     def _is_wrong(self, outputs: Tensor, rows: Tensor) -> Tensor:
         return self.task.loss("margin", outputs, self.reference[rows]) > CLEAR_MARGIN

@@ -51,7 +51,7 @@ class Defended(Defence):
         return with_identity_gradient(purified, images)
 
     def adapted(self, image: Tensor, task: Task) -> Defence:
-        if type(self).forward is not Defence.forward:  # a subclass that cannot be taken apart
+        if self._is_altered():
             return super().adapted(image, task)
         purifier, seen = self.purifier, image
         if self._preprocessor.runs_users_code or purifier is not self._preprocessor:
@@ -60,6 +60,14 @@ class Defended(Defence):
             with torch.no_grad():
                 seen = purifier(image, Key(0))
         return Defended(purifier, adapted_model(self.classifier, seen, task))
+
+    def _is_altered(self) -> bool:
+        """Whether a subclass, an assignment or a hook may make its answer more than that of its two parts."""
+        methods = ("forward", "decide", "model_input", "model_output")
+        replaced = any(
+            getattr(getattr(self, name), "__func__", None) is not getattr(Defended, name) for name in methods
+        )
+        return replaced or bool(self._forward_hooks or self._forward_pre_hooks)
 
     def bare(self) -> Defence:
         return Defence(self.classifier)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from unperturb._util.tensors import sent_to
+from unperturb.attacks.ascent import ProjectedUpdate, ascend, gradient_of
 from unperturb.attacks.mi_di import MomentumDiverse
 from unperturb.attacks.threat import Threat, unit_rms, whole_levels
 from unperturb.diffusion.denoisers import per_image
@@ -119,19 +120,19 @@ def mixed_attack(
     momentum = 1.0 if smooth else random.choice([0, 0.5, 0.75])
     diversity = MomentumDiverse(chance=0.7 if smooth and random.random() < 0.8 else 0)
     falling = not smooth and random.random() < 0.6
-    x = threat.random_point(images, key) if not smooth and random.random() < 0.75 else images.clone()
+    x = threat.random_point(images, key) if not smooth and random.random() < 0.75 else images
     with torch.no_grad():
         clean = victim(images, key)
     count, classes = clean.shape
     answers = clean.argmax(1)
     targets = (answers + sent_to(answers, torch.from_numpy(random.integers(1, classes, count)))) % classes
     kinds = sent_to(answers, torch.from_numpy(random.choice(3, count, p=[0.6, 0.15, 0.25])))
-    budget, velocity = threat.per_pixel(images[0].numel()), torch.zeros_like(images)
-    for step in range(steps):
-        logits = victim(diversity.diversified(x.requires_grad_(), key.fold(step)), key)
+
+    def loss(x: Tensor, draw: Key) -> Tensor:
+        logits = victim(diversity.diversified(x, draw), key)
         losses = torch.stack([log_odds(logits, answers), margin(logits, answers), -log_odds(logits, targets)], 1)
-        (gradient,) = torch.autograd.grad(losses.gather(1, kinds[:, None]).sum(), x)
-        velocity = momentum * velocity + unit_rms(gradient)
-        share = (1 + math.cos(math.pi * step / steps)) / 2 if falling else max(0.25, min(1, 2 / steps))
-        x = threat.project(x.detach() + share * budget * threat.direction(velocity), images)
-    return x
+        return losses.gather(1, kinds[:, None])
+
+    size = threat.per_pixel(images[0].numel()) * (1 if falling else max(0.25, min(1, 2 / steps)))
+    update = ProjectedUpdate(threat, images, size, steps if falling else None, momentum, unit_rms)
+    return ascend(x, gradient_of(loss), update, steps, key)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from unperturb._util.errors import UnperturbError, explained
+from unperturb.attacks.ascent import ProjectedUpdate, ascend, gradient_of
 from unperturb.attacks.threat import Threat
 from unperturb.keys import Key, global_noise
 from unperturb.models.architectures.remover import WithRemover
@@ -66,9 +67,5 @@ def training_attack(
     loss: Callable[[Tensor], Tensor], images: Tensor, threat: Threat, steps: int, key: Key
 ) -> Tensor:
     """A few long steps from a random start. One step is the attack of Wong et al. 2020."""
-    x = threat.random_point(images, key)
-    size = threat.per_pixel(images[0].numel()) * min(1.25, 2.5 / steps)
-    for _ in range(steps):
-        (gradient,) = torch.autograd.grad(loss(x.requires_grad_()).sum(), x)
-        x = threat.project(x.detach() + size * threat.direction(gradient), images)
-    return x
+    update = ProjectedUpdate(threat, images, threat.per_pixel(images[0].numel()) * min(1.25, 2.5 / steps))
+    return ascend(threat.random_point(images, key), gradient_of(lambda x, _key: loss(x)), update, steps, key)

@@ -1,5 +1,6 @@
 """The one purification loop."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -87,6 +88,11 @@ class Purifier(Preprocessor):
     @property
     def network(self) -> Any:
         return self.denoiser.denoiser if isinstance(self.denoiser, Tiled) else self.denoiser
+
+    @property
+    def _has_users_denoiser(self) -> bool:
+        """It is given copies and its results are copied, since it may work in place or reuse a buffer."""
+        return not (is_ours(self.denoiser) and is_ours(inspect.unwrap(self.network)))
 
     @property
     def runs_users_code(self) -> bool:
@@ -246,7 +252,11 @@ class Purifier(Preprocessor):
 
     def _removed(self, round_: Round, x: Tensor, correction: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """`x` less its attack and, if the round is adaptive, the sigma of each image."""
-        attack = cast(Any, self.denoiser).remover(x) if correction is None else 2 * correction.to(x)
+        attack = (
+            cast(Any, self.denoiser).remover(x.clone() if self._has_users_denoiser else x)
+            if correction is None
+            else 2 * correction.to(x)
+        )
         levels = adapted_sigma(round_.sigmas[0], self.denoiser, attack) if round_.adaptive else None
         return without_attack(x, attack, round_.remover, self.denoiser, secant=self._secant), levels
 
@@ -288,8 +298,9 @@ class Purifier(Preprocessor):
         return sum((displacement for displacement, _ in pairs), start=x), *(memory for _, memory in pairs)
 
     def _denoise(self, x: Tensor, sigma: Any) -> Tensor:
-        estimate = self.denoiser(x.to(input_dtype(self.denoiser) or x.dtype), sigma)
+        copy = self._has_users_denoiser
+        estimate = self.denoiser(x.to(input_dtype(self.denoiser) or x.dtype, copy=copy), sigma)
         if not isinstance(estimate, Tensor) or estimate.shape != x.shape:
             found = tuple(estimate.shape) if isinstance(estimate, Tensor) else type(estimate).__name__
             raise UnperturbError(f"the denoiser must return a tensor of shape {tuple(x.shape)}, not {found}")
-        return estimate.to(x.dtype)
+        return estimate.to(x.dtype, copy=copy)

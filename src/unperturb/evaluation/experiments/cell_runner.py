@@ -25,6 +25,7 @@ from unperturb.evaluation.scoring import checks
 from unperturb.evaluation.scoring.judge import Arrays
 from unperturb.evaluation.scoring.plan import Plan, Shard, Stage
 from unperturb.evaluation.scoring.summary import image_accuracy
+from unperturb.evaluation.scoring.views import view_of
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,13 @@ class CellRunner:
         defence = self.setup.models.defences[name]
         findings = checks.check_method(plan, name, defence, {(name, cell.attack.name): outcome})
         return [finding for finding in findings if finding.code != "no-exact-attack"]
+
+    def view(self, cell: Cell) -> str | None:
+        """What the cell's attack sees of its defence. A gradient that is exact for another is a surrogate's."""
+        if cell.attack is None:
+            return None
+        view = view_of(self.setup.models.defences[_name(cell.attack_on or cell.method)], cell.attack)
+        return "surrogate" if cell.attack_on and view == "exact" else view
 
     def description(self, cell: Cell) -> Mapping[str, object]:
         return self.setup.methods[_name(cell.method)]

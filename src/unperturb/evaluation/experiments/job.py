@@ -15,7 +15,7 @@ from unperturb.defences.registry import BARE
 from unperturb.defences.settings_files import is_settings_file
 from unperturb.evaluation.experiments import figures, illustration
 from unperturb.evaluation.experiments.cell_runner import CellRunner
-from unperturb.evaluation.experiments.cells import Cell, Grid, Place, spelled
+from unperturb.evaluation.experiments.cells import Grid, Place, spelled
 from unperturb.evaluation.experiments.claims import judge
 from unperturb.evaluation.experiments.documents import DOCUMENTS, write_documents
 from unperturb.evaluation.experiments.experiment import Experiment
@@ -146,7 +146,7 @@ class Reproduction(Job):
             for at, other in self._cells.items()
             if other.attack and all(getattr(other, name) == getattr(cell, name) for name in _DEFENCE_AND_THREAT)
         }
-        exact = [at for at, other in rivals.items() if _view(other) == "exact"]
+        exact = [at for at, other in rivals.items() if self._runners[other.classifier].view(other) == "exact"]
         if place == min(exact, key=lambda at: scores[at].mean(), default=None):
             weaker = {f"'{', '.join(at)}'": scores[at] for at in rivals if at not in exact}
             yield from check_masking(scores[place], weaker)
@@ -164,7 +164,7 @@ class Reproduction(Job):
             "attack": attack.name if attack else CLEAN,
             **summary.scores(outcome),
             "paper": quoted.get(place[1]),
-            "view": _view(cell),
+            "view": runner.view(cell),
             "attack_on": cell.attack_on and spelled(cell.attack_on),
             "attack_settings": attack.settings if attack else None,
             "threat": {"norm": cell.threat.norm, "eps": cell.threat.eps_text} if attack else None,
@@ -188,12 +188,6 @@ class Reproduction(Job):
             case "spectrum" if report["spectra"]:
                 return figures.spectra(report["spectra"])
         return None
-
-
-def _view(cell: Cell) -> str | None:
-    if cell.attack is None:
-        return None
-    return "surrogate" if cell.attack_on and cell.attack.view == "exact" else cell.attack.view
 
 
 def _quoted(paper: Sequence[float | str]) -> list[float | str | None]:

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.files import write_json
 from unperturb.evaluation.runner.folder import RunFolder, same_answer, stored_conventions
@@ -15,7 +17,7 @@ Answers = Sequence[Sequence[float]]
 
 
 class Store:
-    """It takes no lock: a unit's name fixes its content, and it is written whole or not at all."""
+    """Only claiming a name takes a lock. It then fixes its units' content, and each is written atomically."""
 
     def __init__(self, path: Path) -> None:
         self.units = RunFolder(path, {"job": "store"}, ("answers",), stored_conventions(path))
@@ -34,14 +36,23 @@ class Store:
         digest = hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()[:20]
         for name in (digest + f".{number}" * bool(number) for number in itertools.count()):
             known = self._stored(name) or self._new.setdefault(name, answers)
-            if len(known) == len(answers) and all(map(same_answer, known, answers)):
+            if _agree(known, answers):
                 break
         return name
 
     def start(self) -> None:
-        self.units.start()
-        for name, answers in self._new.items():
-            write_json(self._file(name), answers)
+        """Claims the new names. Another process may have taken one since it was chosen."""
+        self.units.path.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(self.units.path / ".claims"):
+            self.units.start()
+            for name, answers in self._new.items():
+                if (known := self._stored(name)) is None:
+                    write_json(self._file(name), answers)
+                elif not _agree(known, answers):
+                    raise UnperturbError(
+                        f"another run has just started in {self.units.path} with the same weights in a model that "
+                        "answers otherwise: run this command again"
+                    )
 
     def _stored(self, name: str) -> Answers | None:
         if not self._file(name).exists():
@@ -51,3 +62,7 @@ class Store:
 
     def _file(self, name: str) -> Path:
         return self.units.path / "answers" / f"{name}.json"
+
+
+def _agree(known: Answers, answers: Answers) -> bool:
+    return len(known) == len(answers) and all(map(same_answer, known, answers))

@@ -88,8 +88,10 @@ class RunFolder:
             raise UnperturbError(f"--out must be a folder, and {self.path} is a file")
         check_writable(self.path)
         manifest = self.path / "run.json"
+        # Looked for first, since a process that starts here meanwhile writes its manifest before them.
+        taken = [name for name in ("shards", *self.outputs) if (self.path / name).exists()]
         if not manifest.exists():
-            if taken := [name for name in ("shards", *self.outputs) if (self.path / name).exists()]:
+            if taken:
                 raise UnperturbError(f"{self.path / taken[0]} exists, and is not from a run: choose another --out")
             return
         try:

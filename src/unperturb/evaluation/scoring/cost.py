@@ -58,7 +58,7 @@ class Stopwatch:
         if (name := (*map(id, model.networks), gradient)) not in self._seconds:
             x, target = self._images, Target(model, self._reference, False, len(self._images), self._task)
             if gradient:
-                seconds = _warm_seconds(lambda: target.gradient(x, Key(0), "log-odds", 1)[1])
+                seconds = _warm_seconds(lambda: target.gradient(x, Key(0), "log-odds", 1))
             else:
                 seconds = _warm_seconds(lambda: target.read(x, Key(0), "log-odds", 1).loss)
             self._seconds[name] = seconds / len(x)
