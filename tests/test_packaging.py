@@ -23,6 +23,7 @@ from PIL import Image
 
 from unperturb import UnperturbError, evaluate, integrations, load_classifier
 from unperturb.cli.app import run
+from unperturb.data.pictures.codec import read_picture
 from unperturb.models.formats.bundled import FOLDER
 
 ROOT = Path(__file__).parents[1]
@@ -212,6 +213,7 @@ def _transformers_model():
         ("art", "art", lambda: integrations.ARTPreprocessor),
         ("open_clip", "clip", lambda: load_classifier("open_clip/RN50")),
         ("distributed", "dask", lambda: evaluate("torchvision/MNIST", "mnist-lenet", workers=2)),
+        ("pillow_heif", "heic", lambda: read_picture(Path(__file__).parent / "data/heif/alpha.heic")),
         ("transformers", "transformers", _transformers_model),
     ],
 )

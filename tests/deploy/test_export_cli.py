@@ -62,15 +62,6 @@ def test_it_resizes_and_then_purifies_as_torch_would(defended):
             np.testing.assert_allclose(logits, model(resized, key=Key(1)), atol=2e-4)
 
 
-def test_it_takes_noise_of_the_images_size_as_the_first_release_did(defended):
-    session, images = onnxruntime.InferenceSession(defended), smooth_images(2, 1, 14, 47).numpy()
-    noise = Key(0).normal(torch.empty(2, 1, 1, 14, 47)).numpy()
-    fitted = np.tile(noise, (2, 1))[..., :28]
-    logits = [session.run(None, {"images": images, "noise": each})[0] for each in (noise, fitted, -fitted)]
-    assert np.array_equal(logits[0], logits[1])
-    assert not np.allclose(logits[0], logits[2])
-
-
 @pytest.mark.skipif(not has_int8(), reason="int8 needs an x86 CPU")
 def test_a_gate_in_int8_answers_as_torch_does(tmp_path, capsys):
     """Its shortcut clears the first image, and the second is flagged."""

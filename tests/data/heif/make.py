@@ -1,7 +1,4 @@
-"""Writes the HEIC files beside it from computed ramps, so they hold nobody else's picture.
-
-It needs `pip install pillow-heif`, as pi-heif only decodes. The tests do not, since that encoder is under the GPL.
-"""
+"""Writes the HEIC files beside it from computed ramps, so they hold nobody else's picture."""
 
 from pathlib import Path
 

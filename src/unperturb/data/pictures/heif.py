@@ -5,6 +5,7 @@ from typing import BinaryIO
 from PIL import Image
 
 from unperturb._util.errors import UnperturbError, foreign_code, is_out_of_memory
+from unperturb._util.extras import require_extra
 from unperturb._util.notices import warn
 from unperturb.data.pictures.levels import from_pillow
 from unperturb.data.pictures.picture import Header, Picture, Shape, check_size
@@ -22,11 +23,12 @@ def is_heif(start: bytes) -> bool:
 
 def open_heif(file: BinaryIO) -> Header:
     """The primary picture. libheif turns it upright, and its EXIF only repeats that turn."""
-    import pi_heif
+    require_extra("heic", "pillow_heif", feature="reading a HEIC photo")
+    import pillow_heif
 
     try:
         with foreign_code():
-            pictures = pi_heif.open_heif(file, convert_hdr_to_8bit=True)
+            pictures = pillow_heif.open_heif(file, convert_hdr_to_8bit=True)
             primary = pictures[pictures.primary_index]
     except UnperturbError as error:
         if is_out_of_memory(error):

@@ -17,7 +17,6 @@ from unperturb.defences.diffusion.guides import Recombination
 from unperturb.defences.diffusion.noises import ManiNoise
 from unperturb.defences.preprocessor import Preprocessor, as_preprocessor
 from unperturb.deploy.onnx.noise import draw_afresh, draw_from_input, tracing_key
-from unperturb.deploy.onnx.resizing import take_noise_of_any_size
 from unperturb.deploy.onnx.stand_ins import StandIns
 from unperturb.deploy.onnx.tracing import Applied, Shape, inlined, trace
 from unperturb.diffusion.tiling import Tiled, Windowed
@@ -85,8 +84,6 @@ def build_graph(
         raise UnperturbError(f"this model cannot be exported: {_reason(error).rstrip('.')}.{hint}") from error
     parts.link(model)
     draws = draw_from_input(model, purified_shape) if noise_input else draw_afresh(model)
-    if noise_input and shape != purified_shape:
-        take_noise_of_any_size(model)
     _declare(model, shape)
     return Graph(
         inlined(model), preprocessor, shape, purified_shape, draws, partial(run, method, sized and sized.resize)

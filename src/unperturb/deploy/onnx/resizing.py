@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import onnx
 
-from unperturb.deploy.onnx.noise import NOISE
 from unperturb.deploy.onnx.tracing import OPSET
 from unperturb.models.architectures.classifier import WIDEST, Preprocessing
 
@@ -58,27 +57,6 @@ def resizing(preprocessing: Preprocessing) -> onnx.ModelProto:
             resized = MatMul(shorter, columns)
             result = Clip(resized, zero, one)
         }}""")
-
-
-def take_noise_of_any_size(model: onnx.ModelProto) -> None:
-    """Crops or repeats the noise input to the size that it declares, which it then leaves free.
-
-    Files of the first release purified before they resized, so their callers pass noise of the images' size.
-    """
-    sides = model.graph.input[1].type.tensor_type.shape.dim[3:]
-    nodes, source = [], NOISE
-    for axis, (side, name) in enumerate(zip(sides, ("noise_height", "noise_width"), strict=True), start=3):
-        nodes += [
-            onnx.helper.make_node("Constant", [], [f"{name}.places"], value_ints=range(side.dim_value)),
-            onnx.helper.make_node("Shape", [NOISE], [f"{name}.given"], start=axis, end=axis + 1),
-            onnx.helper.make_node("Mod", [f"{name}.places", f"{name}.given"], [f"{name}.wrapped"]),
-            onnx.helper.make_node("Gather", [source, f"{name}.wrapped"], [f"{name}.fitted"], axis=axis),
-        ]
-        side.dim_param, source = name, f"{name}.fitted"
-    for node in model.graph.node:
-        node.input[:] = [source if each == NOISE else each for each in node.input]
-    for node in reversed(nodes):
-        model.graph.node.insert(0, node)
 
 
 def _margins(out: str, *, have: str, want: str) -> str:

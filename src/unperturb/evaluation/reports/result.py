@@ -3,8 +3,6 @@
 from collections import OrderedDict
 from typing import Any
 
-import yaml
-
 from unperturb._util.extras import require_extra
 from unperturb.evaluation.reports.page import summary_html
 from unperturb.evaluation.reports.tables import flat_results
@@ -26,8 +24,3 @@ class Report(dict[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         """As a mapping that loads anywhere, even by `torch.load`, which trusts no class of ours."""
         return OrderedDict, (), None, None, iter(self.items())
-
-
-# PyYAML knows only the exact type dict, and programs dump what `evaluate` returns.
-for dumper in (yaml.SafeDumper, yaml.Dumper):
-    dumper.add_representer(Report, yaml.SafeDumper.represent_dict)
