@@ -34,7 +34,7 @@ FIRST_NAMES = ("default", "robust", "mnist-vp", "mnist-ve", "mnist-edm", "mnist-
 _FIRST_MODELS = {name: f"{name}@1" for name in FIRST_NAMES} | {"diffusion": "default@1"}
 _PAPERS_SETTINGS: dict[str, dict[str, Any]] = {
     "purify++": {"solver": "heun", "steps": 8, "sigma": 0.28772857816582437},  # the eighth of EDM's 25 levels
-    "mani-pure": {"t": 100, "amplitude_radius": 3, "phase_radius": 2},
+    "mani-pure": {"t": 100, "process": "ddpm", "amplitude_radius": 3, "phase_radius": 2},
 }
 
 

@@ -53,7 +53,7 @@ def levels_told(purifier, *size):
     return purifier.denoiser.sigmas
 
 
-@pytest.mark.parametrize(("method", "small", "large"), [("purify++", 0.23, 0.28), ("mani-pure", 0.21, 0.27)])
+@pytest.mark.parametrize(("method", "small", "large"), [("purify++", 0.23, 0.28), ("mani-pure", 0.21, 0.28)])
 def test_the_default_noise_follows_the_size_and_a_given_one_does_not(method, small, large):
     usual, given = load_purifier(method, Nonlinear()), load_purifier(method, Nonlinear(), sigma=0.22)
     sizes = [(64, 64), (65, 8), (8, 224)]
@@ -89,7 +89,7 @@ def test_settings_reach_the_parts():
 
 def test_mani_pure_without_its_two_parts_is_ddpm():
     images = smooth_images(1, 3, 32, 32)
-    ablated = load_purifier("mani-pure", Nonlinear(), t=100, noise="white", guides=[])
+    ablated = load_purifier("mani-pure", Nonlinear(), t=100, process="ddpm", noise="white", guides=[])
     assert torch.equal(ablated(images, key=Key(0)), load_purifier("ddpm", Nonlinear())(images, key=Key(0)))
 
 
@@ -153,6 +153,7 @@ def test_every_draw_has_its_own_stream():
         ("purify++", {"solver": "runge"}, "solver must be one of .*exponential-heun"),
         ("purify++", {"last_sigma": 0.3}, "last_sigma must be below sigma"),
         ("mani-pure", {"sigma": 0.1, "last_sigma": 0.1}, "last_sigma must be below sigma"),
+        ("mani-pure", {"process": "ddpm", "last_sigma": 0.1}, "omit last_sigma"),
         ("purify++", {"process": "ou"}, "process = 'ou'"),
         ("os:getcwd", {}, "list of one or more Rounds"),
         ("small_models:absent", {}, "cannot build small_models:absent"),

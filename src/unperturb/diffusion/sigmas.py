@@ -22,13 +22,9 @@ def ddpm_step(sigma: float) -> float:
     return float(np.interp(np.log1p(sigma**2), _DECAY, _STEPS))
 
 
-def ddpm_sigmas(sigma: float, steps: int, last_sigma: float | None = None) -> list[float]:
-    """`steps` equal strides in t from `sigma` to 0. Five from t = 100 visit 100, 80, 60, 40, 20 and 0.
-
-    With `last_sigma`, the equal strides end there, and the last step goes on to 0.
-    """
-    end, count = (0.0, steps + 1) if last_sigma is None else (ddpm_step(last_sigma), steps)
-    return [sigma, *map(ddpm_sigma, np.linspace(ddpm_step(sigma), end, count)[1:steps].tolist()), 0.0]
+def ddpm_sigmas(sigma: float, steps: int) -> list[float]:
+    """`steps` equal strides in t from `sigma` to 0. Five from t = 100 visit 100, 80, 60, 40, 20 and 0."""
+    return [sigma, *map(ddpm_sigma, np.linspace(ddpm_step(sigma), 0, steps + 1)[1:].tolist())]
 
 
 def vp_sigmas(sigma: float, steps: int) -> list[float]:

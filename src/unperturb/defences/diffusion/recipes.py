@@ -27,7 +27,8 @@ Steps = Annotated[int, Field(ge=1, le=10_000)]
 _PROCESSES: dict[str, Process] = {"edm": EDM(), "ve": VE(), "vp": VP()}
 _T100 = ddpm_sigma(100)
 # On thumbnails and on photos, as chosen on training images. docs/methods.md says how.
-_PURIFY_SIGMAS, _MANI_SIGMAS = (0.23, 0.28), (0.21, 0.27)
+_PURIFY_SIGMAS, _MANI_SIGMAS = (0.23, 0.28), (0.21, 0.28)
+_LAST_SHARE = 1 / 15
 
 
 def one_shot(
@@ -59,8 +60,7 @@ def purify_plus_plus(
     process: Literal["edm", "ve", "vp"] | Process = "edm",
     solver: Any = None,
 ) -> list[Round]:
-    clock = _PROCESSES[process] if isinstance(process, str) else process
-    solver = chosen_solver(solver, ExponentialHeun(lam=0.75))
+    clock, solver = _clock(process), chosen_solver(solver, ExponentialHeun(lam=0.75))
     if total_steps is not None:
         if steps is None or (sigma, t, last_sigma) != (None, None, None):
             raise UnperturbError(
@@ -71,7 +71,7 @@ def purify_plus_plus(
     if last_sigma is None and not isinstance(solver, ExponentialHeun):  # the others need the schedule's short steps
         sigmas = clock.sigmas_from(start, steps)
     else:
-        sigmas = [start, *clock.levels(start, _below(start, last_sigma or start / 15), steps)[1:], 0]
+        sigmas = _falling(clock, start, last_sigma, steps)
     return [Round(sigmas, solver=solver, photo_factor=_photo_factor(_PURIFY_SIGMAS, sigma, t, last_sigma))]
 
 
@@ -81,10 +81,20 @@ def freqpure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 50) -> l
 
 
 def mani_pure(
-    *, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 5, last_sigma: Sigma = None
+    *,
+    sigma: Sigma = None,
+    t: DdpmStep = None,
+    steps: Steps = 5,
+    last_sigma: Sigma = None,
+    process: Literal["edm", "ve", "vp", "ddpm"] | Process = "edm",
 ) -> list[Round]:
     start = _level(sigma, t, default=_MANI_SIGMAS[0])
-    sigmas = ddpm_sigmas(start, steps, last_sigma and _below(start, last_sigma))
+    if process != "ddpm":
+        sigmas = _falling(_clock(process), start, last_sigma, steps)
+    elif last_sigma is None:
+        sigmas = ddpm_sigmas(start, steps)
+    else:
+        raise UnperturbError("the process ddpm takes equal strides in t, which fix the last sigma: omit last_sigma")
     factor = _photo_factor(_MANI_SIGMAS, sigma, t, last_sigma)
     return [Round(sigmas, noise=ManiNoise(), guides=[Recombination(None, None)], photo_factor=factor)]
 
@@ -131,10 +141,15 @@ def _unit_strides(sigma: float) -> int:
     return max(1, round(ddpm_step(sigma)))
 
 
-def _below(sigma: float, last_sigma: float) -> float:
+def _clock(process: str | Process) -> Process:
+    return _PROCESSES[process] if isinstance(process, str) else process
+
+
+def _falling(clock: Process, sigma: float, last_sigma: float | None, steps: int) -> list[float]:
+    last_sigma = last_sigma or _LAST_SHARE * sigma
     if last_sigma >= sigma:
         raise UnperturbError(f"last_sigma must be below sigma, which is {sigma:.3g}, not {last_sigma:g}")
-    return last_sigma
+    return [sigma, *clock.levels(sigma, last_sigma, steps)[1:], 0]
 
 
 def _photo_factor(defaults: tuple[float, float], *levels: float | None) -> float:
