@@ -22,11 +22,6 @@ class Defaults:
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     narrow_int8: bool = False
 
-    def keeps_floats(self, denoiser: object, precision: str) -> bool:
-        """Whether this loaded denoiser ran in floats, although the precision now gives it int8."""
-        suited = getattr(denoiser, "suited_settings", None)
-        return self.narrow_int8 and (not suited if precision == "auto" else suited is None)
-
 
 TODAY = Defaults()
 FIRST_NAMES = ("default", "robust", "mnist-vp", "mnist-ve", "mnist-edm", "mnist-lenet", "mnist-wrn", "cifar10-wrn")
@@ -43,3 +38,9 @@ def defaults_of(version: int, bundled: Mapping[str, str] = {}) -> Defaults:
     if version >= FORMAT_VERSION:
         return Defaults(bundled)
     return Defaults(_FIRST_MODELS if version == 1 else bundled, _PAPERS_SETTINGS, narrow_int8=True)
+
+
+def keeps_floats(denoiser: object, precision: str) -> bool:
+    """Whether a loaded denoiser runs in floats under `narrow_int8`, although this precision gives it int8 today."""
+    suited = getattr(denoiser, "suited_settings", None)
+    return not suited if precision == "auto" else suited is None

@@ -118,6 +118,10 @@ def test_auto_takes_it_only_for_the_models_made_for_it(trained):
     assert found == [True, True, False, False, False]
 
 
+def test_auto_keeps_a_finite_difference_in_floats():
+    assert load_purifier("adp", device="cpu").describe()["precision"] != "int8"
+
+
 def test_a_gradient_through_several_steps_is_that_of_the_floats_that_ran():
     """Taking the early steps in int8 and recomputing them in floats would give neither one's gradient."""
     purifier, images = load_purifier("purify++", device="cpu"), smooth_images(1, 3, 8, 8).requires_grad_()

@@ -19,6 +19,8 @@ from unperturb.defences.diffusion.settings import with_settings
 from unperturb.defences.methods import Method, with_auto_resolved
 from unperturb.defences.preprocessor import Preprocessor, UsersPreprocessor
 from unperturb.defences.registry import BARE
+from unperturb.diffusion.solvers import AdaptiveAscent
+from unperturb.migrate import keeps_floats
 from unperturb.models.architectures.precision import choose_device, float_twin
 from unperturb.models.formats.classifiers import load_classifier
 from unperturb.models.formats.denoisers import load_denoiser
@@ -52,9 +54,13 @@ class Builder:
         if denoiser not in self._denoisers:
             self._denoisers[denoiser] = load_denoiser(denoiser, precision=self.precision, device=self.device)
         loaded = self._denoisers[denoiser]
-        return Purifier(
-            float_twin(loaded) if method.defaults.keeps_floats(loaded, self.precision) else loaded, made
-        ).eval()
+        return Purifier(float_twin(loaded) if self._wants_floats(method, loaded, made) else loaded, made).eval()
+
+    def _wants_floats(self, method: Method, denoiser: nn.Module, rounds: list[Round]) -> bool:
+        """ADP's finite difference is smaller than the rounding of int8."""
+        if method.defaults.narrow_int8:
+            return keeps_floats(denoiser, self.precision)
+        return self.precision == "auto" and any(isinstance(each.solver, AdaptiveAscent) for each in rounds)
 
     def parts(self, method: Method, model: Callable[..., Any] | None = None) -> list[Round] | nn.Module:
         """What the method's function makes of its settings. No denoiser is loaded, but that of a held purifier."""
