@@ -27,7 +27,7 @@ test: lint
 
 # Without a GPU the tests would all be skipped, which must not look like a pass.
 test-gpu: $(INSTALLED)
-	$(BIN)/python -c "import sys; from unperturb.models.devices import choose_device; \
+	$(BIN)/python -c "import sys; from unperturb.runtime.devices import choose_device; \
 		sys.exit(choose_device(None).type == 'cpu' and 'There is no GPU that torch can use.')"
 	$(BIN)/pytest -q tests/test_gpu.py
 

@@ -20,7 +20,8 @@ from unperturb.data.sources import open_data
 from unperturb.evaluation.reports.tables import percent
 from unperturb.evaluation.runner.sample import draw_sample
 from unperturb.evaluation.scoring.statistics import interval, paired_interval
-from unperturb.models.architectures.precision import Frozen, choose_device, choose_dtype
+from unperturb.runtime.devices import choose_device
+from unperturb.runtime.precision import Frozen, choose_dtype
 
 app = cyclopts.App()
 DEVICE = choose_device(None)

@@ -14,7 +14,7 @@ from unperturb._util.tensors import device_of
 from unperturb.data.sources import open_data
 from unperturb.evaluation.runner.sample import Resize, usual_batch
 from unperturb.evaluation.scoring.statistics import interval
-from unperturb.models.formats.identity import fingerprint
+from unperturb.identity import fingerprint
 
 Labelled = tuple[Tensor, Tensor]
 

@@ -10,7 +10,7 @@ import torch
 from plain import PlainPurifier, seconds
 
 from unperturb import load_purifier
-from unperturb.models.architectures.precision import choose_device
+from unperturb.runtime.devices import choose_device
 
 
 @torch.no_grad()

@@ -15,12 +15,13 @@ import torch
 from plain import seconds
 
 from unperturb import Key, load_purifier
-from unperturb.diffusion.denoisers import EDMDenoiser
-from unperturb.models.architectures.precision import choose_device, choose_dtype
 from unperturb.models.architectures.research_unet import ResearchUNet, ResearchUNetConfig
 from unperturb.models.formats.denoiser_files import as_denoiser
 from unperturb.models.formats.guided_diffusion import IMAGENET_256, guided_diffusion_denoiser
 from unperturb.models.formats.score_sde import DEEP_CIFAR10
+from unperturb.purify.denoisers import EDMDenoiser
+from unperturb.runtime.devices import choose_device
+from unperturb.runtime.precision import choose_dtype
 
 EDM_CIFAR10 = replace(DEEP_CIFAR10, widths=(256, 256, 256), blocks=4)
 

@@ -14,7 +14,8 @@ import torch
 from plain import HUB_DENOISER, PlainPurifier, seconds
 
 from unperturb import load_denoiser, load_purifier
-from unperturb.models.architectures.precision import choose_device, float_twin
+from unperturb.runtime.devices import choose_device
+from unperturb.runtime.precision import float_twin
 
 # What `purify++` meant in release 1025ef6, where its denoiser ran in floats.
 HEUN = "purify++,solver=heun,steps=8,sigma=0.288"

@@ -15,9 +15,7 @@ from safetensors.torch import save_file
 from small_models import tiny_unet
 from torch import nn
 
-from unperturb.models.architectures.bottleneck_resnet import BottleneckResNet
-from unperturb.models.architectures.cifar_resnet import CifarResNet
-from unperturb.models.architectures.wide_resnet import WideResNet
+from unperturb.models.architectures.resnets import BottleneckResNet, CifarResNet, WideResNet
 
 _NCSN = {
     "time_embedding_type": "fourier",

@@ -33,9 +33,9 @@ from unperturb.attacks.attack import choose_attacks
 from unperturb.attacks.presets import find_preset
 from unperturb.attacks.threat import Threat
 from unperturb.config.deploy import parse_sides as _parse_size
+from unperturb.data.cifar import load_plain
 from unperturb.data.classes import match_classes
 from unperturb.data.pictures.codec import encode_png, read_picture
-from unperturb.data.plain_pickle import load_plain
 from unperturb.data.source import NO_LABEL
 from unperturb.data.sources import open_data
 from unperturb.evaluation.experiments.catalogue import read_experiment

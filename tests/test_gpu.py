@@ -18,7 +18,7 @@ from unperturb.attacks.registry import ATTACKS
 from unperturb.cli.app import run
 from unperturb.config.deploy import ServeConfig
 from unperturb.deploy.serving.pipeline import Pipeline, Query
-from unperturb.models.devices import choose_device
+from unperturb.runtime.devices import choose_device
 
 GPU = choose_device(None)
 pytestmark = [

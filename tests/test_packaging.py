@@ -166,7 +166,7 @@ def test_an_installed_copy_purifies_offline(installed, program):
 
     assert not Path("refused.txt").exists()
     modules = [Path(line) for line in Path("modules.txt").read_text().splitlines()]
-    assert installed.site / "unperturb/defences/diffusion/purifier.py" in modules
+    assert installed.site / "unperturb/purify/purifier.py" in modules
     assert all(module.is_relative_to(installed.site) for module in modules)
 
 

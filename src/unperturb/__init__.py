@@ -8,16 +8,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unperturb._util.errors import UnperturbError
     from unperturb.api import evaluate, tune
     from unperturb.defences.defended import Defended
-    from unperturb.defences.diffusion.purifier import Purifier
     from unperturb.defences.loading import load_defence, load_purifier
     from unperturb.deploy.screening.api import screen
+    from unperturb.errors import UnperturbError
     from unperturb.evaluation.on_tensors import attack, certify
     from unperturb.keys import Key
     from unperturb.models.formats.classifiers import load_classifier
     from unperturb.models.formats.denoisers import load_denoiser
+    from unperturb.purify.purifier import Purifier
     from unperturb.training.api import train
 
 __all__ = [
@@ -41,8 +41,8 @@ __all__ = [
 _HOMES = {
     "Defended": "defences.defended",
     "Key": "keys",
-    "Purifier": "defences.diffusion.purifier",
-    "UnperturbError": "_util.errors",
+    "Purifier": "purify.purifier",
+    "UnperturbError": "errors",
     "attack": "evaluation.on_tensors",
     "certify": "evaluation.on_tensors",
     "evaluate": "api",

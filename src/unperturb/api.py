@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from unperturb._util.errors import UnperturbError
 from unperturb._util.words import duration
 from unperturb.attacks.registry import CLEAN, AttackChoice
 from unperturb.config.evaluation import EvaluateConfig, TuneConfig
@@ -22,6 +21,7 @@ from unperturb.config.runs import AttackOptions
 from unperturb.data.in_memory import InMemory
 from unperturb.defences.adapter import as_module
 from unperturb.defences.registry import AUTO
+from unperturb.errors import UnperturbError
 from unperturb.evaluation.evaluate import Evaluation
 from unperturb.evaluation.reports.result import Report
 from unperturb.evaluation.runner.pace import Watcher

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from unperturb._util import splitmix
-from unperturb._util.errors import UnperturbError
+from unperturb.errors import UnperturbError
 
 GENERATOR, FIRST_GENERATOR = "splitmix64", "pcg64"
 _GLOBAL_GENERATORS = threading.RLock()

@@ -1,15 +1,13 @@
 """The public building blocks, for writing a method of your own. See docs/methods.md."""
 
 from unperturb.defences.clipure import CosineCLIPure, PriorCLIPure
-from unperturb.defences.diffusion.guides import Recombination
-from unperturb.defences.diffusion.noises import ManiNoise, WhiteNoise
-from unperturb.defences.diffusion.rounds import Round
-from unperturb.diffusion.denoisers import GaussianDenoiser
-from unperturb.diffusion.processes import EDM, VE, VP
-from unperturb.diffusion.sigmas import ddpm_sigma, ddpm_sigmas
-from unperturb.diffusion.solvers import EulerMaruyama, Exponential, ExponentialHeun, Heun, VPEulerMaruyama
-from unperturb.diffusion.step import Step
-from unperturb.diffusion.tiling import Tiled
+from unperturb.purify.denoisers import GaussianDenoiser
+from unperturb.purify.guides import Recombination
+from unperturb.purify.noise import ManiNoise, WhiteNoise
+from unperturb.purify.rounds import Round
+from unperturb.purify.schedules import EDM, VE, VP, ddpm_sigma, ddpm_sigmas
+from unperturb.purify.solvers import EulerMaruyama, Exponential, ExponentialHeun, Heun, Step, VPEulerMaruyama
+from unperturb.purify.tiling import Tiled
 
 __all__ = [
     "EDM",

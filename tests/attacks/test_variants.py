@@ -10,13 +10,11 @@ from skimage.metrics import structural_similarity
 from toys import DIRECTION, Function, Linear, at_distances, noise, score
 
 from unperturb import Defended, Key, UnperturbError, attack
-from unperturb.attacks.attack import make_attack
-from unperturb.attacks.code_digest import code_digest
-from unperturb.attacks.low_frequency import colour_prior, filtered
-from unperturb.attacks.perceptual import PerceptualThreat, dissimilarity
+from unperturb.attacks.attack import make_attack, target_classes
+from unperturb.attacks.low_frequency import PerceptualThreat, colour_prior, dissimilarity, filtered
 from unperturb.attacks.target import Target
-from unperturb.attacks.targeted import target_classes
 from unperturb.attacks.threat import Threat
+from unperturb.identity import code_digest
 
 
 def two_hills(images):

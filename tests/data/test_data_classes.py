@@ -6,9 +6,9 @@ import pytest
 from timm.data import ImageNetInfo
 from torchvision.models import ResNet50_Weights
 
-from unperturb._util.errors import UnperturbError
 from unperturb.data.classes import match_classes
 from unperturb.data.source import PictureFiles
+from unperturb.errors import UnperturbError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

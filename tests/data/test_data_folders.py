@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from small_models import SHARED, needs_shared
 
-from unperturb._util.errors import UnperturbError
 from unperturb.data.classes import match_classes
 from unperturb.data.source import NO_LABEL
 from unperturb.data.sources import open_data
+from unperturb.errors import UnperturbError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -21,9 +21,9 @@ from PIL import Image
 from scipy.io import savemat
 from small_models import SHARED, needs_shared
 
-from unperturb._util.errors import UnperturbError
 from unperturb.data.source import NO_LABEL
 from unperturb.data.sources import open_data
+from unperturb.errors import UnperturbError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -401,6 +401,6 @@ def test_unlabelled_rows_in_arrays(tmp_path, stored, labels):
 
 def test_a_bug_of_ours_keeps_its_traceback(tmp_path, monkeypatch):
     np.savez(tmp_path / "a.npz", images=PIXELS, labels=LABELS)
-    monkeypatch.setattr("unperturb.data.array_files.plain_labels", lambda _: {}["bug"])
+    monkeypatch.setattr("unperturb.data.arrays.plain_labels", lambda _: {}["bug"])
     with pytest.raises(KeyError):
         open_data(tmp_path / "a.npz")

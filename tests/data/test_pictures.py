@@ -216,7 +216,8 @@ RAMPS = np.dstack([_ACROSS * 5, _DOWN * 8, 255 - _ACROSS * 5])
 
 
 @pytest.mark.parametrize("name", ["turned", "ten-bit", "ten-bit-grey", "alpha"])
-def test_heif(name):
+def test_heif(name, monkeypatch):
+    monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)  # imageio registers it
     picture = read_picture(HEIF / f"{name}.heic")
     pixels, expected = (picture.pixels / 257, RAMPS[..., :1]) if "grey" in name else (picture.pixels, RAMPS)
     np.testing.assert_allclose(pixels, expected, atol=4)

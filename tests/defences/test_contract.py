@@ -13,8 +13,8 @@ from torch import nn
 from toys import DIRECTION, Linear, at_distances, score
 
 from unperturb import Defended, Key, UnperturbError, attack, certify, evaluate, load_defence, load_purifier
-from unperturb.defences.diffusion.proximity import ssim_gradient
 from unperturb.parts import GaussianDenoiser
+from unperturb.purify.guides import ssim_gradient
 
 
 @pytest.mark.parametrize("channels", [1, 3])

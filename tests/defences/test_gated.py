@@ -9,7 +9,7 @@ import toys
 from gate_toys import Flattening, Fragile, WithRemover, attacked, honest, level
 
 from unperturb import Key, UnperturbError, attack, certify, evaluate, load_defence, load_purifier, tune
-from unperturb.models.formats.identity import fingerprint
+from unperturb.identity import fingerprint
 
 CLEAN, LABELS = honest(6)
 MIXED = torch.cat([CLEAN[:3], attacked(CLEAN, LABELS)[3:]])

@@ -8,19 +8,18 @@ from small_models import Nonlinear, cheap_settings, smooth_images, tiny_unet
 from torch import nn
 
 from unperturb import Defended, Key, load_purifier
-from unperturb._util.errors import UnperturbError
-from unperturb.defences.diffusion.guides import Recombination
-from unperturb.defences.diffusion.noises import ManiNoise
-from unperturb.defences.diffusion.purifier import Purifier
-from unperturb.defences.diffusion.rounds import Round
-from unperturb.defences.diffusion.spectra import Rings
 from unperturb.deploy.onnx.check import both_results, check, open_session, session_with_draws
 from unperturb.deploy.onnx.fourier import RealArithmetic
 from unperturb.deploy.onnx.graph import build_graph
 from unperturb.deploy.onnx.noise import NumberedKey
 from unperturb.deploy.onnx.resizing import resizing
+from unperturb.errors import UnperturbError
 from unperturb.models.architectures.classifier import Classifier, Preprocessing
-from unperturb.models.architectures.precision import has_int8
+from unperturb.purify.guides import Recombination
+from unperturb.purify.noise import ManiNoise, Rings
+from unperturb.purify.purifier import Purifier
+from unperturb.purify.rounds import Round
+from unperturb.runtime.precision import has_int8
 
 pytestmark = pytest.mark.usefixtures("quick_tracing")
 
@@ -174,6 +173,6 @@ def test_a_users_module_is_traced_as_it_is():
 
 
 def test_a_bug_of_ours_keeps_its_traceback(monkeypatch):
-    monkeypatch.setattr("unperturb.deploy.onnx.stand_ins.Rings", lambda *_: {}["bug"])
+    monkeypatch.setattr("unperturb.deploy.onnx.traceable.Rings", lambda *_: {}["bug"])
     with pytest.raises(KeyError):
         build_graph(load_purifier("mani-pure", Shrink()), size=(8, 8))

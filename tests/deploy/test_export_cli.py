@@ -17,9 +17,9 @@ import unperturb
 from unperturb import Defended, Key, load_classifier, load_purifier
 from unperturb.cli.app import run
 from unperturb.defences.base import Defence
-from unperturb.defences.diffusion.removal import ALARM, correction_size
-from unperturb.models.architectures.precision import has_int8
 from unperturb.models.formats.trained import DenoiserConfig, save_trained
+from unperturb.purify.removal import ALARM, correction_size
+from unperturb.runtime.precision import has_int8
 
 CHEAP = ["--denoiser", "small_models:gaussian", "--method", "one-shot"]
 pytestmark = pytest.mark.usefixtures("scratch_folder", "quick_tracing")

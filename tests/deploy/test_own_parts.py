@@ -119,5 +119,6 @@ def test_the_demo_draws_its_picture(capsys):
     assert run(["demo", "--offline", "--method", "jpeg", "--classifier", "own_parts:OneLogit"]) == 0
     out, errors = capsys.readouterr()
     assert [line.split("\t")[0] for line in out.splitlines()[:2]] == ["chelsea", "horse"]
-    assert "then jpeg" in errors
+    assert "\tjpeg: " in out
+    assert "under PGD" in errors
     assert Image.open("demo.png").width == 1000

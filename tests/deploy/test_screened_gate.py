@@ -15,7 +15,7 @@ from unperturb.cli.app import run
 from unperturb.config.deploy import ServeConfig
 from unperturb.deploy.serving.pipeline import Pipeline
 from unperturb.models.architectures.classifier import Classifier, Preprocessing
-from unperturb.models.architectures.precision import has_int8
+from unperturb.runtime.precision import has_int8
 
 SETTINGS = "out/settings.toml"
 SIZED, PLAIN = "test_screened_gate:sized", "test_screened_gate:plain"

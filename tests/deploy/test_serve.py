@@ -21,13 +21,13 @@ from torch import nn
 
 from unperturb import Defended, Key, load_defence, load_purifier
 from unperturb.config.deploy import ServeConfig
-from unperturb.defences.preprocessor import as_preprocessor
+from unperturb.defences.adapter import as_preprocessor
 from unperturb.deploy.serving.address import listen, reserved
 from unperturb.deploy.serving.pipeline import Pipeline, Query
 from unperturb.deploy.serving.server import Server
-from unperturb.diffusion.tiling import Tiled
 from unperturb.models.architectures.classifier import Classifier, Preprocessing
-from unperturb.models.architectures.precision import has_int8
+from unperturb.purify.tiling import Tiled
+from unperturb.runtime.precision import has_int8
 
 KEY = "s3cret"
 CONFIG = ServeConfig(draws=3, batch_size=8, queue=7, max_bytes=50_000, max_pixels=10_000, max_purified_pixels=2_500)

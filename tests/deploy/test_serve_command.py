@@ -13,7 +13,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from unperturb._util import extras
+from unperturb import errors
 from unperturb.cli.app import run
 
 CHEAP = ["--denoiser", "small_models:gaussian", "--method", "one-shot"]
@@ -73,7 +73,7 @@ def test_an_empty_key_does_not_leave_the_server_open(monkeypatch, capsys):
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch, capsys):
-    monkeypatch.setattr(extras, "find_spec", lambda _: None)
+    monkeypatch.setattr(errors, "find_spec", lambda _: None)
     assert run(["serve"]) == 2
     assert 'pip install "unperturb[serve]"' in capsys.readouterr().err
 

@@ -12,7 +12,7 @@ from unperturb import Key, load_purifier
 from unperturb.data.pictures.plan import make_plan
 from unperturb.deploy import folder, strips
 from unperturb.deploy.folder import FolderJob
-from unperturb.diffusion.denoisers import GaussianDenoiser
+from unperturb.purify.denoisers import GaussianDenoiser
 
 
 @pytest.fixture(autouse=True)

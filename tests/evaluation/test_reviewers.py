@@ -14,7 +14,7 @@ from unperturb.attacks.attack import make_attack
 from unperturb.cli.app import run
 from unperturb.evaluation.runner.models import LoadedModels
 from unperturb.evaluation.scoring.views import seen_by
-from unperturb.models.devices import precision_of
+from unperturb.runtime.devices import precision_of
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 LEVEL = 192**0.5 / 255  # what one grey level does to the toy's score

@@ -112,7 +112,7 @@ def test_a_model_that_changed_under_the_same_name_and_weights_is_refused():
     assert attempt(Linear(), "ddpm") == attempt(Linear(), "ddpm")
     for classifier, method, settings in [
         (Linear(gain=-10), "ddpm", {}),
-        (Linear(), "mani-pure", {}),
+        (Linear(), "mani-pure", {"t": 100}),
         (Linear(), "ddpm", {"lam": 0.5}),
     ]:
         with pytest.raises(unperturb.UnperturbError, match="answered otherwise"):
@@ -125,7 +125,7 @@ def test_a_folder_that_is_not_ours_to_write_is_left_alone(expected, capsys):
     assert (evaluate(), Path("out/results.csv").read_text()) == (2, "mine")
     with filelock.FileLock("whole/.lock"):
         assert evaluate(out="whole") == 2
-    Path("whole/run.json").write_text('{"format_version": 3, "settings": {}}')
+    Path("whole/run.json").write_text('{"format_version": 99, "settings": {}}')
     assert evaluate(out="whole") == 2
     errors = capsys.readouterr().err
     assert all(message in errors for message in ("is not from a run", "another run is writing", "newer unperturb"))

@@ -33,7 +33,7 @@ def test_the_chosen_settings_work_everywhere_and_their_images_are_kept_apart(cap
     assert run(f"tune --data data.npz {COMMON} {search} --out tuned".split()) == 0
     stored = tomllib.loads(Path("tuned/settings.toml").read_text())
     assert [stored[name] for name in ("format_version", "method", "sigma", "steps", "lam")] == [
-        2,
+        3,
         "ddpm",
         0.05,
         2,
@@ -141,7 +141,7 @@ def test_a_file_written_by_hand(unet_folder):
         ('method = "ddpm"\nsgima = 0.3', "no setting 'sgima'"),
         ('method = "ddpm"\nsigma = true', "sigma"),
         ('method = "ddpm"\n[tuning]\nsigma = 0.3', "move it above"),
-        ('method = "ddpm"\nformat_version = 3', "format_version is 3"),
+        ('method = "ddpm"\nformat_version = 99', "format_version is 99"),
         ('method = "os:mkdir"\npath = "ran"', "names code to run"),
         ('method = "ddpm"\ndenoiser = "small_models:gaussian"', "names code to run"),
     ],

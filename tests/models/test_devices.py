@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from unperturb import UnperturbError
-from unperturb._util.tf32 import call_without_tf32, tf32_off
-from unperturb.models import devices
-from unperturb.models.devices import choose_device, describe_hardware
+from unperturb.runtime import devices
+from unperturb.runtime.devices import choose_device, describe_hardware
+from unperturb.runtime.precision import call_without_tf32, tf32_off
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from unperturb import load_classifier, load_denoiser, load_purifier
-from unperturb.diffusion.denoisers import EDMDenoiser, ScoreDenoiser, VEDenoiser, VPDenoiser
-from unperturb.diffusion.tiling import Tiled, Windowed
-from unperturb.models.formats.identity import fingerprint
+from unperturb.identity import fingerprint
 from unperturb.models.formats.trained import DenoiserConfig
+from unperturb.purify.denoisers import EDMDenoiser, ScoreDenoiser, VEDenoiser, VPDenoiser
+from unperturb.purify.tiling import Tiled, Windowed
 
 KINDS = CLASSIFIERS | DENOISERS
 

@@ -12,17 +12,17 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from unperturb import Key, load_classifier, load_denoiser, load_purifier
-from unperturb._util.errors import UnperturbError
-from unperturb.models.architectures.int8_layers import Grid, Int8Conv
-from unperturb.models.architectures.precision import choose_dtype, float_twin, has_int8
-from unperturb.models.formats.identity import fingerprint
+from unperturb.errors import UnperturbError
+from unperturb.identity import fingerprint
+from unperturb.models.architectures.int8_layers import Int8Conv, Quantiser
 from unperturb.models.formats.trained import DenoiserConfig, save_trained
+from unperturb.runtime.precision import choose_dtype, float_twin, has_int8
 
 pytestmark = pytest.mark.skipif(not has_int8(), reason="int8 needs an x86 CPU")
 
 
 def grid(low, high, channels):
-    return Grid(torch.full((channels,), float(low)), torch.full((channels,), float(high)))
+    return Quantiser(torch.full((channels,), float(low)), torch.full((channels,), float(high)))
 
 
 @pytest.mark.parametrize("low", [0, -100])

@@ -16,9 +16,8 @@ from torchvision.transforms.functional import to_tensor
 
 from unperturb import UnperturbError, load_classifier
 from unperturb.deploy.predictions import predict
-from unperturb.models.architectures.cifar_resnet import CifarResNet
 from unperturb.models.architectures.classifier import Classifier, Preprocessing, class_names
-from unperturb.models.architectures.wide_resnet import WideResNet
+from unperturb.models.architectures.resnets import CifarResNet, WideResNet
 from unperturb.models.formats.research_classifiers import from_wide_resnet
 from unperturb.models.formats.trained import ClassifierConfig, save_trained
 

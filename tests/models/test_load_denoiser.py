@@ -15,7 +15,7 @@ from diffusers import (
 from small_models import tiny_unet
 
 from unperturb import UnperturbError, load_denoiser, load_purifier
-from unperturb.models.architectures.precision import choose_dtype
+from unperturb.runtime.precision import choose_dtype
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 NCSN = {

@@ -17,9 +17,8 @@ from torch.nn import functional
 
 import unperturb
 from unperturb import UnperturbError, load_classifier, load_denoiser
-from unperturb.models.architectures.cifar_resnet import CifarResNet
 from unperturb.models.architectures.detector import detections
-from unperturb.models.architectures.swish_wide_resnet import SwishWideResNet
+from unperturb.models.architectures.resnets import CifarResNet, SwishWideResNet
 from unperturb.models.formats import research_classifiers
 from unperturb.models.formats.registry import CLASSIFIER_FORMATS, DENOISER_FORMATS, Format, check_spec
 

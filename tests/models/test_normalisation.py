@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from unperturb import evaluate, load_classifier
-from unperturb.models.architectures.wide_resnet import WideResNet
+from unperturb.models.architectures.resnets import WideResNet
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 

@@ -12,9 +12,9 @@ from torch import nn
 
 from unperturb import Defended, UnperturbError, load_classifier, load_purifier
 from unperturb.cli.app import run
-from unperturb.deploy.onnx.description import describe
+from unperturb.deploy.onnx.export import describe
 from unperturb.deploy.onnx.graph import build_graph
-from unperturb.models.formats.identity import fingerprint
+from unperturb.identity import fingerprint
 
 pytestmark = [pytest.mark.usefixtures("scratch_folder"), pytest.mark.filterwarnings("ignore")]
 POOL = "p = GlobalAveragePool(x) y = Flatten(p)"

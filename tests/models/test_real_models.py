@@ -35,8 +35,9 @@ def test_the_fast_path_denoises_as_well_as_float32():
     assert (fast - exact).abs().max() < 2 / 255
 
 
-def test_tile_edges_leave_no_seams(denoiser):
+def test_tile_edges_leave_no_seams():
     """Seams show most on a plain wall. Tiles that merely abut do leave them, so the measure can see one."""
+    denoiser = load_denoiser(HUB, precision="float32")  # the grain of int8 would hide a faint seam
     wall = torch.full((2, 3, 80, 80), 0.2)
     noisy = wall + 0.3 * Key(0).normal(wall)
 

@@ -14,10 +14,9 @@ from unperturb.attacks.threat import Threat
 from unperturb.config.training import TrainDenoiserConfig
 from unperturb.data.in_memory import InMemory
 from unperturb.training import denoising
-from unperturb.training.bank import GRID, AttackBank, mixed_attack
+from unperturb.training.bank import GRID, AttackBank, mixed_attack, varied, zoomed
 from unperturb.training.crops import CropSampler
 from unperturb.training.inputs import resolve_inputs
-from unperturb.training.variations import varied, zoomed
 
 pytestmark = pytest.mark.usefixtures("few_images")
 REMOVING = "--architecture light --sigma 0.2 --classifier toys:linear --attack transfer --remover 16"

@@ -32,11 +32,11 @@ from torch import nn
 from unperturb import Key, UnperturbError, attack, evaluate, load_classifier, load_denoiser, load_purifier
 from unperturb._util.registry import Entry
 from unperturb.cli.app import run
+from unperturb.identity import fingerprint
 from unperturb.models.architectures.by_name import DENOISER_ARCHITECTURES
-from unperturb.models.formats.identity import fingerprint
 from unperturb.models.formats.trained import DenoiserConfig, read_config, read_network
 from unperturb.parts import GaussianDenoiser
-from unperturb.training.recognition import Recogniser
+from unperturb.training.denoising import Recogniser
 
 pytestmark = pytest.mark.usefixtures("gaussian_images")
 

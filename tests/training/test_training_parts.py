@@ -13,18 +13,25 @@ from unperturb import Key
 from unperturb.attacks.threat import Threat
 from unperturb.config.training import TrainDenoiserConfig
 from unperturb.data.sources import open_data
-from unperturb.diffusion.processes import VP
-from unperturb.diffusion.tiling import Windowed
 from unperturb.evaluation.runner.folder import Conventions
 from unperturb.models.architectures.by_name import build_classifier
 from unperturb.models.formats.trained import DenoiserConfig
+from unperturb.purify.schedules import VP
+from unperturb.purify.tiling import Windowed
 from unperturb.training import crops
-from unperturb.training.denoising import DenoiserObjective
-from unperturb.training.features import Activations, FeatureExtractor, feature_distance, label_distance
+from unperturb.training.denoising import DenoiserObjective, training_level
 from unperturb.training.inputs import TrainingInputs
-from unperturb.training.levels import training_level
 from unperturb.training.loop import rate_factor
-from unperturb.training.losses import LossTerm, StepOutputs, loss_terms, total_loss
+from unperturb.training.losses import (
+    Activations,
+    FeatureExtractor,
+    LossTerm,
+    StepOutputs,
+    feature_distance,
+    label_distance,
+    loss_terms,
+    total_loss,
+)
 from unperturb.training.muon import orthogonalised
 from unperturb.training.networks import training_attack
 from unperturb.training.processes import join_group

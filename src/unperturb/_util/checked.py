@@ -8,8 +8,8 @@ from typing import Any, TypeVar, dataclass_transform
 
 import pydantic.dataclasses
 
-from unperturb._util.errors import UnperturbError, foreign_code
 from unperturb._util.user_code import is_ours
+from unperturb.errors import UnperturbError, foreign_code
 
 Class = TypeVar("Class", bound=type)
 _NUMBERS = ("sigma", "t", "steps", "lam", "rounds", "strength", "quality", "bits")

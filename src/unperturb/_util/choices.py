@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from unperturb._util.errors import UnperturbError
+from unperturb.errors import UnperturbError
 
 _BEFORE_SETTING = re.compile(r",(?=\s*[\w-]+\s*=)")
 

@@ -1,15 +1,20 @@
-"""Users' paths, reading text, and writing a file whole or not at all."""
+"""Users' paths, and the text, TOML and CSV files that they hold. A file is written whole or not at all."""
 
+import csv
+import io
 import json
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator
+import tomllib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from unperturb._util.errors import UnperturbError, summary
+from unperturb.errors import UnperturbError, foreign_code, summary
+
+# Users' paths, reading text, and writing a file whole or not at all.
 
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
@@ -62,3 +67,43 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 def write_json(path: Path, content: Any) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
+
+
+# Reads the TOML files that users write: settings, recipes, experiments and options.
+
+
+_LARGEST_FILE = 50_000_000
+
+
+def read_table(path: Path, newest: int) -> tuple[dict[str, Any], int]:
+    """The file's table, and its `format_version`. A file that states none is of version 1."""
+    if path.stat().st_size > _LARGEST_FILE or not path.is_file():
+        raise UnperturbError(f"it is not a text file of under {_LARGEST_FILE // 10**6} MB")
+    text = read_text(path)
+    with foreign_code():
+        parsed = tomllib.loads(text)
+    table = {name.replace("-", "_"): value for name, value in parsed.items()}
+    version = table.pop("format_version", 1)
+    if version not in range(1, newest + 1):
+        raise UnperturbError(f"its format_version is {version!r}, and this unperturb reads numbers up to {newest}")
+    return table, int(version)
+
+
+# CSV files that a spreadsheet opens safely.
+
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def as_text(cell: str) -> str:
+    """A spreadsheet would run these as formulas."""
+    return f"'{cell}" if cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    with atomic_write(path) as file:
+        text = io.TextIOWrapper(file, "utf-8-sig", errors="backslashreplace", newline="")  # Excel needs the mark
+        writer = csv.writer(text)
+        writer.writerow(header)
+        writer.writerows([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+        text.detach()

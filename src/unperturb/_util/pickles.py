@@ -5,7 +5,7 @@ import pickletools
 from collections.abc import Callable
 from typing import IO, Any
 
-from unperturb._util.errors import UnperturbError, foreign_code, summary
+from unperturb.errors import UnperturbError, foreign_code, summary
 
 
 class Ignored:

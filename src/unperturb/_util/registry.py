@@ -4,7 +4,7 @@ import pkgutil
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from unperturb._util.errors import UnperturbError
+from unperturb.errors import UnperturbError
 
 
 @dataclass(frozen=True)

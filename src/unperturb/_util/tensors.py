@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from unperturb._util.errors import UnperturbError
+from unperturb.errors import UnperturbError
 
 # Attack libraries step a little outside [0, 1]; another scale goes much further.
 _RANGE_SLACK = 0.25

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from unperturb._util.choices import choice_name
-from unperturb._util.errors import UnperturbError, foreign_code
+from unperturb.errors import UnperturbError, foreign_code
 
 _FUNCTION = re.compile(r"(?P<module>[^\W\d][\w.]*):(?P<name>[^\W\d]\w*)")
 

@@ -4,23 +4,24 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 from unperturb._util.choices import choice_name, parse_choice
-from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.user_code import names_code
 from unperturb.attacks.presets import Preset
 from unperturb.attacks.registry import ATTACKS, CLEAN, RESERVED, USERS, AttackChoice, AttackEntry, View
 from unperturb.attacks.target import Algorithm, Passes, Target
-from unperturb.attacks.targeted import Aim, Targeted, target_classes
 from unperturb.attacks.threat import Threat
 from unperturb.attacks.users_attack import UsersAttack, opened
+from unperturb.errors import UnperturbError, explained
 from unperturb.keys import Key
-from unperturb.tasks.base import Task
+from unperturb.tasks.base import Names, Task
+from unperturb.tasks.losses import LossName
 
+Aim = Literal["random"] | int
 _MOST_RESTARTS = 1000
 
 
@@ -97,14 +98,14 @@ class Attack:
                 own = key.fold("restart").fold(restart)
                 other = self._once(replace(target, trace=[]), images, threat, own)  # the curve is the first run's
                 x = target.more_harmful(x, other, own.fold("choice"), self._eot)
-                x = target.wins.in_place_of(x) if target.wins else x
+                x = target.stopping.in_place_of(x) if target.stopping else x
         return x
 
     def _once(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
         x = self.algorithm(target, images, threat, key).detach()
         if not x.isfinite().all():
             raise UnperturbError("the attack gave NaN or infinity")
-        return threat.project(target.wins.in_place_of(x) if target.wins else x, images)
+        return threat.project(target.stopping.in_place_of(x) if target.stopping else x, images)
 
     @torch.no_grad()
     def _aimed(self, target: Target, images: Tensor, key: Key) -> Target:
@@ -176,7 +177,8 @@ def choose_attacks(
     """The attacks by the names of their rows. A choice's settings replace `shared`, and those the preset's."""
     given = {setting: value for setting, value in shared.items() if value is not None}
     words = choices if isinstance(choices, Mapping) else _by_word(choices)
-    uses, attacks = Counter(map(attack_name, words.values())), {}
+    uses = Counter(map(attack_name, words.values()))
+    attacks: dict[str, Attack] = {}
     for word, choice in words.items():
         name = attack_name(choice)
         attack = make_attack(choice, shared={**preset.attacks.get(word, preset.attacks.get(name, {})), **given})
@@ -199,3 +201,41 @@ def _by_word(choices: Sequence[AttackChoice]) -> dict[str, AttackChoice]:
         if words.setdefault(word, choice) != choice or word in RESERVED:
             raise UnperturbError(f"two rows would be called {word}: name each, as in attacks={{'mine': function}}")
     return words
+
+
+# Turns any attack that raises a task's loss into one that aims for a chosen class.
+
+
+def target_classes(aim: Aim, reference: Tensor, classes: int, key: Key) -> Tensor:
+    """The class `aim` for every image or, for "random", any but its right one with equal chance."""
+    if aim != "random":
+        if aim >= classes:
+            raise UnperturbError(f"target is {aim}, and the model's classes run from 0 to {classes - 1}")
+        return torch.full_like(reference, aim)
+    uniform = torch.special.ndtr(key.normal(torch.empty(len(reference), 1))[:, 0])
+    offsets = 1 + (uniform * (classes - 1)).long().clamp_max(classes - 2)
+    return (reference + offsets.to(reference)) % classes
+
+
+class Targeted(Task):
+    """A task whose reference is the class to reach. An answer counts as right for as long as it is another."""
+
+    name = "targeted"
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def read(self, returned: Any, count: int) -> Tensor:
+        return self._task.read(returned, count)
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        return self._task.answers(outputs)
+
+    def agrees(self, answers: Tensor, reference: Tensor) -> Tensor:
+        return ~self._task.agrees(answers, reference)
+
+    def loss(self, name: LossName, outputs: Tensor, reference: Tensor) -> Tensor:
+        return -self._task.loss(name, outputs, reference)
+
+    def text(self, answer: Tensor, names: Names = None) -> str:
+        return self._task.text(answer, names)

@@ -6,23 +6,59 @@ and Square are run below that layer, on our loss averaged over draws.
 
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from pyautoattack import AutoAttack as Driver
+from pyautoattack import autopgd_base, fab_base, square
 from pyautoattack.autopgd_base import APGDAttack
 from pyautoattack.square import SquareAttack
 from torch import Tensor
 from torch.nn import functional
 
 from unperturb._util.checked import checked
-from unperturb._util.errors import UnperturbError
-from unperturb.attacks.private_noise import private_noise
-from unperturb.attacks.target import Count, Passes, Reading, Target
+from unperturb.attacks.target import Count, Metrics, Passes, Target
 from unperturb.attacks.threat import Threat, unit_rms
+from unperturb.errors import UnperturbError
 from unperturb.keys import Key, batch_seed
 from unperturb.tasks.losses import LossName
+
+# Gives pyautoattack a generator of its own. It would otherwise reseed and draw from its host's, in any thread.
+
+
+_generator: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)
+
+
+class _Torch:
+    """Stands for torch inside pyautoattack. Outside `private_noise` it is torch, for the host's own attacks."""
+
+    def __getattr__(self, name: str) -> Any:
+        if (generator := _generator.get()) is None:
+            return getattr(torch, name)
+        if name in ("rand", "randn"):  # it draws on the CPU, and moves the result
+            return lambda *shape: getattr(torch, name)(*shape, generator=generator)
+        if name == "random":
+            return generator  # for `torch.random.manual_seed`
+        if name == "cuda":
+            return SimpleNamespace(random=SimpleNamespace(manual_seed=lambda _seed: None))
+        return getattr(torch, name)
+
+
+autopgd_base.torch = fab_base.torch = square.torch = _Torch()
+
+
+@contextmanager
+def private_noise(key: Key) -> Iterator[None]:
+    token = _generator.set(torch.Generator().manual_seed(batch_seed(key)))
+    try:
+        yield
+    finally:
+        _generator.reset(token)
+
 
 _NORMS = {"linf": "Linf", "l2": "L2"}
 _TARGETS = 9  # classes that the standard version's targeted attacks try
@@ -80,7 +116,7 @@ class Square:
         steps, paired = itertools.count(), self.paired and target.random
         point, kept = (
             images.clone(),
-            Reading(images.new_full((len(images),), -torch.inf), images.new_ones(len(images))),
+            Metrics(images.new_full((len(images),), -torch.inf), images.new_ones(len(images))),
         )
         accepted = images.new_zeros(len(images))
 
@@ -91,14 +127,14 @@ class Square:
             draws = key.fold(step // _STEPS_A_DRAW if paired else step)
             if paired and step and step % _STEPS_A_DRAW == 0:
                 kept = target.read(point, draws, "margin", self.eot)
-                target.trace += [Reading(kept.loss.clone(), kept.right.clone())] * _STEPS_A_DRAW
+                target.trace += [Metrics(kept.loss.clone(), kept.right.clone())] * _STEPS_A_DRAW
             reading = target.read(x, draws, "margin", self.eot, rows)
             better = reading.loss > kept.loss[rows]
             for old, new in zip((point, *kept), (x, *reading), strict=True):
                 old[rows[better]] = new[better].to(old)
             accepted[rows] += better
             if not paired or step == 0:  # between changes of the draws, a paired loss rises by fitting them
-                target.trace += [Reading(kept.loss.clone(), kept.right.clone())] * (_STEPS_A_DRAW if paired else 1)
+                target.trace += [Metrics(kept.loss.clone(), kept.right.clone())] * (_STEPS_A_DRAW if paired else 1)
             going_on = torch.ones_like(reading.right) if target.random else 2 * reading.right - 1
             return going_on.to(x), -accepted[rows]
 

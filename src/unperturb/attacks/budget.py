@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from unperturb._util.errors import UnperturbError
+from unperturb.errors import UnperturbError
 
 USUAL_EPS = {"linf": "8/255", "l2": "0.5"}
 _MOST_BUDGETS = 50

@@ -39,7 +39,9 @@ class MomentumDiverse:
 
     def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
         # A wrong answer on a resized copy is no win, so no image is left early.
-        diverse = replace(target, model=lambda x, draw: target.model(self.diversified(x, draw), draw), wins=None)
+        diverse = replace(
+            target, model=lambda x, draw: target.model(self.diversified(x, draw), draw), stopping=None
+        )
         size = self.step_size or threat.per_pixel(images[0].numel()) / 4
         update = ProjectedUpdate(threat, images, size, momentum=self.momentum, normalised=_unit_mean)
         return ascend(images, partial(diverse.gradient, loss=self.loss, eot=1), update, self.steps, key)

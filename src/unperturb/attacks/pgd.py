@@ -17,7 +17,7 @@ _NOISY_MOMENTUM = 0.75  # which also averages draws across steps
 
 @checked
 class PGD:
-    """Steps up the loss within the budget. It goes on past a wrong answer, unless its target keeps `wins`.
+    """Steps up the loss within the budget. It goes on past a wrong answer, unless its target has `stopping`.
 
     Args:
         steps: Gradient steps.

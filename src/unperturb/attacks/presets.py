@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from unperturb._util.errors import UnperturbError
+from unperturb.errors import UnperturbError
 
 Suite = Mapping[str, Mapping[str, Any]]
 

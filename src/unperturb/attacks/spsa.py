@@ -7,7 +7,7 @@ from torch import Tensor
 
 from unperturb._util.checked import checked
 from unperturb.attacks.ascent import ascend
-from unperturb.attacks.target import Count, Passes, Positive, Reading, Target
+from unperturb.attacks.target import Count, Metrics, Passes, Positive, Target
 from unperturb.attacks.threat import Threat
 from unperturb.keys import Key
 
@@ -45,9 +45,9 @@ class SPSA:
     def _estimate(self, target: Target, x: Tensor, key: Key) -> Tensor:
         gradient, loss, right = torch.zeros_like(x), x.new_zeros(len(x)), x.new_zeros(len(x))
         queries = 2 * self.samples
-        if target.wins:
+        if target.stopping:
             last = target.read(x, key.fold("won"), "margin", 1)
-            loss = queries * last.loss * target.wins.won
+            loss = queries * last.loss * target.stopping.won
         chosen = target.open_rows()
         for part, part_key in target.draws(key, chosen, self.samples):
             rows = chosen[part]
@@ -59,7 +59,7 @@ class SPSA:
                 gradient.index_add_(0, rows, side * value[:, None, None, None] * direction)
                 loss.index_add_(0, rows, value)
                 right.index_add_(0, rows, (value < 0).to(x))
-        target.trace.append(Reading(loss / queries, right / queries))
+        target.trace.append(Metrics(loss / queries, right / queries))
         return gradient / (queries * self.delta)
 
     def passes(self, random: bool) -> Passes:

@@ -9,8 +9,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from unperturb._util.errors import foreign_code
 from unperturb.attacks.threat import Threat, unit_rms
+from unperturb.errors import foreign_code
 from unperturb.keys import Key, key_for_rows
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
@@ -33,13 +33,13 @@ def batched_draws(key: Key, images: int, draws: int, batch: int) -> Iterator[tup
         yield rows, key.with_ids(f"{draw}/{ids[row]}" for row, draw in pairs)
 
 
-class Reading(NamedTuple):
+class Metrics(NamedTuple):
     """Means over draws, for each image. `right` is the share of draws that gave the right answer."""
 
     loss: Tensor
     right: Tensor
 
-    def beats(self, other: "Reading") -> Tensor:
+    def beats(self, other: "Metrics") -> Tensor:
         """Where this is as good for the attacker: wrong more often, or as often and with no lower a loss."""
         return (self.right < other.right) | ((self.right == other.right) & (self.loss >= other.loss))
 
@@ -47,14 +47,14 @@ class Reading(NamedTuple):
 class Best:
     """Each image's best point so far, with its reading."""
 
-    def __init__(self, x: Tensor, beats: Callable[[Reading, Reading], Tensor] = Reading.beats) -> None:
+    def __init__(self, x: Tensor, beats: Callable[[Metrics, Metrics], Tensor] = Metrics.beats) -> None:
         self.x, self._beats = x, beats
-        self.reading = Reading(x.new_full((len(x),), -torch.inf), x.new_ones(len(x)))
+        self.reading = Metrics(x.new_full((len(x),), -torch.inf), x.new_ones(len(x)))
 
-    def offer(self, x: Tensor, new: Reading) -> None:
+    def offer(self, x: Tensor, new: Metrics) -> None:
         better = self._beats(new, self.reading)
         self.x = torch.where(better[:, None, None, None], x, self.x)
-        self.reading = Reading(*(torch.where(better, *pair) for pair in zip(new, self.reading, strict=True)))
+        self.reading = Metrics(*(torch.where(better, *pair) for pair in zip(new, self.reading, strict=True)))
 
 
 class Passes(NamedTuple):
@@ -74,7 +74,7 @@ class Target:
         random: Whether the model has noise. If not, one draw stands for any number.
         batch: The most images in one call of the model.
         task: What the outputs mean.
-        wins: If given, an image that it counts as won is no longer sent through the model.
+        stopping: If given, an image that it counts as won is no longer sent through the model.
         trace: A reading for each step.
         zero: For each gradient taken, the images on which it was zero.
         non_finite: Likewise, those on which it held NaN or infinity.
@@ -86,8 +86,8 @@ class Target:
     random: bool
     batch: int
     task: Task = field(default_factory=Classify)
-    wins: "Wins | None" = None
-    trace: list[Reading] = field(default_factory=list)
+    stopping: "EarlyStopping | None" = None
+    trace: list[Metrics] = field(default_factory=list)
     zero: list[Tensor] = field(default_factory=list)
     non_finite: list[Tensor] = field(default_factory=list)
     notes: dict[str, Tensor] = field(default_factory=dict)
@@ -95,10 +95,10 @@ class Target:
     def open_rows(self) -> Tensor:
         """The images that are still to be won."""
         rows = torch.arange(len(self.reference), device=self.reference.device)
-        return rows if self.wins is None else rows[~self.wins.won]
+        return rows if self.stopping is None else rows[~self.stopping.won]
 
     @torch.no_grad()
-    def read(self, x: Tensor, key: Key, loss: LossName, eot: int, rows: Tensor | None = None) -> Reading:
+    def read(self, x: Tensor, key: Key, loss: LossName, eot: int, rows: Tensor | None = None) -> Metrics:
         """The loss without its gradient. `rows` says which of the batch's images `x` holds, if not all."""
         chosen, draws = self.open_rows() if rows is None else rows, eot if self.random else 1
         given = x[chosen] if rows is None else x
@@ -126,7 +126,11 @@ class Target:
                 copies = x.detach()[rows].requires_grad_()
                 found, raised = (objective or partial(self._loss, loss))(copies, part_key, self.reference[rows])
                 outputs.append(found.detach())
-                if draws == 1 and self.wins and self.wins.would_win(rows, self._is_wrong(outputs[-1], rows)):
+                if (
+                    draws == 1
+                    and self.stopping
+                    and self.stopping.would_win(rows, self._is_wrong(outputs[-1], rows))
+                ):
                     continue
                 # The second term gives a model that detaches its input a gradient, of zero.
                 summed = raised.sum() + 0 * copies.sum()
@@ -137,7 +141,7 @@ class Target:
             total.index_add_(0, rows, unit_rms(gradient) if objective else gradient)
         reading = self._whole(x, outputs, chosen, loss)
         zero = ~total.flatten(1).any(1) & (non_finite == 0) & (reading.right > 0)  # on a won image it hides nothing
-        self.zero.append(zero & ~self.wins.won if self.wins else zero)
+        self.zero.append(zero & ~self.stopping.won if self.stopping else zero)
         self.non_finite.append(non_finite > 0)
         self.trace.append(reading)
         if best is not None:
@@ -161,24 +165,24 @@ class Target:
     def _is_wrong(self, outputs: Tensor, rows: Tensor) -> Tensor:
         return self.task.loss("margin", outputs, self.reference[rows]) > CLEAR_MARGIN
 
-    def _reading(self, outputs: list[Tensor], rows: Tensor, loss: LossName) -> Reading:
+    def _reading(self, outputs: list[Tensor], rows: Tensor, loss: LossName) -> Metrics:
         joined = torch.cat(outputs)
         reference = self.reference[rows.repeat_interleave(len(joined) // len(rows))]
         values = (self.task.loss(loss, joined, reference), self.task.agrees(self.task.answers(joined), reference))
-        return Reading(*(value.reshape(len(rows), -1).to(joined).mean(1) for value in values))
+        return Metrics(*(value.reshape(len(rows), -1).to(joined).mean(1) for value in values))
 
-    def _whole(self, x: Tensor, outputs: list[Tensor], rows: Tensor, loss: LossName) -> Reading:
+    def _whole(self, x: Tensor, outputs: list[Tensor], rows: Tensor, loss: LossName) -> Metrics:
         """A reading of the whole batch, in which an image that is won keeps its last."""
-        if self.wins is None:
+        if self.stopping is None:
             return self._reading(outputs, rows, loss)
         if len(rows):
             joined = torch.cat(outputs)
             wrong = self._is_wrong(joined, rows.repeat_interleave(len(joined) // len(rows)))
-            self.wins.note(x, rows, self._reading(outputs, rows, loss), wrong.reshape(len(rows), -1).all(1))
-        return Reading(*(values.clone() for values in self.wins.last))
+            self.stopping.note(x, rows, self._reading(outputs, rows, loss), wrong.reshape(len(rows), -1).all(1))
+        return Metrics(*(values.clone() for values in self.stopping.last))
 
 
-class Wins:
+class EarlyStopping:
     """Counts an image as won once every draw has been wrong for `patience` steps in a row, and keeps that point.
 
     On a model without noise, one step is proof. On a random one it may be luck, so only a quick run stops early.
@@ -187,7 +191,7 @@ class Wins:
     def __init__(self, images: Tensor, patience: int) -> None:
         self._patience, self._points = patience, images.clone()
         self._streak = images.new_zeros(len(images), dtype=torch.long)
-        self.last = Reading(images.new_zeros(len(images)), images.new_ones(len(images)))
+        self.last = Metrics(images.new_zeros(len(images)), images.new_ones(len(images)))
 
     @property
     def won(self) -> Tensor:
@@ -196,7 +200,7 @@ class Wins:
     def would_win(self, rows: Tensor, wrong: Tensor) -> bool:
         return bool((wrong & (self._streak[rows] + 1 >= self._patience)).all())
 
-    def note(self, x: Tensor, rows: Tensor, reading: Reading, wrong: Tensor) -> None:
+    def note(self, x: Tensor, rows: Tensor, reading: Metrics, wrong: Tensor) -> None:
         self._streak[rows] = (self._streak[rows] + 1) * wrong
         for kept, new in zip((self._points, *self.last), (x.detach()[rows], *reading), strict=True):
             kept[rows] = new.to(kept)

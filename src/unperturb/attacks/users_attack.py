@@ -10,11 +10,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, foreign_code
 from unperturb._util.user_code import imported
-from unperturb.attacks.code_digest import code_digest
 from unperturb.attacks.target import Model, Passes, Target
 from unperturb.attacks.threat import Threat
+from unperturb.errors import UnperturbError, foreign_code
+from unperturb.identity import code_digest
 from unperturb.keys import Key, global_noise
 
 _GIVEN = ("eps", "norm", "key")

@@ -15,7 +15,6 @@ from typing import Any, NoReturn
 from cyclopts import App, CycloptsError
 from cyclopts.config import Dict
 
-from unperturb._util.errors import UnperturbError, causes, is_out_of_memory, summary
 from unperturb.cli.demo import demo
 from unperturb.cli.evaluation import attack, certify, evaluate, tune
 from unperturb.cli.export import export
@@ -26,6 +25,7 @@ from unperturb.cli.serve import serve
 from unperturb.cli.terminal import note
 from unperturb.cli.train import train
 from unperturb.config.files import read_options
+from unperturb.errors import UnperturbError, causes, is_out_of_memory, summary
 
 app = App(
     name="unperturb",

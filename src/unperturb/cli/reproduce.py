@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
-from unperturb._util.errors import UnperturbError
 from unperturb.cli.running import carry_out, print_warnings, print_written
 from unperturb.cli.terminal import note, result, table
 from unperturb.config.experiments import ReproduceConfig
 from unperturb.config.options import Flag
+from unperturb.errors import UnperturbError
 from unperturb.evaluation.experiments.names import GROUPS, experiment_names
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from unperturb._util.errors import UnperturbError, summary
+from unperturb.errors import UnperturbError, summary
 
 
 def _inert(text: str) -> str:
@@ -58,7 +58,7 @@ def note(text: str) -> None:
 
 def note_hardware(models: Mapping[str, object], precision: str | None = None) -> None:
     """Says on which device, and in what precision, a command's loaded models run. They are given by name."""
-    from unperturb.models.devices import describe_hardware
+    from unperturb.runtime.devices import describe_hardware
 
     note(f"Running on {describe_hardware(models, precision)}.")
 

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from unperturb._util.choices import choice_name, parse_value
-from unperturb._util.errors import UnperturbError
 from unperturb.attacks.presets import TUNING, Preset
 from unperturb.attacks.registry import ATTACKS, CLEAN
 from unperturb.config.options import (
@@ -25,6 +24,7 @@ from unperturb.config.runs import ATTACK, ON_OTHER_MODEL, AttackOptions, RunOpti
 from unperturb.data.specs import check_data_spec
 from unperturb.defences.methods import MethodChoice
 from unperturb.defences.registry import AUTO, BARE, METHODS
+from unperturb.errors import UnperturbError
 
 _METHOD = (DEFENCE, completing([AUTO, *METHODS]), Parameter(alias="--settings"))
 _SEARCH, _PROOF = group("Search", 4), group("Certificate", 4)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from unperturb._util.errors import UnperturbError
 from unperturb.config.options import DEFENCE, Flag, Repeated, group
 from unperturb.config.runs import DATA, RUN, DataOptions, check_count
+from unperturb.errors import UnperturbError
 
 _LIMITS = group("Cheaper than the paper", 4)
 

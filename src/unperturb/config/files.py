@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from unperturb._util.choices import parse_choice
-from unperturb._util.errors import UnperturbError, explained
-from unperturb._util.files import expand_home
-from unperturb._util.toml_files import read_table
+from unperturb._util.files import expand_home, read_table
 from unperturb._util.user_code import refuse_code
+from unperturb.errors import UnperturbError, explained
 
 FORMAT_VERSION = 1
 

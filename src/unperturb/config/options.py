@@ -10,12 +10,12 @@ from typing import Annotated, Any, ClassVar
 from cyclopts import Group, Parameter
 
 from unperturb._util.choices import parse_assignments
-from unperturb._util.errors import UnperturbError
 from unperturb.defences.methods import Method, MethodChoice, parse_method
 from unperturb.defences.registry import AUTO, METHODS
+from unperturb.errors import UnperturbError
 from unperturb.migrate import TODAY, Defaults
 from unperturb.models.formats.registry import CLASSIFIER_FORMATS, DENOISER_FORMATS, Role, check_spec
-from unperturb.models.hardware import PRECISIONS, check_device, check_precision
+from unperturb.runtime.hardware import PRECISIONS, check_device, check_precision
 
 Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
 Repeated = Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)]

@@ -9,8 +9,6 @@ from typing import Annotated, Any, ClassVar
 from cyclopts import Parameter
 
 from unperturb._util.choices import parse_choice
-from unperturb._util.errors import UnperturbError
-from unperturb._util.extras import require_extra
 from unperturb._util.files import check_writable, expand_home
 from unperturb._util.user_code import names_code
 from unperturb.attacks.budget import USUAL_EPS, parse_budgets
@@ -18,6 +16,7 @@ from unperturb.attacks.presets import PRESETS, Preset, find_preset
 from unperturb.attacks.registry import ATTACKS, CLEAN, RESERVED, AttackChoice
 from unperturb.config.options import CLASSIFIER_HELP, Flag, ModelOptions, Repeated, completing, group
 from unperturb.data.specs import check_data_spec
+from unperturb.errors import UnperturbError, require_extra
 from unperturb.tasks.registry import TASKS
 
 DATA, ATTACK, RUN = group("Model and data", 1), group("Attack", 3), group("Run", 5)

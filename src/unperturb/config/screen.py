@@ -9,13 +9,13 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from unperturb._util.choices import choice_name
-from unperturb._util.errors import UnperturbError
 from unperturb._util.files import check_writable, expand_home, real_path
 from unperturb.config.options import CLASSIFIER_HELP, DEFENCE, MethodOptions, completing, group
 from unperturb.config.runs import DATA, LARGEST_SIDE, RUN, check_count
 from unperturb.data.specs import check_data_spec
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import AUTO, BARE, METHODS
+from unperturb.errors import UnperturbError
 from unperturb.tasks.registry import TASKS
 
 GATED = "gated"

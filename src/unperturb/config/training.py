@@ -11,13 +11,13 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from cyclopts import Parameter
 
-from unperturb._util.errors import UnperturbError
 from unperturb._util.files import check_writable, expand_home, real_path
 from unperturb.attacks.budget import USUAL_EPS
 from unperturb.config.options import Config, Flag, Repeated, completing, group
 from unperturb.config.runs import ATTACK, RUN
+from unperturb.errors import UnperturbError
 from unperturb.models.architectures.by_name import DENOISER_ARCHITECTURES, USUAL_DENOISER
-from unperturb.models.hardware import check_device
+from unperturb.runtime.hardware import check_device
 
 Switch = Annotated[bool | None, Parameter(show_default=False)]
 _TRAINING, _DENOISER, _CLASSIFIER = group("Training", 1), group("Denoiser", 2), group("Classifier", 2)

@@ -7,13 +7,13 @@ import huggingface_hub as hub
 import numpy as np
 import torch
 
-from unperturb._util.errors import UnperturbError, foreign_code, summary
+from unperturb.data.arrays import ImageArray
 from unperturb.data.folders import files_below
-from unperturb.data.image_array import ImageArray
 from unperturb.data.labels import plain_labels
 from unperturb.data.parquet import ParquetShards, choose_shards
 from unperturb.data.source import Source
 from unperturb.data.splits import choose_split, labelled_validation
+from unperturb.errors import UnperturbError, foreign_code, summary
 
 # The sets that torchvision holds as one array, and whether it takes `train=` or `split=` for them.
 _TAKE_TRAIN = ("CIFAR10", "CIFAR100", "MNIST", "FashionMNIST", "KMNIST", "USPS")

@@ -4,11 +4,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from unperturb._util.errors import UnperturbError
-from unperturb._util.notices import warn
 from unperturb.data.labels import unless_unlabelled
 from unperturb.data.pictures.suffixes import SUFFIXES, UNSUPPORTED_SUFFIXES
 from unperturb.data.source import NO_LABEL, PictureFiles, Source, examples
+from unperturb.errors import UnperturbError, warn
 
 
 def is_picture_name(name: str) -> bool:

@@ -10,12 +10,11 @@ from typing import IO, cast
 
 import numpy as np
 
-from unperturb._util.errors import UnperturbError, explained, foreign_code
-from unperturb.data.image_array import ImageArray
+from unperturb.data.arrays import ImageArray, StoredArray
 from unperturb.data.labels import plain_labels
 from unperturb.data.source import Source
 from unperturb.data.splits import choose_split
-from unperturb.data.stored_array import StoredArray
+from unperturb.errors import UnperturbError, explained, foreign_code
 
 UNSIGNED_BYTES = b"\0\0\x08"
 IMAGES_NAME = re.compile(r"(?P<split>.*?)[-_.]?images[-_.]idx[34][-_.]ubyte(\.gz)?")

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.tensors import check_images
 from unperturb.data.labels import unless_unlabelled
 from unperturb.data.source import NO_LABEL, Source, row_numbers
+from unperturb.errors import UnperturbError, explained
 
 
 class InMemory(Source):

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unperturb._util.errors import UnperturbError
 from unperturb.data.source import NO_LABEL
+from unperturb.errors import UnperturbError
 
 # What the column or array of labels is called, in order of preference.
 LABEL_NAMES = ("label", "labels", "fine_label", "fine_labels", "y", "y_true", "class", "cls", "target", "targets")

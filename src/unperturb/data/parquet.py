@@ -13,11 +13,10 @@ import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError, explained, foreign_code
-from unperturb._util.notices import warn
 from unperturb.data.labels import LABEL_NAMES, plain_labels
 from unperturb.data.source import NO_LABEL, Source, by_part, decode, examples, row_numbers
 from unperturb.data.splits import choose_split
+from unperturb.errors import UnperturbError, explained, foreign_code, warn
 
 _BATCH_ROWS = 32
 _SHARD_NUMBER = re.compile(r"-\d+-of-(?P<total>\d+).*|(^|(?<=/)|[-_.])\d+$|\bpart-\d+[^/]*$")

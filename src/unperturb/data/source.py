@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError
 from unperturb.data.pictures.codec import read_picture
+from unperturb.errors import UnperturbError
 
 MAX_IMAGES = 50_000_000
 NO_LABEL = -1

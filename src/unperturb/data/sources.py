@@ -4,9 +4,8 @@ import os
 from functools import partial
 from pathlib import Path
 
-from unperturb._util.errors import UnperturbError, explained, foreign_code
 from unperturb._util.files import expand_home
-from unperturb.data import array_files, cifar, folders, idx
+from unperturb.data import arrays, cifar, folders, idx
 from unperturb.data.downloads import open_hub, open_torchvision
 from unperturb.data.listing import open_listing
 from unperturb.data.parquet import ParquetShards, choose_shards
@@ -20,6 +19,7 @@ from unperturb.data.splits import (
     refuse_split,
     role_of,
 )
+from unperturb.errors import UnperturbError, explained, foreign_code
 from unperturb.models.formats.specs import Spec
 
 LISTING_NAME = "images.csv"
@@ -59,14 +59,14 @@ def _open_file(path: Path, split: str | None) -> Source:
     if start.startswith(b"PK\x03\x04"):
         if path.suffix.lower() in (".xlsx", ".ods"):
             raise UnperturbError("it is a spreadsheet: save it as CSV (UTF-8)")
-        return array_files.open_zip(path, split)
+        return arrays.open_zip(path, split)
     if start.startswith(_OLD_TORCH_MAGIC):
-        return array_files.open_tensors(path, split)
+        return arrays.open_tensors(path, split)
     refuse_split(split)
     if start.startswith(b"PAR1"):
         return ParquetShards([path])
     if start.startswith(b"\x93NUMPY"):
-        return array_files.open_npy(path)
+        return arrays.open_npy(path)
     if start.startswith(idx.UNSIGNED_BYTES):
         return idx.open_idx(path)
     if not start:

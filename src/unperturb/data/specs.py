@@ -3,8 +3,8 @@
 import os
 import re
 
-from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.files import expand_home
+from unperturb.errors import UnperturbError, explained
 
 DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".npz", ".npy", ".pt", ".pth", ".tar", ".gz", ".tgz")
 _NAMED_SET = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)")

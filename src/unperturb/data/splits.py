@@ -3,9 +3,8 @@
 import re
 from collections.abc import Callable, Collection
 
-from unperturb._util.errors import UnperturbError
-from unperturb._util.notices import collecting, warn
 from unperturb.data.source import Source, examples
+from unperturb.errors import UnperturbError, collecting, warn
 
 # In order of preference.
 _SPELLINGS = {

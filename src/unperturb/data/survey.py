@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError
-from unperturb._util.notices import warn
 from unperturb.data.source import Source, UnreadableImageError
+from unperturb.errors import UnperturbError, warn
 
 _SURVEYED = 64
 

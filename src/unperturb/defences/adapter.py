@@ -4,17 +4,18 @@ import inspect
 import pickle
 import random
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, foreign_code
 from unperturb._util.tensors import device_of, refuse_batch_statistics
+from unperturb.errors import UnperturbError, foreign_code
 from unperturb.keys import Key, global_noise
-from unperturb.models.architectures.precision import input_dtype
+from unperturb.purify.preprocessor import Preprocessor
+from unperturb.runtime.precision import input_dtype
 
 Reader = Callable[[Any, int], Tensor]
 
@@ -155,3 +156,38 @@ def _same(first: list[Tensor], second: list[Tensor]) -> bool:
 def is_random(part: Callable[..., Any]) -> bool:
     """What has not been tried counts as random."""
     return part.random if isinstance(part, Adapter) else True
+
+
+class UsersPreprocessor(Preprocessor):
+    """A module or function of the user's, of which nothing is known."""
+
+    random = None
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    @property
+    def network(self) -> Any:
+        return self if not isinstance(self.function, nn.Module) else self.function
+
+    @property
+    def runs_users_code(self) -> bool:
+        return True
+
+    def weighted_parts(self) -> dict[str, Any]:
+        return {"weights": self.network}
+
+    @property
+    def __wrapped__(self) -> Callable[..., Tensor]:
+        return self.function
+
+    def forward(self, images: Tensor, key: Key | None = None) -> Tensor:
+        """Its noise follows the key, even if it draws from torch's generator, and `images` stay as they are."""
+        with nullcontext() if key is None else global_noise(key, device_of(self) or images.device):
+            return read_images(call(self.function, images, key or Key())).to(images.device)
+
+
+def as_preprocessor(module: Callable[..., Tensor]) -> Preprocessor:
+    inner = inspect.unwrap(module)
+    return inner if isinstance(inner, Preprocessor) else UsersPreprocessor(module)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unperturb._util.errors import UnperturbError
 from unperturb._util.tensors import widest_float
 from unperturb.defences.adapter import Adapter, is_random
-from unperturb.defences.preprocessor import Preprocessor, not_certifiable
+from unperturb.errors import UnperturbError
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier
-from unperturb.models.architectures.precision import input_dtype
-from unperturb.models.architectures.replacing import with_attributes
+from unperturb.purify.preprocessor import Preprocessor, not_certifiable
+from unperturb.runtime.modules import with_attributes
+from unperturb.runtime.precision import input_dtype
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
 

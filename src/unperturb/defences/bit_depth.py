@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 from torch import Tensor
 
-from unperturb.defences.preprocessor import StraightThrough
+from unperturb.purify.preprocessor import StraightThrough
 
 
 class BitDepth(StraightThrough):

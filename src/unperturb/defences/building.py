@@ -9,22 +9,23 @@ import torch
 from torch import nn
 
 from unperturb._util.checked import call_checked
-from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.user_code import imported
-from unperturb.defences.adapter import as_module
+from unperturb.defences.adapter import UsersPreprocessor, as_module
 from unperturb.defences.base import Defence
-from unperturb.defences.diffusion.purifier import Purifier
-from unperturb.defences.diffusion.rounds import Round
-from unperturb.defences.diffusion.settings import with_settings
 from unperturb.defences.methods import Method, with_auto_resolved
-from unperturb.defences.preprocessor import Preprocessor, UsersPreprocessor
 from unperturb.defences.registry import BARE
-from unperturb.diffusion.solvers import AdaptiveAscent
+from unperturb.errors import UnperturbError, explained
 from unperturb.migrate import keeps_floats
-from unperturb.models.architectures.precision import choose_device, float_twin
 from unperturb.models.formats.classifiers import load_classifier
 from unperturb.models.formats.denoisers import load_denoiser
 from unperturb.models.formats.user_modules import placed
+from unperturb.purify.preprocessor import Preprocessor
+from unperturb.purify.purifier import Purifier
+from unperturb.purify.rounds import Round
+from unperturb.purify.settings import with_settings
+from unperturb.purify.solvers import AdaptiveAscent
+from unperturb.runtime.devices import choose_device
+from unperturb.runtime.precision import float_twin
 
 
 @dataclass

@@ -11,18 +11,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unperturb._util.checked import checked
-from unperturb._util.errors import UnperturbError, explained
-from unperturb._util.notices import warn
 from unperturb._util.tensors import device_of
 from unperturb._util.user_code import is_function
 from unperturb.defences.adapter import Adapter
 from unperturb.defences.base import Decision, Defence, adapted_model
-from unperturb.defences.diffusion.guides import NonNegative
-from unperturb.defences.diffusion.inner_gradient import inner_gradients
-from unperturb.defences.preprocessor import with_identity_gradient
+from unperturb.errors import UnperturbError, explained, warn
 from unperturb.keys import Key
 from unperturb.models.architectures.zero_shot import ZeroShotClassifier
 from unperturb.models.formats.user_modules import from_factory
+from unperturb.purify.guides import NonNegative, inner_gradients
+from unperturb.purify.preprocessor import with_identity_gradient
 from unperturb.tasks.base import Task
 
 Prior = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError
-from unperturb.defences.adapter import Adapter, is_random, takes_key, try_on
+from unperturb.defences.adapter import Adapter, as_preprocessor, is_random, takes_key, try_on
 from unperturb.defences.base import Defence, Timer, adapted_model
-from unperturb.defences.preprocessor import Preprocessor, as_preprocessor, with_identity_gradient
+from unperturb.errors import UnperturbError
 from unperturb.keys import Key
+from unperturb.purify.preprocessor import Preprocessor, with_identity_gradient
 from unperturb.tasks.base import Task
 
 

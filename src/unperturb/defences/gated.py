@@ -9,15 +9,14 @@ from pydantic import Field
 from torch import Tensor
 
 from unperturb._util.checked import checked
-from unperturb._util.errors import UnperturbError
-from unperturb._util.notices import warn
 from unperturb._util.tensors import at_least_float32, check_images
 from unperturb.defences.adapter import takes
 from unperturb.defences.base import Decision, Defence, Timer
 from unperturb.defences.defended import Defended
-from unperturb.defences.diffusion.removal import correction_size
-from unperturb.defences.preprocessor import Preprocessor, not_certifiable
+from unperturb.errors import UnperturbError, warn
 from unperturb.keys import Key, key_for_rows
+from unperturb.purify.preprocessor import Preprocessor, not_certifiable
+from unperturb.purify.removal import correction_size
 from unperturb.tasks.base import Task
 from unperturb.tasks.outputs import choose_task
 from unperturb.tasks.registry import TASKS

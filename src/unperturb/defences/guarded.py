@@ -7,16 +7,15 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError
-from unperturb._util.notices import warn
 from unperturb._util.tensors import at_least_float32, check_images, device_of
 from unperturb.defences.adapter import as_module, is_random
 from unperturb.defences.base import Decision, Defence, Timer, adapted_model
 from unperturb.defences.defended import Defended
-from unperturb.defences.preprocessor import Preprocessor, not_certifiable, with_identity_gradient
+from unperturb.errors import UnperturbError, warn
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier, class_names
 from unperturb.models.formats.classifiers import load_classifier
+from unperturb.purify.preprocessor import Preprocessor, not_certifiable, with_identity_gradient
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
 from unperturb.tasks.registry import TASKS

@@ -10,8 +10,8 @@ from PIL.JpegImagePlugin import JpegImageFile
 from pydantic import Field
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError
-from unperturb.defences.preprocessor import StraightThrough
+from unperturb.errors import UnperturbError
+from unperturb.purify.preprocessor import StraightThrough
 
 _LONGEST_SIDE = 65_500  # libjpeg's
 

@@ -5,16 +5,17 @@ from typing import Any
 
 import torch
 
-from unperturb._util.notices import warn
+from unperturb.defences.adapter import UsersPreprocessor
 from unperturb.defences.base import Defence
 from unperturb.defences.building import Builder
 from unperturb.defences.defended import as_defence
 from unperturb.defences.methods import Method, MethodChoice, parse_method, with_auto_resolved
-from unperturb.defences.preprocessor import Preprocessor, UsersPreprocessor
-from unperturb.diffusion.step import Denoiser
+from unperturb.errors import warn
 from unperturb.models.formats.classifiers import load_classifier
-from unperturb.models.formats.modes import ordinary_modes
 from unperturb.models.formats.specs import Spec
+from unperturb.purify.preprocessor import Preprocessor
+from unperturb.purify.solvers import Denoiser
+from unperturb.runtime.modules import ordinary_modes
 
 
 def load_purifier(

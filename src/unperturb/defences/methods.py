@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unperturb._util.choices import parse_choice
-from unperturb._util.errors import UnperturbError
 from unperturb._util.user_code import is_function, names_code
 from unperturb.defences.registry import AUTO, BARE, METHODS, MethodEntry
-from unperturb.defences.screened import Screened
-from unperturb.defences.settings_files import is_settings_file, overridden, read_settings
+from unperturb.defences.settings_files import Screened, is_settings_file, overridden, read_settings
+from unperturb.errors import UnperturbError
 from unperturb.migrate import TODAY, Defaults
 from unperturb.models.formats.bundled import LATEST, ONE_STEP, SEVERAL_STEPS, pinned
 from unperturb.models.formats.specs import from_anywhere

@@ -11,7 +11,7 @@ from typing import Any
 from unperturb._util.registry import Entry, Registry
 
 AUTO, BARE = "auto", "none"
-_RECIPE = "unperturb.defences.diffusion.recipes:"
+_RECIPE = "unperturb.purify.recipes:"
 
 
 @dataclass(frozen=True)

@@ -4,19 +4,55 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import tomli_w
+from pydantic import Field
 
-from unperturb._util.errors import UnperturbError, explained
-from unperturb._util.files import atomic_write, expand_home
-from unperturb._util.toml_files import read_table
+from unperturb._util.checked import checked
+from unperturb._util.files import atomic_write, expand_home, read_table
 from unperturb._util.user_code import refuse_code
 from unperturb.defences.registry import METHODS
-from unperturb.defences.screened import Screened
+from unperturb.errors import UnperturbError, explained, warn
 from unperturb.migrate import FORMAT_VERSION, TODAY, Defaults, defaults_of
 from unperturb.models.formats.bundled import pinned
 from unperturb.models.formats.specs import beside, from_anywhere
+
+# The conditions under which `screen` set a gate's thresholds. Under any others, its false-alarm rate is void.
+
+
+@checked
+class Screened:
+    """Stands under `[tuning]` in a settings file.
+
+    Attributes:
+        size: `screen`'s `--size`.
+        colour: Whether grey images were given three channels.
+        precision: The denoiser's, if there is one.
+        changed: The purifier's settings that have been replaced since.
+    """
+
+    size: Annotated[str, Field(pattern=r"^(auto|native|0*[1-9]\d{0,3})$", coerce_numbers_to_str=True)]
+    colour: bool = False
+    precision: str | None = None
+    changed: tuple[str, ...] = ()
+
+    def check_purifier(self, precision: str | None) -> None:
+        if self.changed:
+            _warn(f"with another {self.changed[0]}")
+        elif self.precision and precision and precision != self.precision:
+            _warn(f"at --precision {self.precision}, and this run has {precision}")
+
+    def check_size(self, size: str) -> None:
+        if size != self.size:
+            _warn(f"at --size {self.size}, and this run has {size}")
+
+
+def _warn(how: str) -> None:
+    warn(
+        f"the gate's thresholds were set {how}, so its false-alarm rate no longer holds: screen again with --clean"
+    )
+
 
 _MODEL_SETTINGS = {name for entry in METHODS.values() for name in entry.models}
 _SCREENED = {field.name for field in fields(Screened)}

@@ -13,7 +13,6 @@ from skimage.util import img_as_float32
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.files import atomic_write
 from unperturb._util.tensors import device_of
 from unperturb.attacks.pgd import PGD
@@ -24,6 +23,7 @@ from unperturb.data.pictures.codec import SOFTWARE
 from unperturb.defences.loading import build_preprocessor
 from unperturb.deploy.predictions import Prediction, check_has_classes, find_task, predict, read_outputs
 from unperturb.deploy.preprocessing import preprocess
+from unperturb.errors import UnperturbError, explained
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier
 from unperturb.models.formats.classifiers import load_classifier

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, explained, foreign_code
 from unperturb._util.tensors import at_least_float32, device_of
+from unperturb.errors import UnperturbError, explained, foreign_code
 from unperturb.models.architectures.classifier import Classifier, class_names
-from unperturb.models.architectures.precision import input_dtype
+from unperturb.runtime.precision import input_dtype
 from unperturb.tasks.base import Names, Task
 from unperturb.tasks.classify import Classify
 from unperturb.tasks.outputs import choose_task

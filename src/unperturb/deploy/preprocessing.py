@@ -1,12 +1,28 @@
-"""Runs a method on images that will be written or shown."""
+"""Loads a command's method, and runs it on images that will be written or shown."""
 
 from contextlib import nullcontext
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, foreign_code
-from unperturb.defences.preprocessor import Preprocessor
+from unperturb.config.deploy import DeployOptions
+from unperturb.defences.loading import build_preprocessor
+from unperturb.errors import UnperturbError, foreign_code
 from unperturb.keys import Key
+from unperturb.models.formats.classifiers import load_classifier
+from unperturb.purify.preprocessor import Preprocessor
+
+# From a command's config to its models.
+
+
+def load_models(config: DeployOptions) -> tuple[Preprocessor, nn.Module | None]:
+    """The method, and the classifier if there is one."""
+    preprocessor = build_preprocessor(config.resolve(config.method), config.precision, config.device)
+    if (spec := config.classifier_spec) is None:
+        return preprocessor, None
+    return preprocessor, load_classifier(spec, device=config.device, trust_code=config.trust_code)
+
+
+# Runs a method on images that will be written or shown.
 
 
 def preprocess(preprocessor: Preprocessor, images: Tensor, key: Key | None = None) -> Tensor:

@@ -9,12 +9,12 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
-from unperturb.defences.diffusion.noises import WhiteNoise
-from unperturb.defences.diffusion.removal import adapted_sigma
-from unperturb.defences.preprocessor import Preprocessor
 from unperturb.deploy.preprocessing import preprocess
 from unperturb.keys import Key
-from unperturb.models.architectures.replacing import with_attributes
+from unperturb.purify.noise import WhiteNoise
+from unperturb.purify.preprocessor import Preprocessor
+from unperturb.purify.removal import adapted_sigma
+from unperturb.runtime.modules import with_attributes
 
 _MOST_WHOLE_PIXELS = 2**21
 # The same as the tiles of a trained denoiser, so a strip is one row of them.

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from unperturb._util.files import atomic_write
-from unperturb._util.spreadsheets import write_csv
+from unperturb._util.files import atomic_write, write_csv
 from unperturb.attacks.threat import Threat
 from unperturb.config.evaluation import AttackConfig
 from unperturb.data.pictures.picture import Picture

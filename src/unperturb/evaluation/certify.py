@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from unperturb._util.errors import UnperturbError, explained
-from unperturb._util.files import expand_home, write_json
-from unperturb._util.spreadsheets import write_csv
+from unperturb._util.files import expand_home, write_csv, write_json
 from unperturb.attacks.target import Passes
 from unperturb.config.evaluation import CertifyConfig
+from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.reports.figures import certified_figure, save_figure
 from unperturb.evaluation.reports.tables import reference_heading
 from unperturb.evaluation.runner.folder import stored_conventions

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from unperturb._util.errors import UnperturbError
 from unperturb._util.files import expand_home, write_json
 from unperturb.attacks.attack import Attack, choose_attacks, make_attack
 from unperturb.attacks.presets import Preset
@@ -17,6 +16,7 @@ from unperturb.config.evaluation import EvaluateConfig
 from unperturb.config.runs import AttackOptions
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import BARE
+from unperturb.errors import UnperturbError
 from unperturb.evaluation.budget_run import BudgetRun
 from unperturb.evaluation.outcomes import gallery, gather
 from unperturb.evaluation.reports.figures import budget_figure, save_figure
@@ -33,8 +33,8 @@ from unperturb.evaluation.scoring import checks, summary
 from unperturb.evaluation.scoring.cost import total
 from unperturb.evaluation.scoring.plan import UNBOUNDED, Plan, Shard, repeated_attacks
 from unperturb.evaluation.scoring.views import view_of
+from unperturb.identity import fingerprint
 from unperturb.keys import Key
-from unperturb.models.formats.identity import fingerprint
 
 REPORT_VERSION = 1
 _CHECKED_IMAGES = 4

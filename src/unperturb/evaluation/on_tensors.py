@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError
-from unperturb._util.notices import warn
 from unperturb._util.tensors import at_least_float32, check_images, device_of
 from unperturb.attacks.attack import make_attack
 from unperturb.attacks.target import Target, batched_draws
@@ -18,6 +16,7 @@ from unperturb.data.source import NO_LABEL
 from unperturb.defences.adapter import as_module, try_on
 from unperturb.defences.base import Defence
 from unperturb.defences.defended import as_defence
+from unperturb.errors import UnperturbError, warn
 from unperturb.evaluation.runner.sample import usual_batch
 from unperturb.evaluation.scoring.checks import check_gradients, check_proposals
 from unperturb.evaluation.scoring.judge import attack_record

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from unperturb._util.errors import explained
 from unperturb.attacks.registry import CLEAN
 from unperturb.defences.registry import BARE
+from unperturb.errors import explained
 from unperturb.evaluation.reports.page import Gallery
 from unperturb.evaluation.runner.job import Phase, Unit
 from unperturb.evaluation.runner.models import LoadedModels

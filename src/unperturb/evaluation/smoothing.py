@@ -8,9 +8,9 @@ from scipy import stats
 from torch import Tensor
 
 from unperturb._util.checked import checked
-from unperturb._util.errors import UnperturbError
 from unperturb.attacks.target import Count, batched_draws
 from unperturb.defences.base import Defence
+from unperturb.errors import UnperturbError
 from unperturb.keys import Key
 from unperturb.tasks.base import Task
 

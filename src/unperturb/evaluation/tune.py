@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from unperturb._util.choices import parse_choice
-from unperturb._util.errors import UnperturbError, explained
 from unperturb.attacks.presets import Preset
 from unperturb.attacks.registry import CLEAN
 from unperturb.config.evaluation import TuneConfig
@@ -16,6 +15,7 @@ from unperturb.defences.building import Builder
 from unperturb.defences.methods import Method, with_auto_resolved
 from unperturb.defences.registry import BARE
 from unperturb.defences.settings_files import SettingsFile, write_settings
+from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.evaluate import Evaluation
 from unperturb.evaluation.reports.figures import save_figure, tradeoff_figure
 from unperturb.evaluation.reports.tables import measure

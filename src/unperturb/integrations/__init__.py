@@ -6,7 +6,7 @@ The names below are public; the modules that hold them are internal.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from unperturb._util.extras import require_extra
+from unperturb.errors import require_extra
 
 if TYPE_CHECKING:
     from unperturb.integrations.art_preprocessor import ARTPreprocessor

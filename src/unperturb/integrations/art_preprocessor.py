@@ -7,9 +7,9 @@ import torch
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError
 from unperturb._util.tensors import at_least_float32
-from unperturb.defences.preprocessor import as_preprocessor
+from unperturb.defences.adapter import as_preprocessor
+from unperturb.errors import UnperturbError
 from unperturb.keys import Key
 
 

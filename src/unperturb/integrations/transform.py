@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from unperturb._util.errors import UnperturbError
 from unperturb.data.pictures.codec import to_srgb
-from unperturb.defences.preprocessor import as_preprocessor
+from unperturb.defences.adapter import as_preprocessor
+from unperturb.errors import UnperturbError
 from unperturb.keys import Key
 
 _WHITES = {torch.uint8: 255, torch.uint16: 65535}

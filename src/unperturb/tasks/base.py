@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError
+from unperturb.errors import UnperturbError
 from unperturb.tasks.losses import LossName
 
 Names = Sequence[str] | None

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError
+from unperturb.errors import UnperturbError
 from unperturb.tasks.base import Names, Task, class_name
 from unperturb.tasks.losses import LOSSES, LossName
 from unperturb.tasks.outputs import LOGIT_KEYS, pick_rows, with_picked

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torchvision.ops import box_convert, box_iou
 
-from unperturb._util.errors import UnperturbError
+from unperturb.errors import UnperturbError
 from unperturb.tasks.base import Names, Task, class_name
 from unperturb.tasks.losses import LossName
 from unperturb.tasks.outputs import fields

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unperturb._util.errors import UnperturbError
+from unperturb.errors import UnperturbError
 from unperturb.tasks.base import Names
 from unperturb.tasks.classify import Classify
 from unperturb.tasks.outputs import EMBEDDING_KEYS, pick_rows

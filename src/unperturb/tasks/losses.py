@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unperturb._util.errors import UnperturbError
+from unperturb.errors import UnperturbError
 
 LossName = Literal["log-odds", "ce", "margin", "dlr"]
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError
-from unperturb._util.notices import warn
-from unperturb.models.architectures.outputs import map_tensors
+from unperturb.errors import UnperturbError, warn
+from unperturb.runtime.modules import map_tensors
 from unperturb.tasks.base import Task
 from unperturb.tasks.registry import TASKS
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tqdm import tqdm
 
-from unperturb._util.errors import UnperturbError
 from unperturb.config.training import TrainClassifierConfig, TrainDenoiserConfig, TrainGuardConfig
+from unperturb.errors import UnperturbError
 from unperturb.models.formats.specs import Spec
 from unperturb.training.inputs import resolve_inputs
 

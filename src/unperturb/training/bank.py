@@ -6,28 +6,77 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torchvision.transforms.v2.functional import gaussian_blur
 
 from unperturb._util.tensors import sent_to
 from unperturb.attacks.ascent import ProjectedUpdate, ascend, gradient_of
 from unperturb.attacks.mi_di import MomentumDiverse
 from unperturb.attacks.threat import Threat, unit_rms, whole_levels
-from unperturb.diffusion.denoisers import per_image
+from unperturb.defences.jpeg import Jpeg
 from unperturb.keys import Key
+from unperturb.purify.denoisers import per_image
 from unperturb.tasks.losses import log_odds, margin
 from unperturb.training.crops import CropSampler
-from unperturb.training.variations import varied, zoomed
+
+# What happens to honest images on their way to a model. A remover must leave all of it alone.
+
+
+# In grey levels: the least, the commonest and the most. Around the commonest, noise is most like an attack.
+_NOISE = (0.5, 2, 6)
+_SMALLEST_ZOOM = 0.55
+
+
+def varied(image: Tensor, chance: float, random: np.random.Generator) -> Tensor:
+    """With this chance, one (channels, height, width) image gets sensor noise, sharpening or compression."""
+    if random.random() >= chance:
+        return image
+    change = (*[_noisy] * 4, _sharpened, _compressed)[random.integers(6)]
+    return whole_levels(change(image, random))
+
+
+def _noisy(image: Tensor, random: np.random.Generator) -> Tensor:
+    """A camera's noise may be in brightness alone, and its demosaicing blurs it."""
+    planes = len(image) if random.random() < 0.85 else 1
+    noise = torch.from_numpy(random.standard_normal((planes, *image.shape[1:]), dtype=np.float32))
+    if random.random() < 0.25:
+        noise = 1.5 * gaussian_blur(noise, [3, 3], [random.uniform(0.4, 0.7)])
+    return image + random.triangular(*_NOISE) / 255 * noise
+
+
+def _sharpened(image: Tensor, random: np.random.Generator) -> Tensor:
+    return image + random.uniform(0.3, 1.5) * (image - gaussian_blur(image, [5, 5], [random.uniform(0.6, 1.5)]))
+
+
+def _compressed(image: Tensor, random: np.random.Generator) -> Tensor:
+    return Jpeg(int(random.integers(30, 96))).transform(image[None])[0]
+
+
+def zoomed(images: Tensor, side: int, random: np.random.Generator) -> Tensor:
+    """A random square of the images, at their own scale or shrunk to `side`, as photos are before a model."""
+    full = images.shape[2]
+    if full == side:
+        return images
+    window = (
+        side if random.random() < 0.25 else int(random.integers(side, min(full, int(side / _SMALLEST_ZOOM)) + 1))
+    )
+    top, left = random.integers(full - window + 1, size=2)
+    images = images[:, :, top : top + window, left : left + window]
+    mode = "bicubic" if random.random() < 0.7 else "bilinear"
+    return functional.interpolate(images, side, mode=mode, antialias=True).clamp(0, 1)
+
 
 Logits = Callable[[Tensor, Key], Tensor]
 # A classifier's strides make an attack depend on where it lies, so crops keep their place on a grid this fine.
 GRID = 8
-_LOTS_KEPT = 64
+_BATCHES_KEPT = 64
 _VARIED, _HONEST_VARIED = 0.15, 0.75
 _FULL_STRENGTH, _STRENGTHS = 0.6, (0.1, 1.4)
 _IMAGE, _ATTACK, _HONEST = range(3)
 
 
 class AttackBank:
-    """Every `reuse` steps it attacks a new lot of images, and drops the oldest. A lot depends on its number alone.
+    """Every `reuse` steps it attacks a new batch, and drops the oldest. A batch depends on its number alone.
 
     Args:
         sampler: Gives the squares that are attacked.
@@ -57,8 +106,8 @@ class AttackBank:
         self._side = max(size, sampler.size * 3 // 4 // GRID * GRID)  # which leaves room to shrink a photo
         self._batch, self.attacked = batch, attacked
         self._count = math.ceil(attacked * size**2 / self._side**2)
-        self._lots: dict[int, Tensor] = {}
-        self._pools: dict[int, tuple[list[int], Tensor]] = {}  # each victim's lots: their numbers, and joined
+        self._batches: dict[int, Tensor] = {}
+        self._pools: dict[int, tuple[list[int], Tensor]] = {}  # each victim's batches: their numbers and images
 
     @property
     def slack(self) -> int:
@@ -84,18 +133,21 @@ class AttackBank:
         return whole_levels(clean), whole_levels(given)
 
     def _pool(self, step: int) -> Tensor:
-        """The kept lots of the victim whose turn it is."""
+        """The kept batches of the victim whose turn it is."""
         turns = len(self._victims)
         newest = step // self._reuse + turns - 1
-        kept = range(max(0, newest + 1 - max(_LOTS_KEPT, turns)), newest + 1)
-        self._lots = {number: self._lots[number] if number in self._lots else self._lot(number) for number in kept}
+        kept = range(max(0, newest + 1 - max(_BATCHES_KEPT, turns)), newest + 1)
+        self._batches = {
+            number: self._batches[number] if number in self._batches else self._attacked_batch(number)
+            for number in kept
+        }
         turn = step % turns
         numbers = [number for number in kept if number % turns == turn]
         if turn not in self._pools or self._pools[turn][0] != numbers:
-            self._pools[turn] = numbers, torch.cat([self._lots[number] for number in numbers])
+            self._pools[turn] = numbers, torch.cat([self._batches[number] for number in numbers])
         return self._pools[turn][1]
 
-    def _lot(self, number: int) -> Tensor:
+    def _attacked_batch(self, number: int) -> Tensor:
         """For each image: itself, its attack, and an honest version of it."""
         random = np.random.default_rng([*self._seed, 6, number])
         # The step at which it is first needed, so that the sampler already holds its images.

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unperturb._util.errors import UnperturbError
-from unperturb._util.notices import warn
 from unperturb._util.tensors import queued
 from unperturb._util.words import plural
 from unperturb.data.source import NO_LABEL, Source
+from unperturb.errors import UnperturbError, warn
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier
 from unperturb.models.formats.trained import ClassifierConfig

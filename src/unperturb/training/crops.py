@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
-from unperturb._util.errors import UnperturbError
-from unperturb._util.notices import warn
 from unperturb.data.source import Source
 from unperturb.data.survey import readable
+from unperturb.errors import UnperturbError, warn
 
 _MEMORY_BYTES = 1 << 30
 _MOST_HELD_OUT = 1000

@@ -1,35 +1,92 @@
 """What a denoiser learns: to undo noise and, if asked, to keep what classifiers see, also under attack."""
 
+import math
 import statistics
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from statistics import NormalDist
 from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError
 from unperturb._util.tensors import dtype_name, sent_to
 from unperturb.attacks.threat import Threat
 from unperturb.data.source import Source
-from unperturb.diffusion.denoisers import per_image
+from unperturb.errors import UnperturbError
 from unperturb.keys import FIRST_GENERATOR, Key
+from unperturb.models.architectures.by_name import Preconditioning
 from unperturb.models.architectures.unet import UNet
 from unperturb.models.formats.trained import DenoiserConfig
+from unperturb.purify.denoisers import per_image
+from unperturb.purify.schedules import VP
 from unperturb.tasks.losses import log_odds
 from unperturb.training.crops import CropSampler, with_channels
 from unperturb.training.guidance import GuidingClassifier, check_teacher, load_teacher
 from unperturb.training.identity import ModelIdentity
 from unperturb.training.inputs import TrainingInputs
-from unperturb.training.levels import level_near, training_level
 from unperturb.training.losses import StepOutputs, loss_terms, total_loss
 from unperturb.training.networks import MixedPrecision, image_channels, initial_network, training_attack
 from unperturb.training.processes import ProcessGroup
-from unperturb.training.recognition import Recogniser, recognised
 from unperturb.training.settings import REMOVER_CONFIG, DataSettings, DenoiserSettings
+
+# The noise levels that each convention trains at (Karras et al. 2022, Table 1).
+
+
+_EDM_LOG_SIGMA = NormalDist(-1.2, 1.2)
+_FOCUS_SPREAD = 0.4
+
+
+def training_level(preconditioning: Preconditioning, chance: float, sigma_max: float | None) -> float:
+    """The level at the quantile `chance`, of the convention's law cut off at `sigma_max`."""
+    top = sigma_max or math.inf
+    if preconditioning == "edm":
+        return math.exp(_EDM_LOG_SIGMA.inv_cdf(max(1e-9, chance * _EDM_LOG_SIGMA.cdf(math.log(top)))))
+    if preconditioning == "ve":
+        return 0.02 * (min(top, 100) / 0.02) ** chance
+    return VP().sigma(1e-5 + chance * (VP().time(min(top, VP().sigma(1))) - 1e-5))
+
+
+def level_near(sigma: float, chance: float) -> float:
+    """Log-uniform, from about two thirds of `sigma` to one and a half times it."""
+    return sigma * math.exp(_FOCUS_SPREAD * (2 * chance - 1))
+
+
+# Class logits read off a denoiser's lowest level, so that it can be taught the classes directly.
+#
+# A frozen classifier's gradient is so noisy that a denoiser takes very long to learn them from it alone.
+
+
+_GAIN = 4  # lets the logits grow without drowning what else the level holds
+
+
+def _logits(lowest: Tensor, classes: int) -> Tensor:
+    """The first channels serve, so the network needs no head that its file would have to carry."""
+    return _GAIN * lowest[:, :classes].float().mean((2, 3))
+
+
+class Recogniser(nn.Module):
+    """`(x, time) -> logits`, at the cost of the U-Net's way down."""
+
+    def __init__(self, network: UNet, classes: int) -> None:
+        super().__init__()
+        self.network, self._classes = network, classes
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        return _logits(self.network.encode(x, time)[0][-1], self._classes)
+
+
+@contextmanager
+def recognised(network: UNet, classes: int) -> Iterator[list[Tensor]]:
+    """Collects the logits of each whole pass that is made meanwhile."""
+    found: list[Tensor] = []
+    *_, last = network.encoders[-1].children()
+    with last.register_forward_hook(lambda _, __, lowest: found.append(_logits(lowest, classes))):
+        yield found
+
 
 SCORED_SIGMAS = (0.1, 0.2, 0.34, 0.5)
 _LARGEST_CROP = 64

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError
-from unperturb._util.notices import warn
 from unperturb.data.classes import match_classes
 from unperturb.data.source import NO_LABEL, Source
 from unperturb.data.survey import readable
+from unperturb.errors import UnperturbError, warn
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier, class_names
 from unperturb.tasks.losses import log_odds

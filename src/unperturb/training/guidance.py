@@ -10,19 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, explained, foreign_code
-from unperturb._util.notices import warn
 from unperturb.defences.adapter import Adapter, as_module, try_on
 from unperturb.defences.base import Defence
+from unperturb.errors import UnperturbError, explained, foreign_code, warn
 from unperturb.evaluation.runner.identity import Probe, probe
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier
 from unperturb.models.formats.classifiers import load_classifier
 from unperturb.models.formats.denoisers import load_denoiser
 from unperturb.tasks.outputs import choose_task
-from unperturb.training.features import FeatureExtractor
 from unperturb.training.identity import ModelIdentity, identify
 from unperturb.training.inputs import TrainingInputs
+from unperturb.training.losses import FeatureExtractor
 
 _TRIAL_SIGMA = 0.2
 _PROBED_IN = "float32"  # whatever the run's precision, which may differ when it resumes

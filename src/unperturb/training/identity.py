@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from unperturb._util.errors import UnperturbError
 from unperturb._util.user_code import is_function, is_ours
+from unperturb.errors import UnperturbError
 from unperturb.evaluation.runner import format_1
 from unperturb.evaluation.runner.folder import RunFolder, same_answer, same_gradient
 from unperturb.evaluation.runner.identity import Probe
+from unperturb.identity import fingerprint
 from unperturb.models.formats.bundled import is_bundled
-from unperturb.models.formats.identity import fingerprint
 from unperturb.training.inputs import TrainingInputs
 from unperturb.training.settings import REMOVER_USE
 

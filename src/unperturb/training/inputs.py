@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.files import expand_home
 from unperturb.attacks.budget import parse_budget
 from unperturb.config.training import TrainConfig
 from unperturb.data.specs import check_data_spec
+from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.runner.folder import Conventions, refuse_inside_data, stored_conventions
 from unperturb.models.formats.bundled import ONE_STEP, is_bundled, pinned
 from unperturb.models.formats.pairs import by_size

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.files import atomic_write, write_json
 from unperturb.data.in_memory import InMemory
 from unperturb.data.source import Source
 from unperturb.data.sources import open_data
 from unperturb.data.survey import survey
+from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.runner.folder import Conventions
-from unperturb.models.architectures.precision import choose_dtype
 from unperturb.models.formats.trained import CHECKPOINT, CONFIG, RECORD, WEIGHTS, read_network, save_trained
+from unperturb.runtime.precision import choose_dtype
 from unperturb.training.card import CARD, SAMPLES, write_card, write_samples
 from unperturb.training.classifying import ClassifierObjective
 from unperturb.training.comparison import compare

@@ -12,13 +12,13 @@ import torch
 from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, foreign_code
 from unperturb._util.tensors import dtype_name
-from unperturb._util.tf32 import tf32_off
 from unperturb._util.words import plural
-from unperturb.models.architectures.remover import WithRemover
-from unperturb.models.devices import device_name
+from unperturb.errors import UnperturbError, foreign_code
+from unperturb.models.architectures.unet import WithRemover
 from unperturb.models.formats.trained import ClassifierConfig, DenoiserConfig
+from unperturb.runtime.devices import device_name
+from unperturb.runtime.precision import tf32_off
 from unperturb.training.crops import CropSampler
 from unperturb.training.identity import ModelIdentity
 from unperturb.training.muon import Muon

@@ -6,11 +6,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, explained
 from unperturb.attacks.ascent import ProjectedUpdate, ascend, gradient_of
 from unperturb.attacks.threat import Threat
+from unperturb.errors import UnperturbError, explained
 from unperturb.keys import Key, global_noise
-from unperturb.models.architectures.remover import WithRemover
+from unperturb.models.architectures.unet import WithRemover
 from unperturb.models.formats.trained import WEIGHTS, Config, read_config, read_network
 from unperturb.training.inputs import TrainingInputs, locate_trained, stored_config
 from unperturb.training.settings import REMOVER_CONFIG

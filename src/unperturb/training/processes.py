@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, distributed
 
-from unperturb._util.errors import UnperturbError
-from unperturb.models.architectures.precision import choose_device
+from unperturb.errors import UnperturbError
+from unperturb.runtime.devices import choose_device
 
 
 @dataclass(frozen=True)

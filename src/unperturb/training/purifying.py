@@ -16,8 +16,8 @@ from torch import nn
 from unperturb._util.tensors import dtype_name, sent_to
 from unperturb.attacks.threat import whole_levels
 from unperturb.data.source import Source
-from unperturb.diffusion.denoisers import per_image
-from unperturb.models.architectures.remover import WithRemover
+from unperturb.models.architectures.unet import WithRemover
+from unperturb.purify.denoisers import per_image
 from unperturb.training.bank import AttackBank, mixed_attack
 from unperturb.training.denoising import DenoiserObjective, to_image
 from unperturb.training.guidance import GuidingClassifier

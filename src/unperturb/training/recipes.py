@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 import pydantic
 
 from unperturb._util.checked import setting_error
-from unperturb._util.errors import UnperturbError, explained
-from unperturb._util.files import expand_home
-from unperturb._util.toml_files import read_table
+from unperturb._util.files import expand_home, read_table
 from unperturb._util.user_code import refuse_code
+from unperturb.errors import UnperturbError, explained
 from unperturb.models.formats.specs import beside
 from unperturb.training.settings import DataSettings, TrainingSettings
 

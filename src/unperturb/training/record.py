@@ -7,7 +7,7 @@ import pydantic
 from pydantic import Field, NonNegativeInt
 
 from unperturb._util.checked import setting_error
-from unperturb._util.errors import UnperturbError, explained
+from unperturb.errors import UnperturbError, explained
 
 RECORD_VERSION = 1
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 import pydantic
 from pydantic import Field
 
-from unperturb._util.errors import UnperturbError
 from unperturb.attacks.budget import parse_budget
+from unperturb.errors import UnperturbError
 from unperturb.models.architectures.by_name import (
     USUAL_DENOISER,
     Blocks,

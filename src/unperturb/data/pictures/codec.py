@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from unperturb._util.errors import UnperturbError, summary
 from unperturb.data.pictures import heif, jpeg, pillow, png, tiff
 from unperturb.data.pictures.levels import to_srgb, warn_if_dark
 from unperturb.data.pictures.picture import MAX_PIXELS, MAX_SIDE, Header, Picture, Shape, TooLargeError
 from unperturb.data.pictures.suffixes import UNSUPPORTED_SUFFIXES, why_skipped
 from unperturb.data.pictures.writing import SOFTWARE, bears_our_mark, encode, encode_png, write_picture
+from unperturb.errors import UnperturbError, summary
 
 __all__ = [
     "MAX_PIXELS",

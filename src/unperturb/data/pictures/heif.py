@@ -4,11 +4,9 @@ from typing import BinaryIO
 
 from PIL import Image
 
-from unperturb._util.errors import UnperturbError, foreign_code, is_out_of_memory
-from unperturb._util.extras import require_extra
-from unperturb._util.notices import warn
 from unperturb.data.pictures.levels import from_pillow
 from unperturb.data.pictures.picture import Header, Picture, Shape, check_size
+from unperturb.errors import UnperturbError, foreign_code, is_out_of_memory, require_extra, warn
 
 _BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1"}
 # The codes of ITU-T H.273 for wide colour (BT.2020, P3) and for high dynamic range (PQ, HLG).

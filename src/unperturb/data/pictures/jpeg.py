@@ -11,9 +11,9 @@ from PIL import Image
 from PIL.ImageFile import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile, get_sampling
 
-from unperturb._util.errors import UnperturbError
 from unperturb.data.pictures import pillow
 from unperturb.data.pictures.picture import Header, Picture
+from unperturb.errors import UnperturbError
 
 MAGIC = b"\xff\xd8\xff"
 

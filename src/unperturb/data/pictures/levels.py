@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms
 
-from unperturb._util.errors import UnperturbError, foreign_code
-from unperturb._util.notices import warn
 from unperturb.data.pictures.picture import Picture
+from unperturb.errors import UnperturbError, foreign_code, warn
 
 # Arithmetic leaves floats this far outside [0, 1]. It is a quarter of a grey level.
 _ROUNDING = 1e-3

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from unperturb._util.errors import UnperturbError
+from unperturb.errors import UnperturbError
 
 MAX_PIXELS = 200_000_000
 MAX_SIDE = 100_000

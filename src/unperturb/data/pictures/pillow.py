@@ -9,11 +9,11 @@ from typing import BinaryIO
 from PIL import Image
 from PIL.ImageFile import ImageFile
 
-from unperturb._util.errors import UnperturbError, foreign_code
 from unperturb.data.pictures.levels import channels_of, from_pillow
 from unperturb.data.pictures.orientation import orientation_in, upright
 from unperturb.data.pictures.picture import Header, Picture, Shape, TooLargeError, check_size
 from unperturb.data.pictures.suffixes import PILLOW_FORMATS
+from unperturb.errors import UnperturbError, foreign_code
 
 
 class UnknownFormatError(UnperturbError):

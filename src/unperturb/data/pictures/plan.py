@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
-from unperturb._util.errors import UnperturbError, summary
 from unperturb.data.pictures.codec import is_our_output, read_format_and_shape
 from unperturb.data.pictures.picture import Shape, check_shrunk_size
 from unperturb.data.pictures.suffixes import SUFFIXES, UNSUPPORTED_SUFFIXES
 from unperturb.data.pictures.writing import OUTPUT_SUFFIXES
+from unperturb.errors import UnperturbError, summary
 
 OutputFormat = Literal["png", "jpeg", "webp", "keep"]
 

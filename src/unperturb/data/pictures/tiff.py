@@ -14,11 +14,11 @@ from PIL.ImageFile import ImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLEFORMAT
 
-from unperturb._util.errors import UnperturbError, foreign_code
 from unperturb.data.pictures import pillow
 from unperturb.data.pictures.levels import from_pillow, profile_in, scaled
 from unperturb.data.pictures.orientation import upright
 from unperturb.data.pictures.picture import Header, Picture, Shape, check_size
+from unperturb.errors import UnperturbError, foreign_code
 
 MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 

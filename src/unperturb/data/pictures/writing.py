@@ -11,11 +11,10 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 from PIL.ExifTags import Base as Tag
 
-from unperturb._util.errors import UnperturbError, summary
 from unperturb._util.files import atomic_write
-from unperturb._util.notices import warn
 from unperturb.data.pictures import png
 from unperturb.data.pictures.picture import Picture
+from unperturb.errors import UnperturbError, summary, warn
 
 SOFTWARE = "unperturb"
 # The first suffix of each is the usual one.

@@ -9,9 +9,9 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError, explained, foreign_code
 from unperturb.deploy.onnx.graph import IMAGES, LOGITS, PURIFIED, SCORE, Graph
 from unperturb.deploy.onnx.noise import NOISE, NumberedKey
+from unperturb.errors import UnperturbError, explained, foreign_code
 from unperturb.keys import Key
 
 # Of a pixel, half an 8-bit level. Of a logit or a score, that share of the largest.

@@ -8,21 +8,22 @@ from importlib.metadata import version
 import onnx
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, summary
 from unperturb.attacks.threat import whole_levels
 from unperturb.config.deploy import PRODUCER
 from unperturb.config.runs import LARGEST_SIDE
+from unperturb.defences.adapter import as_preprocessor
 from unperturb.defences.defended import Defended
-from unperturb.defences.diffusion.guides import Recombination
-from unperturb.defences.diffusion.noises import ManiNoise
-from unperturb.defences.preprocessor import Preprocessor, as_preprocessor
 from unperturb.deploy.onnx.noise import draw_afresh, draw_from_input, tracing_key
-from unperturb.deploy.onnx.stand_ins import StandIns
+from unperturb.deploy.onnx.traceable import TraceableParts
 from unperturb.deploy.onnx.tracing import Applied, Shape, inlined, trace
-from unperturb.diffusion.tiling import Tiled, Windowed
+from unperturb.errors import UnperturbError, summary
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier
-from unperturb.models.architectures.replacing import with_attributes
+from unperturb.purify.guides import Recombination
+from unperturb.purify.noise import ManiNoise
+from unperturb.purify.preprocessor import Preprocessor
+from unperturb.purify.tiling import Tiled, Windowed
+from unperturb.runtime.modules import with_attributes
 
 IMAGES, PURIFIED, LOGITS, SCORE, FLAGGED = "images", "purified", "logits", "score", "flagged"
 _FREE: Shape = ("height", "width")
@@ -71,7 +72,7 @@ def build_graph(
 
     # A gate's thresholds were set on images that were rounded to 8 bits after their resizing.
     run = partial(_outputs, rounded=SCORE in outputs and shape != purified_shape)
-    parts = StandIns(purified_shape)
+    parts = TraceableParts(purified_shape)
     try:
         traced = parts.defence(method) if isinstance(method, Defended) else parts.preprocessor(method)
         whole = partial(run, traced, sized and parts.resizer(sized, shape))

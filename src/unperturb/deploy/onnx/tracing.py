@@ -14,7 +14,7 @@ from onnxscript import opset18 as op
 from onnxscript import optimizer
 from torch import Tensor, nn
 
-from unperturb._util.errors import foreign_code
+from unperturb.errors import foreign_code
 
 OPSET = 18
 DOMAIN = "unperturb"

@@ -10,12 +10,12 @@ import math
 
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError
 from unperturb.attacks.threat import whole_levels
-from unperturb.defences.diffusion.removal import correction_size
 from unperturb.defences.gated import Thresholds
-from unperturb.defences.preprocessor import Preprocessor
+from unperturb.errors import UnperturbError
 from unperturb.keys import Key
+from unperturb.purify.preprocessor import Preprocessor
+from unperturb.purify.removal import correction_size
 
 _ROUNDING = 1e-9
 _LEAST = 1e-6  # scores are stated as multiples of a threshold, and a higher one keeps the guarantee

@@ -10,25 +10,22 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.files import expand_home
-from unperturb._util.notices import warn
 from unperturb.config.screen import GATED, SETTINGS_NAME, ScreenConfig
 from unperturb.defences.adapter import try_on
 from unperturb.defences.gated import Gated, Inspection
 from unperturb.defences.methods import with_auto_resolved
-from unperturb.defences.preprocessor import Preprocessor
-from unperturb.defences.screened import Screened
-from unperturb.defences.settings_files import SettingsFile, write_settings
+from unperturb.defences.settings_files import Screened, SettingsFile, write_settings
 from unperturb.deploy.predictions import label_names
 from unperturb.deploy.screening.calibration import calibrate, check_enough, correction_under_noise, images_needed
 from unperturb.deploy.screening.inputs import Images, Item, OnFailure, open_images, read_items, stacked
-from unperturb.deploy.screening.outputs import Suspect, thumbnail, write_outputs
-from unperturb.deploy.screening.result import Screening
+from unperturb.deploy.screening.result import Screening, Suspect, thumbnail, write_outputs
+from unperturb.errors import UnperturbError, explained, warn
 from unperturb.evaluation.runner.models import ModelSpecs
 from unperturb.evaluation.runner.sample import Resize, draw_sample, usual_batch
 from unperturb.keys import Key
 from unperturb.models.formats.bundled import pinned
+from unperturb.purify.preprocessor import Preprocessor
 from unperturb.tasks.rows import where_rows
 
 _USUAL_CLEAN = 1000

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from unperturb._util.errors import explained
+from unperturb.errors import explained
 
 
 @contextmanager

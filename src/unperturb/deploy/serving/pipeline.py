@@ -10,18 +10,18 @@ import torch
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, foreign_code, is_out_of_memory, summary
 from unperturb._util.tensors import device_of
 from unperturb.config.deploy import ServeConfig
 from unperturb.defences.base import Decision, Defence, count_votes
 from unperturb.defences.loading import build_defence, build_preprocessor
-from unperturb.defences.preprocessor import Preprocessor
-from unperturb.defences.screened import Screened
+from unperturb.defences.settings_files import Screened
 from unperturb.deploy.predictions import check_has_classes, checked_outputs, find_task, label_names
 from unperturb.deploy.preprocessing import preprocess
+from unperturb.errors import UnperturbError, foreign_code, is_out_of_memory, summary
 from unperturb.evaluation.runner.sample import Resize
 from unperturb.models.architectures.classifier import Classifier
 from unperturb.models.formats.classifiers import load_classifier
+from unperturb.purify.preprocessor import Preprocessor
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
 

@@ -17,9 +17,8 @@ from unperturb.config.deploy import ServeConfig
 from unperturb.data.pictures.codec import Picture
 from unperturb.deploy.serving.admission import KEY_HEADER, Admission, check_key
 from unperturb.deploy.serving.metrics import Metrics
-from unperturb.deploy.serving.pictures import Decoder, encode, to_image
 from unperturb.deploy.serving.pipeline import SMALL_PIXELS, Outcome, Pipeline, Query, Verdict
-from unperturb.deploy.serving.uploads import CLIENT_GONE, OPENAPI_FORM, read_upload
+from unperturb.deploy.serving.uploads import CLIENT_GONE, OPENAPI_FORM, Decoder, encode, read_upload, to_image
 
 Submit = Callable[[Query], Future[Outcome]]
 

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from unperturb._util.errors import UnperturbError
 from unperturb.config.deploy import ServeConfig
 from unperturb.deploy.serving.batching import Batcher
 from unperturb.deploy.serving.metrics import Metrics
 from unperturb.deploy.serving.pipeline import Pipeline
 from unperturb.deploy.serving.routes import make_app
+from unperturb.errors import UnperturbError
 
 
 class Server:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError
 from unperturb.attacks.registry import CLEAN
 from unperturb.config.experiments import ReproduceConfig
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import BARE
+from unperturb.errors import UnperturbError
 from unperturb.evaluation.evaluate import check_budget
 from unperturb.evaluation.experiments.cells import Cell, spelled
 from unperturb.evaluation.experiments.store import Store

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from unperturb._util.choices import parse_choice
-from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.user_code import names_code
 from unperturb.attacks.attack import Attack, make_attack
 from unperturb.attacks.registry import CLEAN
@@ -16,6 +15,7 @@ from unperturb.defences.building import Builder
 from unperturb.defences.methods import Method, parse_method, with_auto_resolved
 from unperturb.defences.registry import AUTO, BARE, METHODS
 from unperturb.defences.settings_files import is_settings_file, overridden
+from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.experiments.experiment import Column, Conditions, Experiment, Row
 from unperturb.evaluation.experiments.roles import Roles
 from unperturb.migrate import Defaults

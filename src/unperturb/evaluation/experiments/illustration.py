@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from matplotlib.figure import Figure
 
-from unperturb.defences.diffusion.rounds import Round
 from unperturb.evaluation.experiments import figures
 from unperturb.evaluation.experiments.cell_runner import CellRunner
 from unperturb.evaluation.experiments.cells import Cell, Place
 from unperturb.evaluation.experiments.figures import Strip
 from unperturb.keys import Key
+from unperturb.purify.rounds import Round
 
 
 def draw_grid(cells: Mapping[Place, Cell], runners: Mapping[str, CellRunner]) -> Figure:

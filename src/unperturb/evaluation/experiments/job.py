@@ -7,12 +7,12 @@ from typing import Any
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from unperturb._util.errors import UnperturbError
 from unperturb._util.files import expand_home, real_path, write_json
 from unperturb.attacks.registry import CLEAN
 from unperturb.config.experiments import ReproduceConfig
 from unperturb.defences.registry import BARE
 from unperturb.defences.settings_files import is_settings_file
+from unperturb.errors import UnperturbError
 from unperturb.evaluation.experiments import figures, illustration
 from unperturb.evaluation.experiments.cell_runner import CellRunner
 from unperturb.evaluation.experiments.cells import Grid, Place, spelled

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError
+from unperturb.errors import UnperturbError
 from unperturb.evaluation.experiments.experiment import SUITED, Role
 from unperturb.models.architectures.zero_shot import ZeroShotClassifier
 from unperturb.models.formats.classifiers import load_classifier

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unperturb.defences.diffusion.spectra import Rings
 from unperturb.evaluation.experiments.claims import judge_shares
+from unperturb.purify.noise import Rings
 
 BANDS = 8
 

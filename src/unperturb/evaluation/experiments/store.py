@@ -9,8 +9,8 @@ from typing import Any
 
 import filelock
 
-from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.files import write_json
+from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.runner.folder import RunFolder, same_answer, stored_conventions
 
 Answers = Sequence[Sequence[float]]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from unperturb._util.files import atomic_write
 from unperturb.defences.registry import BARE
 from unperturb.evaluation.reports.tables import budget_curve, measure, threat_text
-from unperturb.evaluation.reports.verdict import standing
+from unperturb.evaluation.reports.verdict import rows_by_attacker
 from unperturb.evaluation.scoring.statistics import interval
 
 Report = Mapping[str, Any]
@@ -43,7 +43,7 @@ def budget_figure(report: Report) -> Figure:
         axes.fill_between(
             eps, *np.transpose([row["interval"] for row in rows]), color=colour, alpha=0.12, linewidth=0
         )
-        own = [standing({"results": budget["results"]}, method) for budget in budgets]
+        own = [rows_by_attacker({"results": budget["results"]}, method) for budget in budgets]
         if method != BARE and own[0].unaware and (own[0].aware or own[0].querying):
             unaware = [rows[0], *(each.unaware for each in own if each.unaware)]
             dotted = f" {label}, to an attacker\n who does not know it"

@@ -26,7 +26,7 @@ from unperturb.evaluation.reports.tables import (
     subject,
     threat_text,
 )
-from unperturb.evaluation.reports.verdict import standing
+from unperturb.evaluation.reports.verdict import rows_by_attacker
 
 _THUMBNAIL = 112
 
@@ -81,7 +81,7 @@ def summary_html(report: Mapping[str, Any]) -> str:
 
 def _bars(report: Mapping[str, Any], method: str) -> list[tuple[str, str, Any]]:
     """The chart's bars for one method: each one's colour class, its caption and its row."""
-    own = standing(report, method)
+    own = rows_by_attacker(report, method)
     attacked = [
         ("unaware", "Attacker does not know it", own.unaware),
         ("unaware", "Attacker queries it", own.querying),

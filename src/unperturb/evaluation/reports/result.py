@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import Any
 
-from unperturb._util.extras import require_extra
+from unperturb.errors import require_extra
 from unperturb.evaluation.reports.page import summary_html
 from unperturb.evaluation.reports.tables import flat_results
 

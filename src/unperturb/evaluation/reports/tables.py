@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from unperturb._util.spreadsheets import write_csv
+from unperturb._util.files import write_csv
 from unperturb.attacks.registry import CLEAN
 from unperturb.evaluation.scoring.reference import Reference
 from unperturb.evaluation.scoring.summary import WORST

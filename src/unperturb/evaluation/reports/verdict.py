@@ -20,7 +20,7 @@ _BROKEN_MODEL = ("near-chance", "shifted-labels", "normalisation", "probabilitie
 _BROKEN_ATTACK = ("zero-gradient", "non-finite-gradient", "unbounded", "weaker-view-wins", "hidden-noise")
 
 
-class Standing(NamedTuple):
+class RowsByAttacker(NamedTuple):
     """A method's clean row, and its lowest row under each kind of attacker that was tried."""
 
     clean: Result
@@ -31,7 +31,7 @@ class Standing(NamedTuple):
     saved: Result | None
 
 
-def standing(report: Report, method: str) -> Standing:
+def rows_by_attacker(report: Report, method: str) -> RowsByAttacker:
     rows = {row["attack"]: row for row in report["results"] if row["method"] == method and "own_budget" not in row}
     clean, worst = rows.pop(CLEAN), rows.pop(WORST, None)
 
@@ -42,7 +42,7 @@ def standing(report: Report, method: str) -> Standing:
 
     # An attacker who knows the defence can also run every other attack.
     aware = min((row for row in (lowest("aware"), worst) if row), key=_accuracy) if lowest("aware") else None
-    return Standing(clean, worst, lowest("unaware"), lowest("querying"), aware, lowest("saved"))
+    return RowsByAttacker(clean, worst, lowest("unaware"), lowest("querying"), aware, lowest("saved"))
 
 
 def _accuracy(row: Result) -> float:
@@ -51,20 +51,20 @@ def _accuracy(row: Result) -> float:
 
 def verdict(report: Report, methods: Sequence[str] | None = None, *, advise: bool = True) -> list[str]:
     """Its paragraphs, with the answer first. `methods` are the defences to speak of, by default the best few."""
-    standings = {name: standing(report, name) for name in report["methods"]}
-    bare = standings.pop(BARE, None)
-    ranked = sorted(standings, key=lambda name: _rank(standings[name]))
+    by_method = {name: rows_by_attacker(report, name) for name in report["methods"]}
+    bare = by_method.pop(BARE, None)
+    ranked = sorted(by_method, key=lambda name: _rank(by_method[name]))
     paragraphs: list[Iterable[str]] = [_bare(report, bare)] if bare else []
     if methods is None and len(ranked) > _MOST_METHODS:
         paragraphs.append([f"These are the best {_MOST_METHODS} of the {len(ranked)} defences."])
     for name in ranked[:_MOST_METHODS] if methods is None else methods:
-        own = standings[name]
+        own = by_method[name]
         paragraphs.append([*_defended(report, name, own, bare), *_cost(report, name, own, bare)])
     spoken = [name for name in report["methods"] if name == BARE or name in (methods or ranked[:_MOST_METHODS])]
     if other_budgets := [*_sweep(report, spoken), *_perceptual(report, spoken)]:
         paragraphs.append(other_budgets)
     if advise:
-        paragraphs.append(_advice(report, bare, standings[ranked[0]] if ranked else None))
+        paragraphs.append(_advice(report, bare, by_method[ranked[0]] if ranked else None))
     return [" ".join(sentences) for sentences in (*paragraphs, _scope(report))]
 
 
@@ -101,7 +101,7 @@ def _behind(method: str) -> str:
     return "without a defence" if method == BARE else f"behind {method}"
 
 
-def _rank(own: Standing) -> list[float]:
+def _rank(own: RowsByAttacker) -> list[float]:
     """The best comes first, and a defence that no attack applied to comes last."""
     return [own.worst is None, *(-row["accuracy"] for row in (own.worst, own.unaware, own.clean) if row)]
 
@@ -130,11 +130,11 @@ def _scope(report: Report) -> Iterator[str]:
         yield report["classifier"]["gradients"]
 
 
-def _is_vulnerable(bare: Standing) -> bool:
+def _is_vulnerable(bare: RowsByAttacker) -> bool:
     return bare.worst is not None and bare.worst["accuracy"] < bare.clean["accuracy"]
 
 
-def _bare(report: Report, bare: Standing) -> Iterator[str]:
+def _bare(report: Report, bare: RowsByAttacker) -> Iterator[str]:
     clean = f"{bare.clean['accuracy']:.0%}"
     if bare.worst is None:
         yield f"Without a defence, the model's {measure(report)} on clean images is {_share(bare.clean)}."
@@ -149,7 +149,7 @@ def _codes(report: Report, *methods: str) -> set[str]:
     return {warning["code"] for warning in report["warnings"] if warning["method"] in (None, *methods)}
 
 
-def _defended(report: Report, name: str, own: Standing, bare: Standing | None) -> Iterator[str]:
+def _defended(report: Report, name: str, own: RowsByAttacker, bare: RowsByAttacker | None) -> Iterator[str]:
     parts = []
     if own.unaware:
         parts.append(f"{_share(own.unaware)} against an attacker who does not know of it")
@@ -164,7 +164,7 @@ def _defended(report: Report, name: str, own: Standing, bare: Standing | None) -
     yield f"Behind the defence {name}, its {measure(report)} is {', and '.join(parts)}."
 
 
-def _cost(report: Report, name: str, own: Standing, bare: Standing | None) -> Iterator[str]:
+def _cost(report: Report, name: str, own: RowsByAttacker, bare: RowsByAttacker | None) -> Iterator[str]:
     if bare is None:
         return
     points = round(100 * (bare.clean["accuracy"] - own.clean["accuracy"]))
@@ -177,7 +177,7 @@ def _cost(report: Report, name: str, own: Standing, bare: Standing | None) -> It
         yield f"It costs {lost}, and an image takes about {defended} ms here, against {alone} ms without it."
 
 
-def _advice(report: Report, bare: Standing | None, best: Standing | None) -> Iterator[str]:
+def _advice(report: Report, bare: RowsByAttacker | None, best: RowsByAttacker | None) -> Iterator[str]:
     codes, subject = _codes(report, BARE, *([best.clean["method"]] if best else [])), best or bare
     if codes.intersection(_BROKEN_MODEL):
         yield "Next, deal with the warnings: the model or a defence is not working even before any attack."
@@ -200,7 +200,7 @@ def _advice(report: Report, bare: Standing | None, best: Standing | None) -> Ite
         yield "Before you decide, confirm this with a larger --count."
 
 
-def _defence_advice(report: Report, best: Standing, bare: Standing | None, codes: set[str]) -> str:
+def _defence_advice(report: Report, best: RowsByAttacker, bare: RowsByAttacker | None, codes: set[str]) -> str:
     name, clean = best.clean["method"], (bare or best).clean["accuracy"]
     subject = f"The best defence, {name}," if len(report["methods"]) > 2 else f"The defence {name}"
     floor = bare.worst["accuracy"] if bare and bare.worst else 0

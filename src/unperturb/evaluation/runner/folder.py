@@ -14,9 +14,9 @@ import filelock
 import numpy as np
 from numpy.typing import NDArray
 
-from unperturb._util.errors import UnperturbError, summary
 from unperturb._util.files import atomic_write, check_writable, expand_home, real_path, write_json
 from unperturb.data.specs import name_and_split
+from unperturb.errors import UnperturbError, summary
 from unperturb.migrate import FORMAT_VERSION, Defaults, defaults_of
 from unperturb.models.formats.bundled import LATEST, Versions, is_reserved
 

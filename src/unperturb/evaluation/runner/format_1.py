@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from unperturb.attacks.presets import PRESETS, Preset
 from unperturb.defences.base import Defence
-from unperturb.defences.diffusion.purifier import Purifier
-from unperturb.defences.diffusion.rounds import Round
 from unperturb.evaluation.runner.folder import same_answer
 from unperturb.evaluation.runner.identity import Probe
 from unperturb.keys import FIRST_GENERATOR, Key
+from unperturb.purify.purifier import Purifier
+from unperturb.purify.rounds import Round
 
 _ANSWER_NUMBERS = 16
 _KEY = Key(0, generator=FIRST_GENERATOR)

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, foreign_code, is_out_of_memory
+from unperturb.defences.adapter import as_preprocessor
 from unperturb.defences.base import Defence
-from unperturb.defences.preprocessor import as_preprocessor
+from unperturb.errors import UnperturbError, foreign_code, is_out_of_memory
 from unperturb.evaluation.runner.folder import same_answer, same_gradient
 from unperturb.evaluation.runner.models import LoadedModels, ModelSpecs
 from unperturb.keys import Key

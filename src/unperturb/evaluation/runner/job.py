@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from unperturb._util.errors import explained
+from unperturb.errors import explained
 from unperturb.evaluation.runner.folder import RunFolder
 from unperturb.evaluation.runner.models import LoadedModels
 from unperturb.evaluation.runner.pace import Pace, Price, Watcher

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.tensors import device_of
 from unperturb.defences.adapter import as_module, try_on
 from unperturb.defences.base import Defence
@@ -15,13 +14,13 @@ from unperturb.defences.building import Builder
 from unperturb.defences.defended import as_defence
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import BARE
+from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.scoring.plan import OTHER_MODEL
 from unperturb.keys import Key
-from unperturb.models.architectures.precision import choose_device
-from unperturb.models.devices import precision_of
 from unperturb.models.formats.classifiers import load_classifier
-from unperturb.models.formats.modes import ordinary_modes
 from unperturb.models.formats.specs import Spec
+from unperturb.runtime.devices import choose_device, precision_of
+from unperturb.runtime.modules import ordinary_modes
 from unperturb.tasks.base import Task
 from unperturb.tasks.outputs import choose_task
 

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor, nn
 from torchvision.transforms.v2 import functional
 
-from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.files import expand_home
-from unperturb._util.notices import warn
 from unperturb.attacks.threat import whole_levels
 from unperturb.config.runs import DataOptions
 from unperturb.data.classes import match_classes
 from unperturb.data.source import NO_LABEL, Source
 from unperturb.defences.registry import BARE
+from unperturb.errors import UnperturbError, explained, warn
 from unperturb.evaluation.runner.models import LoadedModels
 from unperturb.evaluation.scoring.checks import (
     Finding,

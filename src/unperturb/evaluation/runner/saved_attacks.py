@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError
-from unperturb._util.spreadsheets import as_text
+from unperturb._util.files import as_text
 from unperturb.attacks.threat import Threat
 from unperturb.data.source import Source
 from unperturb.data.sources import LISTING_NAME, open_data
+from unperturb.errors import UnperturbError
 from unperturb.evaluation.runner.sample import Sample, read_in_order
 from unperturb.evaluation.scoring.checks import Finding
 from unperturb.models.formats.specs import Spec

@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 
-from unperturb._util.errors import UnperturbError, explained
-from unperturb._util.notices import collecting, warn
 from unperturb._util.user_code import is_function, is_ours
 from unperturb.config.runs import DataOptions
 from unperturb.data.source import Source
@@ -20,6 +18,7 @@ from unperturb.data.sources import open_data
 from unperturb.data.survey import survey
 from unperturb.defences.methods import Method, with_auto_resolved
 from unperturb.defences.registry import BARE
+from unperturb.errors import UnperturbError, collecting, explained, warn
 from unperturb.evaluation.runner import format_1
 from unperturb.evaluation.runner.folder import Conventions, RunFolder, refuse_inside_data
 from unperturb.evaluation.runner.identity import Probe, describe_methods, name_of, probe
@@ -28,8 +27,8 @@ from unperturb.evaluation.runner.sample import Resize, Sample, draw_sample, in_g
 from unperturb.evaluation.runner.saved_attacks import SavedAttack
 from unperturb.evaluation.scoring.checks import Finding
 from unperturb.evaluation.scoring.plan import OTHER_MODEL
+from unperturb.identity import fingerprint
 from unperturb.models.formats.bundled import pinned
-from unperturb.models.formats.identity import fingerprint
 from unperturb.models.formats.specs import Spec
 from unperturb.models.formats.trained import trained_on
 

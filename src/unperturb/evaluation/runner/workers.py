@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from unperturb._util.errors import UnperturbError, summary
-from unperturb._util.notices import warn
+from unperturb.errors import UnperturbError, summary, warn
 
 Held = TypeVar("Held")
 _loaded: dict[str, Any] = {}  # in a worker: the current run's models

@@ -12,7 +12,7 @@ from torch import Tensor
 from unperturb.attacks.attack import Attack
 from unperturb.attacks.pgd import PGD
 from unperturb.attacks.registry import CLEAN
-from unperturb.attacks.target import CLEAR_MARGIN, Passes, Target, Wins
+from unperturb.attacks.target import CLEAR_MARGIN, EarlyStopping, Passes, Target
 from unperturb.attacks.threat import Threat
 from unperturb.defences.base import Defence
 from unperturb.defences.registry import BARE
@@ -210,8 +210,8 @@ class Plan:
         key = key.fold("attack").fold(label)
 
         def attacked(own: Shard) -> tuple[Tensor, Arrays]:
-            wins = Wins(own.images, patience) if patience else None
-            target = Target(model, own.reference, model.random, self.batch, self.task, wins)
+            stopping = EarlyStopping(own.images, patience) if patience else None
+            target = Target(model, own.reference, model.random, self.batch, self.task, stopping)
             x = attack(target, own.images, threat, key.with_ids(own.ids))
             return x, attack_record(target, attack.algorithm.steps)
 

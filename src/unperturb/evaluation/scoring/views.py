@@ -2,9 +2,9 @@
 
 from unperturb.attacks.attack import Attack
 from unperturb.defences.base import Defence
-from unperturb.defences.diffusion.purifier import Purifier
-from unperturb.models.architectures.precision import float_twin
-from unperturb.models.architectures.replacing import with_parts
+from unperturb.purify.purifier import Purifier
+from unperturb.runtime.modules import with_parts
+from unperturb.runtime.precision import float_twin
 
 
 def seen_by(defence: Defence, attack: Attack) -> Defence:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from unperturb._util.errors import UnperturbError
 from unperturb._util.registry import Entry, Registry
+from unperturb.errors import UnperturbError
 
 if TYPE_CHECKING:
     from torch import nn
@@ -17,7 +17,7 @@ DENOISER_ARCHITECTURES = Registry(
     "denoiser architecture",
     {
         "unet": Entry("a convolutional U-Net that takes images of any size", f"{__package__}.unet:UNet"),
-        "light": Entry("a cheaper U-Net for photos, at one noise level", f"{__package__}.light_unet:LightDenoiser"),
+        "light": Entry("a cheaper U-Net for photos, at one noise level", f"{__package__}.unet:LightDenoiser"),
     },
 )
 USUAL_DENOISER = "unet"
@@ -65,11 +65,8 @@ def parse_classifier(name: str) -> re.Match[str]:
 
 
 def build_classifier(name: str, *, classes: int, channels: int, size: int) -> "nn.Module":
-    from unperturb.models.architectures.airbench import AirbenchNet
-    from unperturb.models.architectures.cifar_resnet import CifarResNet
-    from unperturb.models.architectures.guard import USUAL_WIDTH, GuardNet
-    from unperturb.models.architectures.lenet import LeNet
-    from unperturb.models.architectures.wide_resnet import WideResNet
+    from unperturb.models.architectures.resnets import CifarResNet, WideResNet
+    from unperturb.models.architectures.small_classifiers import USUAL_WIDTH, AirbenchNet, GuardNet, LeNet
 
     found = parse_classifier(name)
     if found["layers"]:

@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError
 from unperturb._util.tensors import antialiased, at_least_float32, check_images, device_of, sent_to
-from unperturb.models.architectures.outputs import map_tensors
+from unperturb.errors import UnperturbError
+from unperturb.runtime.modules import map_tensors
 
 _LUMA = (0.299, 0.587, 0.114)
 WIDEST = 4  # a longer strip is cropped before it is resized, so that enlarging it stays cheap

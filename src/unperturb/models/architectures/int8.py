@@ -9,16 +9,15 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from unperturb._util.errors import UnperturbError
-from unperturb._util.notices import warn
-from unperturb.diffusion.denoisers import Preconditioned, per_image
-from unperturb.diffusion.tiling import Tiled, Windowed
+from unperturb.errors import UnperturbError, warn
 from unperturb.models.architectures.int8_diffusers import int8_diffusers_unet
 from unperturb.models.architectures.int8_layers import Ranges
 from unperturb.models.architectures.int8_unet import Int8LightUNet, Int8UNet
-from unperturb.models.architectures.precision import Frozen, has_int8
-from unperturb.models.architectures.remover import Remover
-from unperturb.models.architectures.replacing import with_attributes, with_parts
+from unperturb.models.architectures.unet import Remover
+from unperturb.purify.denoisers import Preconditioned, per_image
+from unperturb.purify.tiling import Tiled, Windowed
+from unperturb.runtime.modules import with_attributes, with_parts
+from unperturb.runtime.precision import Frozen, has_int8
 
 # By the name of a network's class, since diffusers takes seconds to import.
 _IN_INT8: dict[str, Callable[[Any, Ranges], nn.Module]] = {

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unperturb.models.architectures.int8_layers import Grid, Int8Conv, Ranges, from_cells
-from unperturb.models.architectures.precision import choose_dtype
-from unperturb.models.architectures.replacing import with_attributes, with_parts
+from unperturb.models.architectures.int8_layers import Int8Conv, Quantiser, Ranges, from_cells
+from unperturb.runtime.modules import with_attributes, with_parts
+from unperturb.runtime.precision import choose_dtype
 
 # The layers at both ends touch the image's few channels. They are cheap, and rounding there does the most harm.
 _NARROWEST = 8
@@ -24,7 +24,9 @@ _SMALL_MAP = 256  # pixels. Up to here, a CPU multiplies whole attention matrice
 class _Conv(nn.Module):
     """From floats to floats."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, grid: Grid, stride: int = 1, padding: int = 0) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, grid: Quantiser, stride: int = 1, padding: int = 0
+    ) -> None:
         super().__init__()
         self.grid, self.conv = grid, Int8Conv(weight, bias, grid, None, stride, padding)
 
@@ -38,7 +40,7 @@ class _Conv(nn.Module):
 class _Doubling(_Conv):
     """A transposed convolution of 4 × 4 with stride 2, as a plain one of 2 × 2 that gives a cell of 2 × 2."""
 
-    def __init__(self, layer: Any, grid: Grid) -> None:
+    def __init__(self, layer: Any, grid: Quantiser) -> None:
         taps = layer.weight.unflatten(3, (2, 2)).unflatten(2, (2, 2)).flip(2, 4)
         super().__init__(taps.permute(3, 5, 1, 0, 2, 4).flatten(0, 2), layer.bias.repeat(4), grid, padding=1)
 

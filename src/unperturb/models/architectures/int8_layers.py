@@ -16,7 +16,7 @@ _MIDDLE = 128
 _SHAPES_KEPT = 4
 
 
-class Grid(nn.Module):
+class Quantiser(nn.Module):
     """What bytes stand for: `value = step * (byte - zero)`, with a step for each channel and one zero."""
 
     step: Tensor
@@ -72,11 +72,11 @@ class Ranges:
     def __contains__(self, layer: nn.Module) -> bool:
         return (layer, "in") in self._seen
 
-    def grid(self, layers: Iterable[nn.Module], side: str = "in", headroom: float = 1) -> Grid:
+    def grid(self, layers: Iterable[nn.Module], side: str = "in", headroom: float = 1) -> Quantiser:
         lows, highs = zip(*(self._seen[layer, side] for layer in layers), strict=True)
         low, high = headroom * torch.stack(lows).amin(0), headroom * torch.stack(highs).amax(0)
         # No channel gets less than the mean range: one that the examples hardly stirred may do more on a photo.
-        return Grid(torch.minimum(low, low.mean()), torch.maximum(high, high.mean()))
+        return Quantiser(torch.minimum(low, low.mean()), torch.maximum(high, high.mean()))
 
 
 class Int8Conv(nn.Module):
@@ -93,8 +93,8 @@ class Int8Conv(nn.Module):
         self,
         weight: Tensor,
         bias: Tensor | None,
-        source: Grid,
-        target: Grid | None,
+        source: Quantiser,
+        target: Quantiser | None,
         stride: int = 1,
         padding: int | None = None,
     ) -> None:

@@ -5,13 +5,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from unperturb.models.architectures.int8_layers import Grid, Int8Conv, Ranges, from_cells, to_cells
-from unperturb.models.architectures.light_unet import LightUNet
-from unperturb.models.architectures.unet import UNet, mirrored
+from unperturb.models.architectures.int8_layers import Int8Conv, Quantiser, Ranges, from_cells, to_cells
+from unperturb.models.architectures.unet import LightUNet, UNet, mirrored
 
 
 class _ReluBlock(nn.Module):
-    def __init__(self, block: Any, stream: Grid, ranges: Ranges) -> None:
+    def __init__(self, block: Any, stream: Quantiser, ranges: Ranges) -> None:
         super().__init__()
         hidden = ranges.grid([block.second])
         self.first = Int8Conv(block.first.weight, None, stream, hidden)
@@ -22,7 +21,7 @@ class _ReluBlock(nn.Module):
 
 
 class _SiluBlock(nn.Module):
-    def __init__(self, block: Any, stream: Grid, ranges: Ranges) -> None:
+    def __init__(self, block: Any, stream: Quantiser, ranges: Ranges) -> None:
         super().__init__()
         self.stream, self.modulation = stream, block.modulation
         self.before_first, self.before_second = ranges.grid([block.first]), ranges.grid([block.second])

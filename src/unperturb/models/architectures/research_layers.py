@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unperturb._util.errors import UnperturbError
+from unperturb.errors import UnperturbError
 
 Resampling = Literal["down", "up"] | None
 

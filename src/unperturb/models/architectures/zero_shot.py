@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from unperturb.identity import digest
 from unperturb.models.architectures.classifier import Classifier, Preprocessing
-from unperturb.models.architectures.digests import digest
-from unperturb.models.architectures.precision import Frozen
+from unperturb.runtime.precision import Frozen
 
 
 class ZeroShotClassifier(Classifier):

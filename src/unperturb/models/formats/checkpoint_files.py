@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError, is_out_of_memory, summary
 from unperturb._util.pickles import Ignored, unpickle
+from unperturb.errors import UnperturbError, is_out_of_memory, summary
 from unperturb.models.formats import signatures
 
 # A zip archive, and the pickled number that PyTorch's older format starts with.

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from unperturb._util.errors import UnperturbError, foreign_code
+from unperturb.errors import UnperturbError, foreign_code
 from unperturb.models.architectures.classifier import Preprocessing
 from unperturb.models.formats.pretrained import Pretrained, as_classifier
 from unperturb.models.formats.registry import TORCHVISION_PREFIX

@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unperturb._util.errors import UnperturbError, foreign_code
-from unperturb._util.extras import require_extra
+from unperturb.errors import UnperturbError, foreign_code, require_extra
+from unperturb.identity import digest
 from unperturb.models.architectures.classifier import Preprocessing
-from unperturb.models.architectures.digests import digest
-from unperturb.models.architectures.precision import Frozen
 from unperturb.models.architectures.zero_shot import ZeroShotClassifier
 from unperturb.models.formats.prompts import imagenet_templates, read_prompts
 from unperturb.models.formats.registry import CLIP_CONFIG, CLIP_PREFIX
 from unperturb.models.formats.request import ModelRequest
 from unperturb.models.formats.specs import Repository
+from unperturb.runtime.precision import Frozen
 
 _PROMPTS_AT_ONCE = 128
 

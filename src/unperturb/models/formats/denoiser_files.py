@@ -7,10 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from unperturb._util.errors import UnperturbError, explained
-from unperturb.diffusion.denoisers import Preconditioned, VPDenoiser
-from unperturb.diffusion.tiling import Tiled
-from unperturb.models.architectures.precision import Frozen
+from unperturb.errors import UnperturbError, explained
 from unperturb.models.architectures.research_layers import IMPROVED_DDPM
 from unperturb.models.architectures.research_unet import ResearchUNet
 from unperturb.models.formats.checkpoint_files import PickledModule, read_checkpoint, state_dict_in
@@ -25,6 +22,9 @@ from unperturb.models.formats.guided_diffusion import (
 from unperturb.models.formats.published import CHECKPOINTS
 from unperturb.models.formats.request import ModelRequest
 from unperturb.models.formats.score_sde import is_score_sde, score_sde_network
+from unperturb.purify.denoisers import Preconditioned, VPDenoiser
+from unperturb.purify.tiling import Tiled
+from unperturb.runtime.precision import Frozen
 
 Preconditioning = Callable[[nn.Module], Preconditioned]
 

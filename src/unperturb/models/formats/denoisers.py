@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from unperturb._util.errors import explained
 from unperturb._util.user_code import is_function
-from unperturb.diffusion.by_size import BySize
+from unperturb.errors import explained
 from unperturb.models.formats.pairs import by_size
 from unperturb.models.formats.request import ModelRequest, load_model
 from unperturb.models.formats.specs import Repository, Spec, locate
 from unperturb.models.formats.trained import DenoiserConfig, is_trained, load_trained_denoiser, read_config
+from unperturb.purify.tiling import BySize
 
 DEFAULT_DENOISER = "default"
 

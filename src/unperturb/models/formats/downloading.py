@@ -12,8 +12,7 @@ from urllib.request import Request, urlopen
 from filelock import FileLock
 from tqdm import tqdm
 
-from unperturb._util.errors import UnperturbError, summary
-from unperturb._util.notices import warn
+from unperturb.errors import UnperturbError, summary, warn
 from unperturb.models.formats.published import Checkpoint
 
 _PATIENCE = 30  # seconds of silence from the server

@@ -8,12 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError
-from unperturb.diffusion.denoisers import EDMDenoiser, Preconditioned, VEDenoiser, VPDenoiser
+from unperturb.errors import UnperturbError
 from unperturb.models.architectures.research_layers import DDPM_PP, NCSN_PP, Attention, Block, Family, Pyramid
 from unperturb.models.architectures.research_unet import ResearchUNet, ResearchUNetConfig, falling_frequencies
 from unperturb.models.formats.checkpoint_files import PickledModule
 from unperturb.models.formats.stored_tensors import StoredTensors, assign
+from unperturb.purify.denoisers import EDMDenoiser, Preconditioned, VEDenoiser, VPDenoiser
 
 _EMBEDDING = {"first": "map_layer0", "second": "map_layer1"}
 _BLOCK = {

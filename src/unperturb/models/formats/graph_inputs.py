@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError
-from unperturb._util.notices import warn
+from unperturb.errors import UnperturbError, warn
 from unperturb.models.formats.preprocessing_options import chosen_normalisation, chosen_size
 from unperturb.models.formats.request import ModelRequest
 

@@ -7,13 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError
-from unperturb._util.notices import warn
-from unperturb.diffusion.denoisers import DiscreteDenoiser
-from unperturb.diffusion.sigmas import ddpm_sigma
+from unperturb.errors import UnperturbError, warn
 from unperturb.models.architectures.research_layers import ADM, IMPROVED_DDPM, Attention, ResamplingConvolution
 from unperturb.models.architectures.research_unet import ResearchUNet, ResearchUNetConfig, falling_frequencies
 from unperturb.models.formats.stored_tensors import StoredTensors, assign
+from unperturb.purify.denoisers import DiscreteDenoiser
+from unperturb.purify.schedules import ddpm_sigma
 
 # Of 256x256_diffusion_uncond.pt.
 IMAGENET_256 = ResearchUNetConfig(

@@ -6,7 +6,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
-from unperturb._util.errors import UnperturbError, foreign_code, summary
+from unperturb.errors import UnperturbError, foreign_code, summary
 
 
 class _Silent(tqdm):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, foreign_code
+from unperturb.errors import UnperturbError, foreign_code
 from unperturb.models.formats.classifier_libraries import from_timm, torchvision_preprocessing, torchvision_weights
 from unperturb.models.formats.preprocessing_options import chosen_size, with_options
 from unperturb.models.formats.pretrained import Pretrained, require_size

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, foreign_code, is_out_of_memory
+from unperturb.errors import UnperturbError, foreign_code, is_out_of_memory
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import AnySizeClassifier, Classifier
 from unperturb.models.formats.onnx_network import OnnxNetwork

@@ -6,7 +6,7 @@ import onnx
 import onnx.inliner
 from torch import nn
 
-from unperturb._util.errors import UnperturbError, foreign_code
+from unperturb.errors import UnperturbError, foreign_code
 
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, explained, foreign_code
-from unperturb._util.extras import require_extra
+from unperturb.errors import UnperturbError, explained, foreign_code, require_extra
 from unperturb.keys import Key
 from unperturb.models.formats.graph_inputs import graph_preprocessing
 from unperturb.models.formats.preprocessing_options import at_size

@@ -8,11 +8,11 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, explained, foreign_code
-from unperturb._util.tf32 import call_exactly
+from unperturb.errors import UnperturbError, explained, foreign_code
 from unperturb.keys import Key
-from unperturb.models.architectures.outputs import in_batches, like
 from unperturb.models.formats.graph_inputs import read_input
+from unperturb.runtime.modules import in_batches, like
+from unperturb.runtime.precision import call_exactly
 
 Outputs = dict[str, Tensor]
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from unperturb._util.errors import UnperturbError
+from unperturb.errors import UnperturbError
 from unperturb.models.architectures.classifier import Preprocessing
 
 _LARGEST_SIDE = 4096

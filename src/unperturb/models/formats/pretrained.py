@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from unperturb._util.errors import explained, foreign_code
+from unperturb.errors import explained, foreign_code
 from unperturb.models.architectures.classifier import Classifier, Preprocessing
-from unperturb.models.architectures.precision import Frozen
 from unperturb.models.formats.preprocessing_options import with_options
 from unperturb.models.formats.request import ModelRequest
+from unperturb.runtime.precision import Frozen
 
 
 class Pretrained(NamedTuple):

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Sequence
 
-from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.files import expand_home, read_text
+from unperturb.errors import UnperturbError, explained
 from unperturb.models.formats.research_classifiers import CIFAR10_LABELS
 from unperturb.models.formats.specs import Spec
 

@@ -14,9 +14,9 @@ from typing import Any, Literal, NamedTuple
 from safetensors import SafetensorError
 
 from unperturb._util.choices import parse_choice
-from unperturb._util.errors import UnperturbError, explained
 from unperturb._util.registry import Entry, Registry
 from unperturb._util.user_code import is_function
+from unperturb.errors import UnperturbError, explained
 from unperturb.models.formats import signatures
 from unperturb.models.formats.published import CHECKPOINTS, is_published
 from unperturb.models.formats.specs import Repository, Spec, locate

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from unperturb.models.architectures.int8 import in_int8
-from unperturb.models.architectures.precision import choose_device, choose_dtype, has_int8
 from unperturb.models.formats.bundled import pinned
-from unperturb.models.formats.modes import ordinary_modes
 from unperturb.models.formats.registry import Role, loading_errors, resolve
 from unperturb.models.formats.specs import Spec
+from unperturb.runtime.devices import choose_device
+from unperturb.runtime.modules import ordinary_modes
+from unperturb.runtime.precision import choose_dtype, has_int8
 
 Where = TypeVar("Where", covariant=True)
 

@@ -6,12 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError
-from unperturb.models.architectures.bottleneck_resnet import BottleneckResNet
-from unperturb.models.architectures.cifar_resnet import CifarResNet
+from unperturb.errors import UnperturbError
 from unperturb.models.architectures.classifier import Preprocessing
-from unperturb.models.architectures.swish_wide_resnet import SwishWideResNet
-from unperturb.models.architectures.wide_resnet import WideResNet
+from unperturb.models.architectures.resnets import BottleneckResNet, CifarResNet, SwishWideResNet, WideResNet
 from unperturb.models.formats.pretrained import Pretrained
 from unperturb.models.formats.stored_tensors import StoredTensors
 

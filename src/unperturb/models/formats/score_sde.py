@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unperturb._util.errors import UnperturbError
-from unperturb._util.notices import warn
+from unperturb.errors import UnperturbError, warn
 from unperturb.models.architectures.research_layers import DDPM_PP, Attention, Block
 from unperturb.models.architectures.research_unet import ResearchUNet, ResearchUNetConfig, falling_frequencies
 from unperturb.models.formats.checkpoint_files import state_dict_in

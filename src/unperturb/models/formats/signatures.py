@@ -5,7 +5,7 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
-from unperturb._util.errors import UnperturbError, foreign_code
+from unperturb.errors import UnperturbError, foreign_code
 
 # A protobuf message whose first field is a small version number, followed by another field of an ONNX model.
 _ONNX_START = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from unperturb._util.choices import choice_name
-from unperturb._util.errors import UnperturbError, explained, foreign_code
 from unperturb._util.files import expand_home
-from unperturb._util.notices import warn
+from unperturb.errors import UnperturbError, explained, foreign_code, warn
 from unperturb.models.formats.bundled import FOLDER, LATEST, is_bundled, is_reserved, pinned
 from unperturb.models.formats.published import CHECKPOINTS, is_published
 

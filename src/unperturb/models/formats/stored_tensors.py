@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError
+from unperturb.errors import UnperturbError
 
 _BATCH_COUNT = "num_batches_tracked"  # only training reads it, and older files lack it
 

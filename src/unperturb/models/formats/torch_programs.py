@@ -9,13 +9,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, explained, foreign_code
-from unperturb._util.tf32 import call_exactly
+from unperturb.errors import UnperturbError, explained, foreign_code
 from unperturb.models.architectures.classifier import AnySizeClassifier, Classifier
-from unperturb.models.architectures.outputs import in_batches, like
 from unperturb.models.formats.graph_inputs import GraphInput, graph_preprocessing, read_input
 from unperturb.models.formats.preprocessing_options import at_size
 from unperturb.models.formats.request import ModelRequest
+from unperturb.runtime.modules import in_batches, like
+from unperturb.runtime.precision import call_exactly
 
 Reader = Callable[[bytes, torch.device], tuple[nn.Module, GraphInput, torch.dtype]]
 

@@ -13,10 +13,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from unperturb._util.checked import setting_error
-from unperturb._util.errors import UnperturbError, explained, foreign_code
 from unperturb._util.files import atomic_write, expand_home, write_json
-from unperturb.diffusion.denoisers import EDMDenoiser, Preconditioned, VEDenoiser, VPDenoiser
-from unperturb.diffusion.tiling import Windowed
+from unperturb.errors import UnperturbError, explained, foreign_code
 from unperturb.models.architectures.by_name import (
     USUAL_DENOISER,
     Blocks,
@@ -32,11 +30,13 @@ from unperturb.models.architectures.by_name import (
     build_denoiser,
 )
 from unperturb.models.architectures.classifier import Preprocessing
-from unperturb.models.architectures.precision import Frozen
-from unperturb.models.architectures.remover import Remover, WithRemover
+from unperturb.models.architectures.unet import Remover, WithRemover
 from unperturb.models.formats.bundled import is_bundled
 from unperturb.models.formats.pretrained import Pretrained
 from unperturb.models.formats.specs import Repository
+from unperturb.purify.denoisers import EDMDenoiser, Preconditioned, VEDenoiser, VPDenoiser
+from unperturb.purify.tiling import Windowed
+from unperturb.runtime.precision import Frozen
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, CHECKPOINT, RECORD = "config.json", "model.safetensors", "checkpoint.pt", "training.json"

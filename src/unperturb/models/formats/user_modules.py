@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.errors import UnperturbError, foreign_code
 from unperturb._util.tensors import dtype_name
 from unperturb._util.user_code import imported
+from unperturb.errors import UnperturbError, foreign_code
 from unperturb.models.architectures.int8 import in_int8
-from unperturb.models.architectures.outputs import like
-from unperturb.models.architectures.precision import choose_dtype, float_twin, input_dtype
 from unperturb.models.formats.request import ModelRequest
+from unperturb.runtime.modules import like
+from unperturb.runtime.precision import choose_dtype, float_twin, input_dtype
 
 
 def load_factory(request: ModelRequest[str]) -> nn.Module:

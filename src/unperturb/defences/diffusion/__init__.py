@@ -1,1 +1,0 @@
-"""The purification loop and the parts that make each method."""

@@ -1,1 +1,0 @@
-"""Denoisers, noise levels and solvers, all in sigma coordinates."""

@@ -1,0 +1,163 @@
+"""Each method as a function from its settings to its rounds. docs/methods.md gives the sources."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from torch import Tensor
+
+from unperturb.errors import UnperturbError
+from unperturb.purify.guides import Contrast, Proximity, Recombination
+from unperturb.purify.noise import ManiNoise
+from unperturb.purify.rounds import Round
+from unperturb.purify.schedules import EDM, VE, VP, Process, ddpm_sigma, ddpm_sigmas, ddpm_step, vp_sigmas
+from unperturb.purify.settings import chosen_solver
+from unperturb.purify.solvers import AdaptiveAscent, Exponential, ExponentialHeun, VPEulerMaruyama
+
+_LEAST_SIGMA = 1e-4
+Recipe = Callable[..., Sequence[Round]]
+Sigma = Annotated[float, Field(ge=_LEAST_SIGMA, le=ddpm_sigma(1000))] | None
+DdpmStep = Annotated[int, Field(ge=1, le=1000)] | None
+Steps = Annotated[int, Field(ge=1, le=10_000)]
+
+_PROCESSES: dict[str, Process] = {"edm": EDM(), "ve": VE(), "vp": VP()}
+_T100 = ddpm_sigma(100)
+# On thumbnails and on photos, as chosen on training images. docs/methods.md says how.
+_PURIFY_SIGMAS, _MANI_SIGMAS = (0.23, 0.28), (0.21, 0.28)
+_LAST_SHARE = 1 / 15
+
+
+def one_shot(
+    *,
+    sigma: Sigma = None,
+    t: DdpmStep = None,
+    remover: Annotated[float, Field(ge=0, le=100)] = 0,
+    adaptive: bool = False,
+) -> list[Round]:
+    return [Round([_level(sigma, t, default=0.25), 0], remover=remover, adaptive=adaptive)]
+
+
+def diffpure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps | None = None) -> list[Round]:
+    start = _level(sigma, t, default=_T100)
+    return [Round(vp_sigmas(start, steps or _unit_strides(start)), solver=VPEulerMaruyama())]
+
+
+def ddpm(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 5) -> list[Round]:
+    return [Round(ddpm_sigmas(_level(sigma, t, default=_T100), steps))]
+
+
+def purify_plus_plus(
+    *,
+    sigma: Sigma = None,
+    t: DdpmStep = None,
+    steps: Steps | None = None,
+    last_sigma: Sigma = None,
+    total_steps: Steps | None = None,
+    process: Literal["edm", "ve", "vp"] | Process = "edm",
+    solver: Any = None,
+) -> list[Round]:
+    clock, solver = _clock(process), chosen_solver(solver, ExponentialHeun(lam=0.75))
+    if total_steps is not None:
+        if steps is None or (sigma, t, last_sigma) != (None, None, None):
+            raise UnperturbError(
+                "total_steps (T) goes with steps (t*); they fix the levels, so omit sigma, t and last_sigma"
+            )
+        return [Round(clock.sigmas(total_steps, steps), solver=solver)]
+    start, steps = _level(sigma, t, default=_PURIFY_SIGMAS[0]), steps or 3
+    if last_sigma is None and not isinstance(solver, ExponentialHeun):  # the others need the schedule's short steps
+        sigmas = clock.sigmas_from(start, steps)
+    else:
+        sigmas = _falling(clock, start, last_sigma, steps)
+    return [Round(sigmas, solver=solver, photo_factor=_photo_factor(_PURIFY_SIGMAS, sigma, t, last_sigma))]
+
+
+def freqpure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 50) -> list[Round]:
+    sigmas = ddpm_sigmas(_level(sigma, t, default=_T100), steps)
+    return [Round(sigmas, solver=Exponential(lam=0), guides=[Recombination()])]
+
+
+def mani_pure(
+    *,
+    sigma: Sigma = None,
+    t: DdpmStep = None,
+    steps: Steps = 5,
+    last_sigma: Sigma = None,
+    process: Literal["edm", "ve", "vp", "ddpm"] | Process = "edm",
+) -> list[Round]:
+    start = _level(sigma, t, default=_MANI_SIGMAS[0])
+    if process != "ddpm":
+        sigmas = _falling(_clock(process), start, last_sigma, steps)
+    elif last_sigma is None:
+        sigmas = ddpm_sigmas(start, steps)
+    else:
+        raise UnperturbError("the process ddpm takes equal strides in t, which fix the last sigma: omit last_sigma")
+    factor = _photo_factor(_MANI_SIGMAS, sigma, t, last_sigma)
+    return [Round(sigmas, noise=ManiNoise(), guides=[Recombination(None, None)], photo_factor=factor)]
+
+
+def reap(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps | None = None) -> list[Round]:
+    last = _level(sigma, t, default=ddpm_sigma(125))
+    levels = [min(ddpm_sigma(30), last)] * 4 + [min(ddpm_sigma(50), last)] * 2 + [last] * 2
+    return [
+        Round(ddpm_sigmas(level, steps or _unit_strides(level)), surrogate_steps=short)
+        for level, short in zip(levels, (1, 0, 0, 0, 1, 0, 5, 0), strict=True)
+    ]
+
+
+def gdmp(
+    *,
+    sigma: Sigma = None,
+    t: DdpmStep = None,
+    steps: Steps | None = None,
+    rounds: Annotated[int, Field(ge=1, le=100)] = 4,
+) -> list[Round]:
+    start = _level(sigma, t, default=ddpm_sigma(36))
+    return [Round(ddpm_sigmas(start, steps or _unit_strides(start)), guides=[Proximity()])] * rounds
+
+
+def cgdm(
+    *, features: Callable[[Tensor], Tensor], sigma: Sigma = None, t: DdpmStep = None, steps: Steps | None = None
+) -> list[Round]:
+    return [replace(round_, guides=[Contrast(features)]) for round_ in diffpure(sigma=sigma, t=t, steps=steps)]
+
+
+def adp(
+    *,
+    sigma: Sigma = None,
+    t: DdpmStep = None,
+    steps: Annotated[int, Field(ge=1, le=100)] = 10,
+    rate: Annotated[float, Field(ge=0.01, le=0.9)] = 0.4,
+) -> list[Round]:
+    start = _level(sigma, t, default=0.5)
+    levels = (start * (1 - rate) ** index for index in range(steps))
+    return [Round([*(level for level in levels if level >= _LEAST_SIGMA), 0], solver=AdaptiveAscent())]
+
+
+def _unit_strides(sigma: float) -> int:
+    return max(1, round(ddpm_step(sigma)))
+
+
+def _clock(process: str | Process) -> Process:
+    return _PROCESSES[process] if isinstance(process, str) else process
+
+
+def _falling(clock: Process, sigma: float, last_sigma: float | None, steps: int) -> list[float]:
+    last_sigma = last_sigma or _LAST_SHARE * sigma
+    if last_sigma >= sigma:
+        raise UnperturbError(f"last_sigma must be below sigma, which is {sigma:.3g}, not {last_sigma:g}")
+    return [sigma, *clock.levels(sigma, last_sigma, steps)[1:], 0]
+
+
+def _photo_factor(defaults: tuple[float, float], *levels: float | None) -> float:
+    """A level that the user gave holds at every size."""
+    return 1 if any(levels) else defaults[1] / defaults[0]
+
+
+def _level(sigma: float | None, t: int | None, default: float) -> float:
+    """The starting sigma, from whichever unit it was given in."""
+    if sigma is None:
+        return default if t is None else ddpm_sigma(t)
+    if t is not None:
+        raise UnperturbError("give the noise level as sigma or as the DDPM step t, not both")
+    return sigma
