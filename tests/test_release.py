@@ -140,9 +140,18 @@ def test_settings_written_from_an_older_file_keep_its_defaults(name):
     new, old = (
         unperturb.load_purifier(each, lam=report["settings"]["lam"]) for each in ("again/settings.toml", name)
     )
-    assert tomllib.loads(Path("again/settings.toml").read_text())["format_version"] > 2
+    assert new.describe() == old.describe()
     assert new.rounds == old.rounds != unperturb.load_purifier(report["settings"]["method"]).rounds
     assert unperturb.load_purifier(name, guides=[]).rounds[0].guides == ()
+
+
+@pytest.mark.usefixtures("stored")
+@pytest.mark.parametrize("release", [SECOND])
+@pytest.mark.parametrize(("out", "store", "calls"), [("new", "reproduce/store", 5), ("reproduce", "new", 15)])
+def test_an_experiment_has_the_defaults_of_its_folder_whatever_its_store(out, store, calls):
+    finish(f"{commands.RUNS[SECOND]['reproduce']} --store {store} --skip PGD", out)
+    results = json.loads(Path(out, "report.json").read_text())["results"]
+    assert [each["calls"] for each in results if each["row"] == "Purify++"] == [calls]
 
 
 @pytest.mark.usefixtures("stored")

@@ -16,11 +16,13 @@ class Defaults:
         bundled: The version that a bundled model's name meant.
         settings: Each method's own.
         narrow_int8: Whether int8 was only for our own networks, and the default only for those of one step.
+        version: The format in which to write settings that come from it, so that they keep these too.
     """
 
     bundled: Mapping[str, str] = field(default_factory=dict)
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     narrow_int8: bool = False
+    version: int = FORMAT_VERSION
 
 
 TODAY = Defaults()
@@ -37,10 +39,4 @@ def defaults_of(version: int, bundled: Mapping[str, str] = {}) -> Defaults:
     """Those of a file of this format. A run folder has recorded its `bundled` models since format 2."""
     if version >= FORMAT_VERSION:
         return Defaults(bundled)
-    return Defaults(_FIRST_MODELS if version == 1 else bundled, _PAPERS_SETTINGS, narrow_int8=True)
-
-
-def keeps_floats(denoiser: object, precision: str) -> bool:
-    """Whether a loaded denoiser runs in floats under `narrow_int8`, although this precision gives it int8 today."""
-    suited = getattr(denoiser, "suited_settings", None)
-    return not suited if precision == "auto" else suited is None
+    return Defaults(_FIRST_MODELS if version == 1 else bundled, _PAPERS_SETTINGS, narrow_int8=True, version=2)

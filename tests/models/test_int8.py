@@ -119,7 +119,14 @@ def test_auto_takes_it_only_for_the_models_made_for_it(trained):
 
 
 def test_auto_keeps_a_finite_difference_in_floats():
-    assert load_purifier("adp", device="cpu").describe()["precision"] != "int8"
+    for denoiser in (None, load_denoiser("diffusion", device="cpu")):
+        assert load_purifier("adp", denoiser, device="cpu").describe()["precision"] != "int8"
+
+
+def test_the_transforms_of_torch_func_pass_through_a_fresh_denoiser():
+    rounded, exact = (load_denoiser("diffusion", precision=each, device="cpu") for each in ("auto", "float32"))
+    x = smooth_images(1, 3, 8, 8)
+    assert_close(*(torch.func.grad(lambda x, each=each: each(x, 0.2).sum())(x) for each in (rounded, exact)))
 
 
 def test_a_gradient_through_several_steps_is_that_of_the_floats_that_ran():

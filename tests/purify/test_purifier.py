@@ -73,6 +73,8 @@ def test_heun_keeps_the_schedules_short_steps():
     (round_,) = load_purifier("purify++", Nonlinear(), solver="heun", steps=8, sigma=0.2877).rounds
     assert round_.solver == parts.Heun(0.75)
     assert round_.sigmas == pytest.approx(EDM().sigmas(25, 8), abs=1e-4)
+    (round_,) = load_purifier("mani-pure", Nonlinear(), solver="heun", t=100).rounds
+    assert (round_.solver, list(round_.sigmas)) == (parts.Heun(1), parts.ddpm_sigmas(parts.ddpm_sigma(100), 5))
 
 
 def test_table_8_settings():
@@ -154,6 +156,7 @@ def test_every_draw_has_its_own_stream():
         ("purify++", {"last_sigma": 0.3}, "last_sigma must be below sigma"),
         ("mani-pure", {"sigma": 0.1, "last_sigma": 0.1}, "last_sigma must be below sigma"),
         ("mani-pure", {"process": "ddpm", "last_sigma": 0.1}, "omit last_sigma"),
+        ("purify++", {"lam": 1e200}, "lam = 1e"),
         ("purify++", {"process": "ou"}, "process = 'ou'"),
         ("os:getcwd", {}, "list of one or more Rounds"),
         ("small_models:absent", {}, "cannot build small_models:absent"),

@@ -15,9 +15,9 @@ from unperturb.defences.base import Defence
 from unperturb.defences.methods import Method, with_auto_resolved
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError, explained
-from unperturb.migrate import keeps_floats
+from unperturb.models.architectures.int8 import in_int8
 from unperturb.models.formats.classifiers import load_classifier
-from unperturb.models.formats.denoisers import load_denoiser
+from unperturb.models.formats.denoisers import load_denoiser, suited_settings
 from unperturb.models.formats.user_modules import placed
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.purify.purifier import Purifier
@@ -51,17 +51,25 @@ class Builder:
         denoiser = method.denoiser_for(made)
         if callable(denoiser):
             device = None if self.device is None else choose_device(self.device)
-            return Purifier(placed(denoiser, self.precision, device), made)
+            return Purifier(self._fit_for(made, placed(denoiser, self.precision, device)), made)
         if denoiser not in self._denoisers:
             self._denoisers[denoiser] = load_denoiser(denoiser, precision=self.precision, device=self.device)
         loaded = self._denoisers[denoiser]
-        return Purifier(float_twin(loaded) if self._wants_floats(method, loaded, made) else loaded, made).eval()
+        loaded = (
+            _with_narrow_int8(loaded, self.precision)
+            if method.defaults.narrow_int8
+            else self._fit_for(made, loaded)
+        )
+        return Purifier(loaded, made).eval()
 
-    def _wants_floats(self, method: Method, denoiser: nn.Module, rounds: list[Round]) -> bool:
+    def _fit_for(self, rounds: list[Round], denoiser: Any) -> Any:
         """ADP's finite difference is smaller than the rounding of int8."""
-        if method.defaults.narrow_int8:
-            return keeps_floats(denoiser, self.precision)
-        return self.precision == "auto" and any(isinstance(each.solver, AdaptiveAscent) for each in rounds)
+        is_fine = any(isinstance(each.solver, AdaptiveAscent) for each in rounds)
+        return (
+            float_twin(denoiser)
+            if is_fine and self.precision == "auto" and isinstance(denoiser, nn.Module)
+            else denoiser
+        )
 
     def parts(self, method: Method, model: Callable[..., Any] | None = None) -> list[Round] | nn.Module:
         """What the method's function makes of its settings. No denoiser is loaded, but that of a held purifier."""
@@ -102,6 +110,14 @@ class Builder:
         if spec is None or callable(spec):
             return spec
         return load_classifier(spec, precision=exact, device=self.device, trust_code=trust_code)
+
+
+def _with_narrow_int8(denoiser: nn.Module, precision: str) -> nn.Module:
+    """One of several steps then ran in int8 only if it was ours and was asked to, on ranges around sigma 0.25."""
+    if suited_settings(denoiser):
+        return denoiser
+    floats, is_ours = float_twin(denoiser), hasattr(denoiser, "suited_settings")
+    return in_int8(floats, sigma=0.25) if precision == "int8" and is_ours else floats
 
 
 def _takes_images(function: Callable[..., Any], settings: Mapping[str, Any]) -> bool:

@@ -102,7 +102,11 @@ def _tuning(tuning: Any) -> tuple[frozenset[str], Screened | None]:
 
 def write_settings(path: Path, file: SettingsFile) -> None:
     """Models are named so that the file works from any folder, and in any later release."""
-    table = {"format_version": FORMAT_VERSION, "method": file.method, "denoiser": file.denoiser} | file.settings
+    table = {
+        "format_version": file.defaults.version,
+        "method": file.method,
+        "denoiser": file.denoiser,
+    } | file.settings
     for name in table.keys() & {"denoiser", *_MODEL_SETTINGS}:
         table[name] = from_anywhere(table[name])
     given = {name: value for name, value in table.items() if value is not None}

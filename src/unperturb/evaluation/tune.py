@@ -86,7 +86,7 @@ class Tuning(Evaluation):
         report["settings"] = {"method": method.source, **named, **settings}
         if self.config.out is not None:
             tuned_on = method.tuned_on.union(self.setup.sample.fingerprints)
-            file = SettingsFile(str(method.source), denoiser, settings, tuned_on, screened=method.screened)
+            file = SettingsFile(str(method.source), denoiser, settings, tuned_on, method.defaults, method.screened)
             write_settings(self.folder.path / SETTINGS_NAME, file)
         return [" ".join([*remarks, _FLATTERED]), *verdict(report, [chosen], advise=False)]
 

@@ -25,7 +25,7 @@ _PROCESSES: dict[str, Process] = {"edm": EDM(), "ve": VE(), "vp": VP()}
 _T100 = ddpm_sigma(100)
 # On thumbnails and on photos, as chosen on training images. docs/methods.md says how.
 _PURIFY_SIGMAS, _MANI_SIGMAS = (0.23, 0.28), (0.21, 0.28)
-_LAST_SHARE = 1 / 15
+_PURIFY_FALL, _MANI_FALL = 15, 50  # from the first level to the last
 
 
 def one_shot(
@@ -68,8 +68,8 @@ def purify_plus_plus(
     if last_sigma is None and not isinstance(solver, ExponentialHeun):  # the others need the schedule's short steps
         sigmas = clock.sigmas_from(start, steps)
     else:
-        sigmas = _falling(clock, start, last_sigma, steps)
-    return [Round(sigmas, solver=solver, photo_factor=_photo_factor(_PURIFY_SIGMAS, sigma, t, last_sigma))]
+        sigmas = _falling(clock, start, last_sigma or start / _PURIFY_FALL, steps)
+    return [Round(sigmas, solver=solver, photo_factor=_photo_factor(_PURIFY_SIGMAS, sigma, t))]
 
 
 def freqpure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 50) -> list[Round]:
@@ -83,17 +83,22 @@ def mani_pure(
     t: DdpmStep = None,
     steps: Steps = 5,
     last_sigma: Sigma = None,
-    process: Literal["edm", "ve", "vp", "ddpm"] | Process = "edm",
+    process: Literal["edm", "ve", "vp", "ddpm"] | Process | None = None,
+    solver: Any = None,
 ) -> list[Round]:
-    start = _level(sigma, t, default=_MANI_SIGMAS[0])
+    start, solver = _level(sigma, t, default=_MANI_SIGMAS[0]), chosen_solver(solver, Exponential())
+    # The other solvers need shorter steps.
+    process = process or ("edm" if isinstance(solver, Exponential) or last_sigma else "ddpm")
     if process != "ddpm":
-        sigmas = _falling(_clock(process), start, last_sigma, steps)
+        sigmas = _falling(_clock(process), start, last_sigma or start / _MANI_FALL, steps)
     elif last_sigma is None:
         sigmas = ddpm_sigmas(start, steps)
     else:
-        raise UnperturbError("the process ddpm takes equal strides in t, which fix the last sigma: omit last_sigma")
-    factor = _photo_factor(_MANI_SIGMAS, sigma, t, last_sigma)
-    return [Round(sigmas, noise=ManiNoise(), guides=[Recombination(None, None)], photo_factor=factor)]
+        raise UnperturbError("the process ddpm takes equal strides in t: omit last_sigma, or give process=edm")
+    factor = _photo_factor(_MANI_SIGMAS, sigma, t)
+    return [
+        Round(sigmas, noise=ManiNoise(), solver=solver, guides=[Recombination(None, None)], photo_factor=factor)
+    ]
 
 
 def reap(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps | None = None) -> list[Round]:
@@ -142,15 +147,14 @@ def _clock(process: str | Process) -> Process:
     return _PROCESSES[process] if isinstance(process, str) else process
 
 
-def _falling(clock: Process, sigma: float, last_sigma: float | None, steps: int) -> list[float]:
-    last_sigma = last_sigma or _LAST_SHARE * sigma
+def _falling(clock: Process, sigma: float, last_sigma: float, steps: int) -> list[float]:
     if last_sigma >= sigma:
         raise UnperturbError(f"last_sigma must be below sigma, which is {sigma:.3g}, not {last_sigma:g}")
     return [sigma, *clock.levels(sigma, last_sigma, steps)[1:], 0]
 
 
 def _photo_factor(defaults: tuple[float, float], *levels: float | None) -> float:
-    """A level that the user gave holds at every size."""
+    """A first level that the user gave holds at every size."""
     return 1 if any(levels) else defaults[1] / defaults[0]
 
 

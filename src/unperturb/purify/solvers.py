@@ -58,7 +58,7 @@ class Step:
 
 
 Solver = Callable[[Step], Tensor]
-Lam = Annotated[float, Field(ge=0, allow_inf_nan=False)] | Callable[[float], float]
+Lam = Annotated[float, Field(ge=0, le=1000)] | Callable[[float], float]
 _PROBE = 2e-3  # ADP's finite difference and its shortest step, 1e-3 for pixels in [0, 1]
 
 

@@ -226,4 +226,6 @@ class ScreenJob:
         denoiser = method.denoiser_for(rounds) if rounds else None
         precision = self.purifier.describe().get("precision")
         screened = method.screened or Screened(self._size, self._resize.colour, precision)
-        return SettingsFile(GATED, denoiser, settings, method.tuned_on.union(fingerprints), screened=screened)
+        return SettingsFile(
+            GATED, denoiser, settings, method.tuned_on.union(fingerprints), method.defaults, screened
+        )

@@ -165,7 +165,9 @@ class CellRunner:
     def _identity(self, cell: Cell) -> Mapping[str, Any]:
         """A built-in diffusion method is known by its rounds, so that tables share it however they spell it."""
         described, rounds = self._settings["methods"][_name(cell.method)], self.rounds(cell)
-        if self.setup.conventions.version == 1 or not (cell.method.entry and cell.method.entry.denoises):
+        # A store of format 1 knows it by its settings, which say too little once their defaults have changed.
+        by_settings = self.setup.conventions.version == 1 and cell.method.defaults.settings
+        if by_settings or not (cell.method.entry and cell.method.entry.denoises):
             return described
         return {**described, "method": None, "settings": _as_data(rounds)}
 

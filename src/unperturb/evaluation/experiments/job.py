@@ -47,12 +47,12 @@ class Reproduction(Job):
         self.folder.check()
         store = expand_home(config.store or out)
         self._store = Store(out / "store" if real_path(store) == real_path(out) else store)
-        kept = self._store.units.conventions
+        defaults, kept = conventions.defaults, self._store.units.conventions
         conventions = conventions._replace(version=kept.version, generator=kept.generator)
         for path in (out, self._store.units.path):
             refuse_inside_data(path, config.data)
         self._roles = Roles(experiment.models, config.specs, trust_code=config.trust_code)
-        self._grid = Grid(experiment, self._roles, config, conventions.defaults)
+        self._grid = Grid(experiment, self._roles, config, defaults)
         self._cells, sampling = self._grid.cells, Sampling(experiment.count, experiment.size)
         self._runners = {}
         for spec in dict.fromkeys(cell.classifier for cell in self._cells.values()):

@@ -58,7 +58,7 @@ class Int8(Frozen):
     def float_twin(self) -> Frozen:
         if self.precision != "int8":
             return self
-        if self._twin_dtype == torch.float32 or self._is_trained():
+        if self._twin_dtype == torch.float32 or self._is_trained() or _is_transformed():
             return with_attributes(self, _is_twin=True)
         return self._copy_as("twin", lambda network: Frozen(network, self._twin_dtype, self._like.device))
 
@@ -75,7 +75,7 @@ class Int8(Frozen):
         return made
 
     def forward(self, x: Tensor, *conditions: Any) -> Any:
-        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_transformed()  # type: ignore[attr-defined]
         if traced or self.precision != "int8" or len(x) == 0 or forward_ad.unpack_dual(x).tangent is not None:
             return super().forward(x, *conditions)
         if torch.is_grad_enabled() and (x.requires_grad or self._is_trained()):
@@ -96,6 +96,11 @@ class Int8(Frozen):
         return super().__getstate__() | {"_made": {}}  # oneDNN's weights can be neither copied nor pickled
 
 
+def _is_transformed() -> bool:
+    """Inside a transform of `torch.func`, no module can be made."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def _quantised(network: nn.Module, example: Sequence[Tensor]) -> nn.Module:
     """With its U-Nets on grids that hold what the arguments in `example` bring about."""
     ranges = Ranges(network, example)
@@ -106,9 +111,9 @@ def _maker(network: nn.Module) -> Callable[[Any, Ranges], nn.Module] | None:
     return _IN_INT8.get(type(network).__name__)
 
 
-def in_int8(model: nn.Module, twin_dtype: torch.dtype = torch.float32) -> nn.Module:
-    """`model` with its denoisers and removers in int8. It shares their weights."""
-    sigma = getattr(model, "suited_settings", {}).get("sigma")
+def in_int8(model: nn.Module, twin_dtype: torch.dtype = torch.float32, sigma: float | None = None) -> nn.Module:
+    """`model` with its denoisers and removers in int8. It shares their weights. `sigma` replaces its own."""
+    sigma = sigma or getattr(model, "suited_settings", {}).get("sigma")
     sigmas = _SIGMAS if sigma is None else [sigma * factor for factor in _SIGMA_FACTORS]
     shapes = {
         part.denoiser: (part.channels, *((_SIDE, _SIDE) if isinstance(part, Windowed) else part.size))

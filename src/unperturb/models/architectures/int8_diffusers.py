@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unperturb.models.architectures.int8_layers import Int8Conv, Quantiser, Ranges, from_cells
+from unperturb.models.architectures.research_layers import SMALL_MAP
 from unperturb.runtime.modules import with_attributes, with_parts
 from unperturb.runtime.precision import choose_dtype
 
@@ -18,7 +19,6 @@ from unperturb.runtime.precision import choose_dtype
 _NARROWEST = 8
 _HEADROOM = 1.25  # a photo reaches beyond the ranges of the synthetic examples
 _THREAD_PIXELS = 4 * 32 * 32
-_SMALL_MAP = 256  # pixels. Up to here, a CPU multiplies whole attention matrices faster than in blocks
 
 
 class _Conv(nn.Module):
@@ -77,7 +77,7 @@ class _Attention(nn.Module):
 
     def forward(self, x: Tensor, **_unused: Any) -> Tensor:
         tokens = self.project(self.norm(x)).flatten(2).mT
-        is_small = self.heads == 1 and tokens.shape[1] <= _SMALL_MAP
+        is_small = self.heads == 1 and tokens.shape[1] <= SMALL_MAP
         if is_small and not torch.compiler.is_exporting():
             query, key, value = tokens.to(self._dtype).chunk(3, 2)
             mixed = (torch.softmax((query @ key.mT).mul_(self._scale), 2) @ value).float()

@@ -13,7 +13,7 @@ from unperturb.errors import UnperturbError
 
 Resampling = Literal["down", "up"] | None
 
-_SMALL_MAP = 256  # pixels. Up to here, a CPU multiplies whole attention matrices faster than in blocks
+SMALL_MAP = 256  # pixels. Up to here, a CPU multiplies whole attention matrices faster than in blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,7 +155,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         tokens = self.norm(x).flatten(2).mT.contiguous()
         query, key, value = self.qkv(tokens).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        if x.is_cpu and self.heads == 1 and tokens.shape[1] <= _SMALL_MAP:
+        if x.is_cpu and self.heads == 1 and tokens.shape[1] <= SMALL_MAP:
             mixed = torch.softmax(query @ key.mT / math.sqrt(self.width), dim=-1) @ value
         else:
             mixed = functional.scaled_dot_product_attention(query, key, value)

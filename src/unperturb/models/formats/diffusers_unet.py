@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unperturb.errors import UnperturbError, explained, foreign_code, warn
+from unperturb.models.architectures.research_layers import SMALL_MAP
 from unperturb.models.formats.pretrained import without_provenance
 from unperturb.models.formats.request import ModelRequest
 from unperturb.models.formats.specs import Repository, require_all_weights
@@ -177,7 +178,6 @@ def _tile_size(config: Any) -> tuple[int, int]:
 
 # Which taps of a 3-wide kernel land on one source pixel after doubling, for each of 4 output offsets.
 _MERGED_TAPS = ((0, 0, 1), (0, 1, 1), (1, 1, 0), (1, 0, 0))
-_SMALL_MAP = 256  # pixels. Up to here, a CPU multiplies whole attention matrices faster than in blocks
 
 
 def rewrite(unet: nn.Module) -> None:
@@ -213,7 +213,7 @@ class _SelfAttention:
             project(tokens).unflatten(2, (layer.heads, -1)).transpose(1, 2)
             for project in (layer.to_q, layer.to_k, layer.to_v)
         )
-        if x.is_cpu and layer.heads == 1 and tokens.shape[1] <= _SMALL_MAP:
+        if x.is_cpu and layer.heads == 1 and tokens.shape[1] <= SMALL_MAP:
             mixed = torch.softmax(query @ key.mT * layer.scale, dim=-1) @ value
         else:
             mixed = functional.scaled_dot_product_attention(query, key, value)
