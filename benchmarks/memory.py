@@ -28,12 +28,12 @@ UNet2DModel(
 ).save_pretrained(sys.argv[1])
 DDPMScheduler().save_pretrained(sys.argv[1])
 """
-HEUN = "--method purify++ --steps 3"  # each further step repeats the second one's allocations
+PURIFY = "--method purify++ --steps 3"  # each further step repeats the second one's allocations
 CASES = [
-    ((32, 32), 1, HEUN),
+    ((32, 32), 1, PURIFY),
     ((4000, 3000), 1, "--denoiser default"),
     ((4000, 3000), 1, "--method one-shot"),
-    ((4000, 3000), 1, HEUN),
+    ((4000, 3000), 1, PURIFY),
     ((4000, 3000), 1, "--method mani-pure --steps 3 --classifier timm/resnet50.a1_in1k"),
     ((4000, 3000), 4, "--method one-shot"),
     ((224, 224), 50, "--method one-shot"),

@@ -17,7 +17,8 @@ from unperturb.runtime.precision import choose_dtype
 
 # The layers at both ends touch the image's few channels. They are cheap, and rounding there does the most harm.
 _NARROWEST = 8
-_HEADROOM = 1.25  # a photo reaches beyond the ranges of the synthetic examples
+# A photo reaches beyond the ranges of the synthetic examples, and clipping costs more accuracy than rounding does.
+_HEADROOM = 1.8
 _THREAD_PIXELS = 4 * 32 * 32
 
 
