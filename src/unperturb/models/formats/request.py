@@ -18,7 +18,7 @@ from unperturb.runtime.precision import choose_dtype, has_int8
 
 Where = TypeVar("Where", covariant=True)
 
-# The denoisers on which int8 was measured to cost under a point, and so is what "auto" means on a CPU.
+# The denoisers on which int8 was measured to cost about a point at most, and so is what "auto" means on a CPU.
 _ONE_STEP_IN_INT8 = ("default@2", "small@1", "photo@1")
 _SEVERAL_STEPS_IN_INT8 = ("diffusion@1", "google/ddpm-cifar10-32")
 
