@@ -15,14 +15,17 @@ class Defaults:
     Attributes:
         bundled: The version that a bundled model's name meant.
         settings: Each method's own.
-        narrow_int8: Whether int8 was only for our own networks, and the default only for those of one step.
         version: The format in which to write settings that come from it, so that they keep these too.
     """
 
     bundled: Mapping[str, str] = field(default_factory=dict)
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    narrow_int8: bool = False
     version: int = FORMAT_VERSION
+
+    @property
+    def narrow_int8(self) -> bool:
+        """Whether int8 was only for our own networks, and the default only for those of one step."""
+        return self.version < 3
 
 
 TODAY = Defaults()
@@ -39,4 +42,4 @@ def defaults_of(version: int, bundled: Mapping[str, str] = {}) -> Defaults:
     """Those of a file of this format. A run folder has recorded its `bundled` models since format 2."""
     if version >= FORMAT_VERSION:
         return Defaults(bundled)
-    return Defaults(_FIRST_MODELS if version == 1 else bundled, _PAPERS_SETTINGS, narrow_int8=True, version=2)
+    return Defaults(_FIRST_MODELS if version == 1 else bundled, _PAPERS_SETTINGS, version=2)

@@ -57,7 +57,7 @@ def load_model(
     if precision == "auto" and target.type == "cpu" and has_int8():
         if pinned(spec) in (*_ONE_STEP_IN_INT8, *_SEVERAL_STEPS_IN_INT8):
             precision, dtype = "int8", torch.float32
-        if pinned(spec) in _ONE_STEP_IN_INT8:  # a remover's estimate is too faint for half precision
+        if pinned(spec) in _ONE_STEP_IN_INT8:  # stored runs took their gradients in float32
             twin_dtype = torch.float32
     with loading_errors(spec, role):
         found, source, options = resolve(spec, role, trust_code, keywords)
