@@ -27,8 +27,8 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import to_tensor
 
 from unperturb import Defended, load_classifier, load_purifier
-from unperturb.config.deploy import KEY_VARIABLE, ServeConfig
 from unperturb.data.pictures.suffixes import SUFFIXES
+from unperturb.deploy.options import KEY_VARIABLE, ServeConfig
 
 SIDE, PHOTOS = 224, 64
 LARGE = (1600, 1200)

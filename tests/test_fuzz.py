@@ -32,12 +32,12 @@ from unperturb._util.choices import parse_choice
 from unperturb.attacks.attack import choose_attacks
 from unperturb.attacks.presets import find_preset
 from unperturb.attacks.threat import Threat
-from unperturb.config.deploy import parse_sides as _parse_size
 from unperturb.data.cifar import load_plain
 from unperturb.data.classes import match_classes
 from unperturb.data.pictures.codec import encode_png, read_picture
 from unperturb.data.source import NO_LABEL
 from unperturb.data.sources import open_data
+from unperturb.deploy.options import parse_sides as _parse_size
 from unperturb.evaluation.experiments.catalogue import read_experiment
 from unperturb.evaluation.runner.folder import RunFolder, stored_conventions
 from unperturb.models.formats.trained import ClassifierConfig, DenoiserConfig, save_trained

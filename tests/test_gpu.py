@@ -16,7 +16,7 @@ from unperturb import Key, load_classifier, load_defence, load_purifier
 from unperturb._util.tensors import antialiased, widest_float
 from unperturb.attacks.registry import ATTACKS
 from unperturb.cli.app import run
-from unperturb.config.deploy import ServeConfig
+from unperturb.deploy.options import ServeConfig
 from unperturb.deploy.serving.pipeline import Pipeline, Query
 from unperturb.runtime.devices import choose_device
 

@@ -16,13 +16,12 @@ from tqdm import tqdm
 
 from unperturb._util.words import duration
 from unperturb.attacks.registry import CLEAN, AttackChoice
-from unperturb.config.evaluation import EvaluateConfig, TuneConfig
-from unperturb.config.runs import AttackOptions
 from unperturb.data.in_memory import InMemory
 from unperturb.defences.adapter import as_module
 from unperturb.defences.registry import AUTO
 from unperturb.errors import UnperturbError
 from unperturb.evaluation.evaluate import Evaluation
+from unperturb.evaluation.options import AttackOptions, EvaluateConfig, TuneConfig
 from unperturb.evaluation.reports.result import Report
 from unperturb.evaluation.runner.pace import Watcher
 from unperturb.evaluation.tune import Tuning

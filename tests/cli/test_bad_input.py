@@ -137,10 +137,10 @@ def test_a_fault_is_named_before_the_work(command, option, value, cause, capsys)
 @pytest.mark.parametrize(
     ("command", "option", "value", "message"),
     [
-        ("certify", "--draws", "0", "Error: setting draws = 0"),
+        ("certify", "--draws", "0", "Error: draws must be at least 1, not 0"),
         ("certify", "--draws", "4", "Error: no image can be certified"),
         ("train classifier", "--minutes", "1", "Error: give one budget"),
-        ("train classifier", "--checkpoint-seconds", "nan", "must be 0 or more"),
+        ("train classifier", "--checkpoint-seconds", "nan", "must be a finite number"),
         ("train classifier", "--data", "cut", "truncated"),
         ("train denoiser", "--recipe", "~no-such-user.toml", "No such file"),
         ("evaluate", "--batch-size", "9" * 30, "at most"),

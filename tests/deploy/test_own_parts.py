@@ -10,8 +10,8 @@ from PIL import Image
 
 from unperturb import load_purifier
 from unperturb.cli.app import run
-from unperturb.config.deploy import DemoConfig, ServeConfig
 from unperturb.deploy.demo import Demo
+from unperturb.deploy.options import DemoConfig, ServeConfig
 from unperturb.deploy.serving.pipeline import Pipeline, Query
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")

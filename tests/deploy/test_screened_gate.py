@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from unperturb import UnperturbError, evaluate, load_defence, screen, tune
 from unperturb.cli.app import run
-from unperturb.config.deploy import ServeConfig
+from unperturb.deploy.options import ServeConfig
 from unperturb.deploy.serving.pipeline import Pipeline
 from unperturb.models.architectures.classifier import Classifier, Preprocessing
 from unperturb.runtime.precision import has_int8
@@ -64,8 +64,8 @@ def test_an_export_takes_only_the_size_that_was_screened(capsys):
 
 @pytest.mark.skipif(not has_int8(), reason="int8 needs an x86 CPU")
 def test_the_precision_is_kept_by_export_and_another_draws_a_warning():
-    from unperturb.config.deploy import ExportConfig
     from unperturb.deploy.onnx.export import OnnxExport
+    from unperturb.deploy.options import ExportConfig
 
     calibrated(method="auto", precision="int8", device="cpu")
     job = OnnxExport(ExportConfig(method=SETTINGS, classifier=PLAIN, out="gate.onnx"))

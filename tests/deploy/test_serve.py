@@ -20,8 +20,8 @@ from small_models import Brightness, gaussian
 from torch import nn
 
 from unperturb import Defended, Key, load_defence, load_purifier
-from unperturb.config.deploy import ServeConfig
 from unperturb.defences.adapter import as_preprocessor
+from unperturb.deploy.options import ServeConfig
 from unperturb.deploy.serving.address import listen, reserved
 from unperturb.deploy.serving.pipeline import Pipeline, Query
 from unperturb.deploy.serving.server import Server

@@ -16,8 +16,8 @@ from unperturb import Defended, UnperturbError, evaluate, load_purifier
 from unperturb.attacks.attack import choose_attacks
 from unperturb.attacks.presets import PRESETS
 from unperturb.cli.app import run
-from unperturb.config.evaluation import EvaluateConfig
 from unperturb.evaluation.evaluate import Evaluation
+from unperturb.evaluation.options import EvaluateConfig
 from unperturb.parts import GaussianDenoiser
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")

@@ -20,12 +20,12 @@ from toys import save_data
 
 from unperturb import evaluate
 from unperturb.cli.app import run
-from unperturb.config.experiments import ReproduceConfig
 from unperturb.evaluation.experiments.catalogue import read_experiment, with_papers_models
 from unperturb.evaluation.experiments.claims import FAILS, HOLDS, UNDECIDED, judge
 from unperturb.evaluation.experiments.names import experiment_names
 from unperturb.evaluation.experiments.spectrum import measure_spectrum
 from unperturb.evaluation.experiments.store import Store
+from unperturb.evaluation.options import ReproduceConfig
 from unperturb.models.formats.bundled import LATEST
 from unperturb.models.formats.denoisers import suited_settings
 

@@ -13,11 +13,11 @@ from torch import nn
 
 import unperturb
 from unperturb.cli.app import run
-from unperturb.config.training import TrainDenoiserConfig
 from unperturb.data.sources import open_data
 from unperturb.models.formats.bundled import FOLDER, LATEST
 from unperturb.training.crops import CropSampler
 from unperturb.training.inputs import resolve_inputs
+from unperturb.training.options import TrainDenoiserConfig
 
 pytestmark = pytest.mark.usefixtures("few_images")
 SMALL = {"widths": [16], "blocks": [1], "batch": 16, "images": 32, "precision": "float32", "device": "cpu"}

@@ -11,12 +11,12 @@ from small_runs import command, largest_difference, refusal, stop_after, stored,
 import unperturb
 from unperturb import Key
 from unperturb.attacks.threat import Threat
-from unperturb.config.training import TrainDenoiserConfig
 from unperturb.data.in_memory import InMemory
 from unperturb.training import denoising
 from unperturb.training.bank import GRID, AttackBank, mixed_attack, varied, zoomed
 from unperturb.training.crops import CropSampler
 from unperturb.training.inputs import resolve_inputs
+from unperturb.training.options import TrainDenoiserConfig
 
 pytestmark = pytest.mark.usefixtures("few_images")
 REMOVING = "--architecture light --sigma 0.2 --classifier toys:linear --attack transfer --remover 16"

@@ -11,7 +11,6 @@ from toys import DIRECTION, score
 
 from unperturb import Key
 from unperturb.attacks.threat import Threat
-from unperturb.config.training import TrainDenoiserConfig
 from unperturb.data.sources import open_data
 from unperturb.evaluation.runner.folder import Conventions
 from unperturb.models.architectures.by_name import build_classifier
@@ -34,6 +33,7 @@ from unperturb.training.losses import (
 )
 from unperturb.training.muon import orthogonalised
 from unperturb.training.networks import training_attack
+from unperturb.training.options import TrainDenoiserConfig
 from unperturb.training.processes import join_group
 from unperturb.training.settings import DataSettings, DenoiserSettings
 

@@ -1,7 +1,7 @@
 """`unperturb demo`."""
 
 from unperturb.cli.terminal import note, note_hardware, progress_bar, result
-from unperturb.config.deploy import DemoConfig
+from unperturb.deploy.options import DemoConfig
 
 
 def demo(*, config: DemoConfig | None = None) -> None:

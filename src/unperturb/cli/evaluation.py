@@ -6,8 +6,8 @@ from typing import Any
 from unperturb._util.words import plural
 from unperturb.cli.running import carry_out, print_warnings, print_written
 from unperturb.cli.terminal import note, paragraphs, result, table
-from unperturb.config.evaluation import AttackConfig, CertifyConfig, EvaluateConfig, TuneConfig
 from unperturb.defences.registry import BARE
+from unperturb.evaluation.options import AttackConfig, CertifyConfig, EvaluateConfig, TuneConfig
 
 
 def evaluate(*, config: EvaluateConfig) -> None:

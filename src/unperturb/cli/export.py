@@ -2,7 +2,7 @@
 
 from unperturb._util.words import plural
 from unperturb.cli.terminal import note, note_hardware, progress_bar, result
-from unperturb.config.deploy import ExportConfig
+from unperturb.deploy.options import ExportConfig
 
 _MANY_CALLS = 50
 

@@ -9,7 +9,7 @@ from cyclopts import Parameter
 
 from unperturb._util.words import plural
 from unperturb.cli.terminal import note, note_hardware, progress_bar, result
-from unperturb.config.deploy import PurifyConfig
+from unperturb.deploy.options import PurifyConfig
 
 if TYPE_CHECKING:
     from unperturb.data.pictures.plan import PlannedPicture

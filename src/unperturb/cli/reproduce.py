@@ -7,10 +7,10 @@ from cyclopts import Parameter
 
 from unperturb.cli.running import carry_out, print_warnings, print_written
 from unperturb.cli.terminal import note, result, table
-from unperturb.config.experiments import ReproduceConfig
-from unperturb.config.options import Flag
 from unperturb.errors import UnperturbError
 from unperturb.evaluation.experiments.names import GROUPS, experiment_names
+from unperturb.evaluation.options import ReproduceConfig
+from unperturb.options import Flag
 
 if TYPE_CHECKING:
     from unperturb.evaluation.experiments.experiment import Experiment

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from unperturb._util.files import expand_home
 from unperturb._util.words import duration, plural
 from unperturb.cli.terminal import note, note_hardware, progress_bar, result
-from unperturb.config.runs import DataOptions
+from unperturb.evaluation.options import DataOptions
 
 if TYPE_CHECKING:
     from unperturb.evaluation.runner.job import Job

@@ -6,7 +6,7 @@ from cyclopts import Parameter
 
 from unperturb._util.words import plural
 from unperturb.cli.terminal import note, note_hardware, progress_bar, result
-from unperturb.config.screen import OUTPUTS, ScreenConfig
+from unperturb.deploy.screening.options import OUTPUTS, ScreenConfig
 
 
 def screen(paths: Annotated[list[str], Parameter(name="PATH", negative=())], /, *, config: ScreenConfig) -> int:

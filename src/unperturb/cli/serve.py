@@ -1,7 +1,7 @@
 """`unperturb serve`."""
 
 from unperturb.cli.terminal import note, note_hardware, result
-from unperturb.config.deploy import KEY_VARIABLE, ServeConfig, read_api_key
+from unperturb.deploy.options import KEY_VARIABLE, ServeConfig, read_api_key
 
 
 def serve(*, config: ServeConfig | None = None) -> int:

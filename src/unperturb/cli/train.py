@@ -7,7 +7,7 @@ from cyclopts import App
 
 from unperturb._util.words import duration
 from unperturb.cli.terminal import note, note_hardware, progress_bar, result, table
-from unperturb.config.training import TrainClassifierConfig, TrainConfig, TrainDenoiserConfig, TrainGuardConfig
+from unperturb.training.options import TrainClassifierConfig, TrainConfig, TrainDenoiserConfig, TrainGuardConfig
 
 if TYPE_CHECKING:
     from unperturb.training.job import Training

@@ -18,9 +18,9 @@ from unperturb._util.tensors import device_of
 from unperturb.attacks.pgd import PGD
 from unperturb.attacks.target import Target
 from unperturb.attacks.threat import Threat
-from unperturb.config.deploy import DemoConfig
 from unperturb.data.pictures.codec import SOFTWARE
 from unperturb.defences.loading import build_preprocessor
+from unperturb.deploy.options import DemoConfig
 from unperturb.deploy.predictions import Prediction, check_has_classes, find_task, predict, read_outputs
 from unperturb.deploy.preprocessing import preprocess
 from unperturb.errors import UnperturbError, explained

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from unperturb._util.tensors import device_of
-from unperturb.config.deploy import PurifyConfig
 from unperturb.data.pictures.codec import as_written, read_picture
 from unperturb.data.pictures.picture import Picture, check_shrunk_size, shrink
 from unperturb.data.pictures.plan import Failure, PlannedPicture
 from unperturb.data.pictures.writing import check_fits, format_of, write_picture
+from unperturb.deploy.options import PurifyConfig
 from unperturb.deploy.predictions import Prediction, check_has_answers, find_task, predict
 from unperturb.deploy.preprocessing import load_models
 from unperturb.deploy.strips import purified_strips, strips

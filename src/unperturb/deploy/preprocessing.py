@@ -4,8 +4,8 @@ from contextlib import nullcontext
 
 from torch import Tensor, nn
 
-from unperturb.config.deploy import DeployOptions
 from unperturb.defences.loading import build_preprocessor
+from unperturb.deploy.options import DeployOptions
 from unperturb.errors import UnperturbError, foreign_code
 from unperturb.keys import Key
 from unperturb.models.formats.classifiers import load_classifier

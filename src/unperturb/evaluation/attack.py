@@ -10,13 +10,13 @@ from torch import Tensor
 
 from unperturb._util.files import atomic_write, write_csv
 from unperturb.attacks.threat import Threat
-from unperturb.config.evaluation import AttackConfig
 from unperturb.data.pictures.picture import Picture
 from unperturb.data.pictures.writing import write_picture
 from unperturb.data.source import NO_LABEL
 from unperturb.data.sources import LISTING_NAME
 from unperturb.defences.methods import Method
 from unperturb.evaluation.evaluate import Evaluation
+from unperturb.evaluation.options import AttackConfig
 from unperturb.evaluation.outcomes import gather, stage_unit
 from unperturb.evaluation.reports.verdict import rounding_sentence
 from unperturb.evaluation.runner.folder import Conventions

@@ -9,8 +9,8 @@ import numpy as np
 
 from unperturb._util.files import expand_home, write_csv, write_json
 from unperturb.attacks.target import Passes
-from unperturb.config.evaluation import CertifyConfig
 from unperturb.errors import UnperturbError, explained
+from unperturb.evaluation.options import CertifyConfig
 from unperturb.evaluation.reports.figures import certified_figure, save_figure
 from unperturb.evaluation.reports.tables import reference_heading
 from unperturb.evaluation.runner.folder import stored_conventions

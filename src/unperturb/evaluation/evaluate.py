@@ -12,12 +12,11 @@ from unperturb.attacks.attack import Attack, choose_attacks, make_attack
 from unperturb.attacks.presets import Preset
 from unperturb.attacks.registry import ATTACKS, CLEAN
 from unperturb.attacks.threat import Threat
-from unperturb.config.evaluation import EvaluateConfig
-from unperturb.config.runs import AttackOptions
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError
 from unperturb.evaluation.budget_run import BudgetRun
+from unperturb.evaluation.options import AttackOptions, EvaluateConfig
 from unperturb.evaluation.outcomes import gallery, gather
 from unperturb.evaluation.reports.figures import budget_figure, save_figure
 from unperturb.evaluation.reports.latex import write_latex

@@ -10,7 +10,6 @@ from unperturb._util.tensors import at_least_float32, check_images, device_of
 from unperturb.attacks.attack import make_attack
 from unperturb.attacks.target import Target, batched_draws
 from unperturb.attacks.threat import Threat
-from unperturb.config.runs import check_count
 from unperturb.data.in_memory import checked_labels
 from unperturb.data.source import NO_LABEL
 from unperturb.defences.adapter import as_module, try_on
@@ -154,5 +153,6 @@ def _on_device_of(model: Callable[..., Any], images: Tensor) -> Tensor:
 
 
 def _batch(batch_size: int | None, images: Tensor) -> int:
-    check_count("batch_size", batch_size)
+    if batch_size is not None and batch_size < 1:
+        raise UnperturbError(f"batch size must be at least 1, not {batch_size}")
     return batch_size or usual_batch(images.shape[1:], images.device)

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from unperturb._util.choices import parse_choice
 from unperturb.attacks.presets import Preset
 from unperturb.attacks.registry import CLEAN
-from unperturb.config.evaluation import TuneConfig
 from unperturb.defences.building import Builder
 from unperturb.defences.methods import Method, with_auto_resolved
 from unperturb.defences.registry import BARE
 from unperturb.defences.settings_files import SettingsFile, write_settings
 from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.evaluate import Evaluation
+from unperturb.evaluation.options import TuneConfig
 from unperturb.evaluation.reports.figures import save_figure, tradeoff_figure
 from unperturb.evaluation.reports.tables import measure
 from unperturb.evaluation.reports.verdict import verdict

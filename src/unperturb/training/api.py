@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tqdm import tqdm
 
-from unperturb.config.training import TrainClassifierConfig, TrainDenoiserConfig, TrainGuardConfig
 from unperturb.errors import UnperturbError
 from unperturb.models.formats.specs import Spec
 from unperturb.training.inputs import resolve_inputs
+from unperturb.training.options import TrainClassifierConfig, TrainDenoiserConfig, TrainGuardConfig
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from unperturb.attacks.registry import CLEAN
-from unperturb.config.evaluation import EvaluateConfig
 from unperturb.data.classes import match_classes
 from unperturb.defences.loading import load_purifier
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError, warn
 from unperturb.evaluation.evaluate import Evaluation
+from unperturb.evaluation.options import EvaluateConfig
 from unperturb.evaluation.reports.tables import measure, threat_text
 from unperturb.models.architectures.classifier import Classifier, class_names
 from unperturb.models.formats.denoisers import suited_settings

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from unperturb._util.files import expand_home
 from unperturb.attacks.budget import parse_budget
-from unperturb.config.training import TrainConfig
 from unperturb.data.specs import check_data_spec
 from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.runner.folder import Conventions, refuse_inside_data, stored_conventions
@@ -16,6 +15,7 @@ from unperturb.models.formats.bundled import ONE_STEP, is_bundled, pinned
 from unperturb.models.formats.pairs import by_size
 from unperturb.models.formats.registry import check_spec
 from unperturb.models.formats.specs import Repository, locate
+from unperturb.training.options import TrainConfig
 from unperturb.training.recipes import training_settings
 from unperturb.training.record import TrainingRecord, read_record
 from unperturb.training.settings import REMOVER_CONFIG, ClassifierSettings, DenoiserSettings, GuardSettings

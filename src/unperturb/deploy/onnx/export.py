@@ -11,12 +11,12 @@ import onnx
 
 from unperturb._util.choices import parse_choice
 from unperturb._util.files import atomic_write
-from unperturb.config.deploy import ExportConfig
 from unperturb.defences.adapter import as_preprocessor
 from unperturb.defences.defended import Defended
 from unperturb.defences.loading import build_defence
 from unperturb.deploy.onnx.check import check
 from unperturb.deploy.onnx.graph import Graph, build_graph
+from unperturb.deploy.options import ExportConfig
 from unperturb.deploy.preprocessing import load_models
 from unperturb.errors import UnperturbError
 from unperturb.models.architectures.classifier import Classifier, class_names

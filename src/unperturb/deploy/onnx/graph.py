@@ -9,14 +9,14 @@ import onnx
 from torch import Tensor, nn
 
 from unperturb.attacks.threat import whole_levels
-from unperturb.config.deploy import PRODUCER
-from unperturb.config.runs import LARGEST_SIDE
 from unperturb.defences.adapter import as_preprocessor
 from unperturb.defences.defended import Defended
 from unperturb.deploy.onnx.noise import draw_afresh, draw_from_input, tracing_key
 from unperturb.deploy.onnx.traceable import TraceableParts
 from unperturb.deploy.onnx.tracing import Applied, Shape, inlined, trace
+from unperturb.deploy.options import PRODUCER
 from unperturb.errors import UnperturbError, summary
+from unperturb.evaluation.options import LARGEST_SIDE
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier
 from unperturb.purify.guides import Recombination

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from unperturb.config.screen import ScreenConfig
 from unperturb.defences.adapter import as_module
 from unperturb.deploy.screening.job import ScreenJob
+from unperturb.deploy.screening.options import ScreenConfig
 from unperturb.deploy.screening.result import Screening
 from unperturb.errors import UnperturbError
 from unperturb.models.formats.specs import Spec

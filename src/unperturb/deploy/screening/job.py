@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from unperturb._util.files import expand_home
-from unperturb.config.screen import GATED, SETTINGS_NAME, ScreenConfig
 from unperturb.defences.adapter import try_on
 from unperturb.defences.gated import Gated, Inspection
 from unperturb.defences.methods import with_auto_resolved
@@ -19,6 +18,7 @@ from unperturb.defences.settings_files import Screened, SettingsFile, write_sett
 from unperturb.deploy.predictions import label_names
 from unperturb.deploy.screening.calibration import calibrate, check_enough, correction_under_noise, images_needed
 from unperturb.deploy.screening.inputs import Images, Item, OnFailure, open_images, read_items, stacked
+from unperturb.deploy.screening.options import GATED, SETTINGS_NAME, ScreenConfig
 from unperturb.deploy.screening.result import Screening, Suspect, thumbnail, write_outputs
 from unperturb.errors import UnperturbError, explained, warn
 from unperturb.evaluation.runner.models import ModelSpecs

@@ -13,7 +13,7 @@ from torchvision.transforms.v2.functional import to_pil_image
 
 from unperturb._util.files import as_text, atomic_write
 from unperturb._util.words import plural
-from unperturb.config.screen import PAGE_NAME, TABLE_NAME
+from unperturb.deploy.screening.options import PAGE_NAME, TABLE_NAME
 from unperturb.evaluation.reports.markup import render
 
 

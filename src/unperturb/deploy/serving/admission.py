@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from unperturb.config.deploy import ServeConfig
+from unperturb.deploy.options import ServeConfig
 from unperturb.deploy.serving.metrics import Metrics
 
 KEY_HEADER = "X-API-Key"

@@ -6,7 +6,7 @@ import time
 from concurrent.futures import Future
 from contextlib import nullcontext
 
-from unperturb.config.deploy import ServeConfig
+from unperturb.deploy.options import ServeConfig
 from unperturb.deploy.serving.metrics import Metrics
 from unperturb.deploy.serving.pipeline import Outcome, Pipeline, Query
 

@@ -11,10 +11,10 @@ from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
 from unperturb._util.tensors import device_of
-from unperturb.config.deploy import ServeConfig
 from unperturb.defences.base import Decision, Defence, count_votes
 from unperturb.defences.loading import build_defence, build_preprocessor
 from unperturb.defences.settings_files import Screened
+from unperturb.deploy.options import ServeConfig
 from unperturb.deploy.predictions import check_has_classes, checked_outputs, find_task, label_names
 from unperturb.deploy.preprocessing import preprocess
 from unperturb.errors import UnperturbError, foreign_code, is_out_of_memory, summary

@@ -13,8 +13,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from torch import Tensor
 
-from unperturb.config.deploy import ServeConfig
 from unperturb.data.pictures.codec import Picture
+from unperturb.deploy.options import ServeConfig
 from unperturb.deploy.serving.admission import KEY_HEADER, Admission, check_key
 from unperturb.deploy.serving.metrics import Metrics
 from unperturb.deploy.serving.pipeline import SMALL_PIXELS, Outcome, Pipeline, Query, Verdict

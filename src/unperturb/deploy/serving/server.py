@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from unperturb.config.deploy import ServeConfig
+from unperturb.deploy.options import ServeConfig
 from unperturb.deploy.serving.batching import Batcher
 from unperturb.deploy.serving.metrics import Metrics
 from unperturb.deploy.serving.pipeline import Pipeline

@@ -12,11 +12,11 @@ import pydantic
 from unperturb._util.choices import parse_choice
 from unperturb._util.files import expand_home, read_table
 from unperturb._util.user_code import refuse_code
-from unperturb.config.experiments import ReproduceConfig
 from unperturb.defences.settings_files import is_settings_file
 from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.experiments.experiment import SUITED, Experiment
 from unperturb.evaluation.experiments.names import experiment_names, experiment_path
+from unperturb.evaluation.options import ReproduceConfig
 from unperturb.models.formats.specs import beside
 
 FORMAT_VERSION = 1

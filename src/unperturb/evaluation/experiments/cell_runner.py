@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from unperturb.attacks.registry import CLEAN
-from unperturb.config.experiments import ReproduceConfig
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError
 from unperturb.evaluation.evaluate import check_budget
 from unperturb.evaluation.experiments.cells import Cell, spelled
 from unperturb.evaluation.experiments.store import Store
+from unperturb.evaluation.options import ReproduceConfig
 from unperturb.evaluation.outcomes import gather, stage_unit
 from unperturb.evaluation.runner import format_1
 from unperturb.evaluation.runner.folder import Conventions

@@ -10,7 +10,6 @@ from unperturb._util.user_code import names_code
 from unperturb.attacks.attack import Attack, make_attack
 from unperturb.attacks.registry import CLEAN
 from unperturb.attacks.threat import Threat
-from unperturb.config.experiments import ReproduceConfig
 from unperturb.defences.building import Builder
 from unperturb.defences.methods import Method, parse_method, with_auto_resolved
 from unperturb.defences.registry import AUTO, BARE, METHODS
@@ -18,6 +17,7 @@ from unperturb.defences.settings_files import is_settings_file, overridden
 from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.experiments.experiment import Column, Conditions, Experiment, Row
 from unperturb.evaluation.experiments.roles import Roles
+from unperturb.evaluation.options import ReproduceConfig
 from unperturb.migrate import Defaults
 
 Place = tuple[str, str]  # a row's label and a column's

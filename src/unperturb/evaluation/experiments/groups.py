@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from unperturb._util.choices import parse_choice
 from unperturb._util.files import expand_home
-from unperturb.config.experiments import ReproduceConfig
 from unperturb.errors import UnperturbError
 from unperturb.evaluation.experiments.catalogue import read_experiment
 from unperturb.evaluation.experiments.experiment import Experiment
 from unperturb.evaluation.experiments.names import GROUPS, experiment_names
+from unperturb.evaluation.options import ReproduceConfig
 
 # By the words that the bundled experiments use for them.
 _DATA_SETS = {

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from unperturb._util.files import expand_home, real_path, write_json
 from unperturb.attacks.registry import CLEAN
-from unperturb.config.experiments import ReproduceConfig
 from unperturb.defences.registry import BARE
 from unperturb.defences.settings_files import is_settings_file
 from unperturb.errors import UnperturbError
@@ -22,6 +21,7 @@ from unperturb.evaluation.experiments.experiment import Experiment
 from unperturb.evaluation.experiments.roles import Roles
 from unperturb.evaluation.experiments.spectrum import measure_spectrum
 from unperturb.evaluation.experiments.store import Store
+from unperturb.evaluation.options import ReproduceConfig
 from unperturb.evaluation.runner.folder import RunFolder, refuse_inside_data, stored_conventions
 from unperturb.evaluation.runner.job import Job, Phase
 from unperturb.evaluation.runner.setup import Sampling

@@ -13,11 +13,11 @@ from torchvision.transforms.v2 import functional
 
 from unperturb._util.files import expand_home
 from unperturb.attacks.threat import whole_levels
-from unperturb.config.runs import DataOptions
 from unperturb.data.classes import match_classes
 from unperturb.data.source import NO_LABEL, Source
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError, explained, warn
+from unperturb.evaluation.options import DataOptions
 from unperturb.evaluation.runner.models import LoadedModels
 from unperturb.evaluation.scoring.checks import (
     Finding,

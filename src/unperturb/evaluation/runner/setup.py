@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from unperturb._util.user_code import is_function, is_ours
-from unperturb.config.runs import DataOptions
 from unperturb.data.source import Source
 from unperturb.data.sources import open_data
 from unperturb.data.survey import survey
 from unperturb.defences.methods import Method, with_auto_resolved
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError, collecting, explained, warn
+from unperturb.evaluation.options import DataOptions
 from unperturb.evaluation.runner import format_1
 from unperturb.evaluation.runner.folder import Conventions, RunFolder, refuse_inside_data
 from unperturb.evaluation.runner.identity import Probe, describe_methods, name_of, probe

@@ -10,12 +10,12 @@ from cyclopts import Parameter
 
 from unperturb._util.choices import choice_name
 from unperturb._util.files import check_writable, expand_home, real_path
-from unperturb.config.options import CLASSIFIER_HELP, DEFENCE, MethodOptions, completing, group
-from unperturb.config.runs import DATA, LARGEST_SIDE, RUN, check_count
 from unperturb.data.specs import check_data_spec
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import AUTO, BARE, METHODS
 from unperturb.errors import UnperturbError
+from unperturb.evaluation.options import DATA, LARGEST_SIDE, RUN
+from unperturb.options import CLASSIFIER_HELP, COUNT, DEFENCE, MethodOptions, completing, group
 from unperturb.tasks.registry import TASKS
 
 GATED = "gated"
@@ -49,7 +49,7 @@ class ScreenConfig(MethodOptions):
     """The share of honest images, from 0 to 1, to clear by the remover alone, with no purifying and no second pass
     of the model. It saves time, and misses weak attacks."""
 
-    count: Annotated[int | None, _GATE] = None
+    count: Annotated[int | None, COUNT, _GATE] = None
     "How many of the clean images to sample. By default 1,000, or more if the rate needs more."
 
     method: Annotated[str | None, DEFENCE, completing([AUTO, *METHODS]), Parameter(alias="--settings")] = None
@@ -66,7 +66,7 @@ class ScreenConfig(MethodOptions):
     seed: Annotated[int, RUN] = 0
     "Seeds the sample and the purifier's noise. An attacker who knows it can look for a lucky draw."
 
-    batch_size: Annotated[int | None, RUN] = None
+    batch_size: Annotated[int | None, COUNT, RUN] = None
     "The images in one network call. By default 16 on a CPU and 128 on a GPU, or fewer if they are large."
 
     @property
@@ -99,8 +99,6 @@ class ScreenConfig(MethodOptions):
             raise UnperturbError(f"--sensor-noise is in grey levels, from 0 to 255, not {self.sensor_noise!r}")
         if not hasattr(self.seed, "__index__"):
             raise UnperturbError(f"seed must be a whole number, not {self.seed!r}")
-        for name in ("count", "batch_size"):
-            check_count(name, getattr(self, name))
         if self.task is not None:
             TASKS.find(self.task)
         self.check_model(self.classifier, "classifier")

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 from cyclopts import Parameter
 
 from unperturb._util.files import check_writable, expand_home
-from unperturb.config.options import CLASSIFIER_HELP, Flag, PurifierOptions, completing, group
-from unperturb.config.runs import LARGEST_SIDE
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import AUTO, BARE
 from unperturb.errors import UnperturbError, foreign_code, require_extra
+from unperturb.evaluation.options import LARGEST_SIDE
 from unperturb.models.formats.specs import local_path
+from unperturb.options import CLASSIFIER_HELP, Flag, PurifierOptions, completing, group
 from unperturb.tasks.registry import TASKS
 
 if TYPE_CHECKING:

@@ -1,13 +1,16 @@
 """What the commands' configs are made of, and the options that choose a defence."""
 
 import dataclasses
+import functools
 import os
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, get_type_hints
 
+import pydantic
 from cyclopts import Group, Parameter
+from pydantic_core import PydanticKnownError
 
 from unperturb._util.choices import parse_assignments
 from unperturb.defences.methods import Method, MethodChoice, parse_method
@@ -18,7 +21,7 @@ from unperturb.models.formats.registry import CLASSIFIER_FORMATS, DENOISER_FORMA
 from unperturb.runtime.hardware import PRECISIONS, check_device, check_precision
 
 Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
-Repeated = Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)]
+Repeated = Annotated[tuple[str, ...], pydantic.SkipValidation, Parameter(negative=(), show_default=False)]
 CLASSIFIER_HELP = f"It may be {CLASSIFIER_FORMATS.summaries()}."
 METHOD_HELP = (
     f"{METHODS.names()}. Settings may follow a name, as in ddpm,steps=3. "
@@ -53,10 +56,65 @@ def completing(names: Iterable[str]) -> Parameter:
     return Parameter(completer=lambda _context: list(names))
 
 
+_REQUIREMENTS = {
+    "greater_than_equal": "at least {ge:,}",
+    "greater_than": "above {gt:,}",
+    "less_than_equal": "at most {le:,}",
+    "less_than": "below {lt:,}",
+    "literal_error": "{expected}",
+    "finite_number": "a finite number",
+    **dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "a whole number"),
+    **dict.fromkeys(("float_type", "float_parsing"), "a number"),
+}
+
+
+def _refusal(error: pydantic.ValidationError) -> UnperturbError:
+    problem = error.errors()[0]
+    name = str(problem["loc"][0]).replace("_", " ")
+    if requirement := _REQUIREMENTS.get(problem["type"]):
+        wanted = requirement.format(**problem.get("ctx", {}))
+        return UnperturbError(f"{name} must be {wanted}, not {problem['input']!r}")
+    return UnperturbError(f"{name}: {problem['msg'].removeprefix('Value error, ')}")
+
+
+class Range:
+    """A number's limits, as pydantic's ge, gt, le and lt. cyclopts would check pydantic's own markers first, and
+    print messages that do not name the flag."""
+
+    def __init__(self, **limits: Any) -> None:
+        self.limits = limits
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):  # pydantic would read it as 0 or 1
+        raise PydanticKnownError("float_type")
+    return value
+
+
+@functools.cache
+def _model(config: type) -> type[pydantic.BaseModel]:
+    """Made on first use, so that --help does not wait for it."""
+    hints = get_type_hints(config, include_extras=True)
+    fields: dict[str, Any] = {}
+    for field in dataclasses.fields(config):
+        hint = hints[field.name]
+        for each in getattr(hint, "__metadata__", ()):
+            if isinstance(each, Range):
+                hint = Annotated[hint, pydantic.Field(**each.limits), pydantic.BeforeValidator(_not_boolean)]
+        fields[field.name] = hint, ...
+    rules = pydantic.ConfigDict(allow_inf_nan=False, protected_namespaces=())
+    return pydantic.create_model(config.__name__, __config__=rules, **fields)
+
+
+COUNT = Range(ge=1)
+# For a flag of text whose keyword in Python also takes an object, such as a module.
+OR_OBJECT = pydantic.SkipValidation
+
+
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Each class of options checks its own fields, and passes the call on, so a config can inherit several."""
+    """A field's type states its range, and its docstring is its help. `check` sees to the rest."""
 
     command: ClassVar[str]
     # A field's flag, where that is not its name, or None if the field changes no result.
@@ -64,6 +122,12 @@ class Config:
         "tries": "try",
         **dict.fromkeys(("out", "workers", "scheduler", "dry_run", "store")),
     }
+
+    def __post_init__(self) -> None:
+        try:
+            vars(self).update(_model(type(self)).model_validate(vars(self)))
+        except pydantic.ValidationError as error:
+            raise _refusal(error) from None
 
     def check(self) -> None:
         """Raises for any mistake that shows without loading a model."""
@@ -88,7 +152,7 @@ class ModelOptions(Config):
     precision: Annotated[str, DEFENCE, completing(PRECISIONS)] = "auto"
     "The denoiser's precision: auto, int8, float32, bfloat16, float16 or float64."
 
-    device: Annotated[str | None, DEFENCE] = None
+    device: Annotated[str | None, OR_OBJECT, DEFENCE] = None
     "auto, cpu, cuda, cuda:N or mps. By default, a GPU is used if there is one."
 
     trust_code: Annotated[Flag, DEFENCE] = False
@@ -110,6 +174,7 @@ class ModelOptions(Config):
 class MethodOptions(ModelOptions):
     denoiser: Annotated[
         str | None,
+        OR_OBJECT,
         DEFENCE,
         Parameter(
             help=f"It may be {DENOISER_FORMATS.summaries()}. By default, the bundled one that suits the method."
@@ -161,7 +226,11 @@ class PurifierOptions(MethodOptions):
     """For the commands that run one method and no attack, so that --steps is the method's."""
 
     method: Annotated[
-        str | None, DEFENCE, completing([AUTO, *METHODS]), Parameter(alias="--settings", help=METHOD_HELP)
+        str | None,
+        OR_OBJECT,
+        DEFENCE,
+        completing([AUTO, *METHODS]),
+        Parameter(alias="--settings", help=METHOD_HELP),
     ] = None
 
     steps: Annotated[int | None, DEFENCE] = None

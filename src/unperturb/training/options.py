@@ -13,10 +13,10 @@ from cyclopts import Parameter
 
 from unperturb._util.files import check_writable, expand_home, real_path
 from unperturb.attacks.budget import USUAL_EPS
-from unperturb.config.options import Config, Flag, Repeated, completing, group
-from unperturb.config.runs import ATTACK, RUN
 from unperturb.errors import UnperturbError
+from unperturb.evaluation.options import ATTACK, RUN
 from unperturb.models.architectures.by_name import DENOISER_ARCHITECTURES, USUAL_DENOISER
+from unperturb.options import Config, Flag, Repeated, completing, group
 from unperturb.runtime.hardware import check_device
 
 Switch = Annotated[bool | None, Parameter(show_default=False)]
