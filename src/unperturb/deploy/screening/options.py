@@ -15,7 +15,7 @@ from unperturb.defences.methods import Method
 from unperturb.defences.registry import AUTO, BARE, METHODS
 from unperturb.errors import UnperturbError
 from unperturb.evaluation.options import DATA, LARGEST_SIDE, RUN
-from unperturb.options import CLASSIFIER_HELP, COUNT, DEFENCE, MethodOptions, completing, group
+from unperturb.options import CLASSIFIER_HELP, COUNT, DEFENCE, OR_OBJECT, MethodOptions, Range, completing, group
 from unperturb.tasks.registry import TASKS
 
 GATED = "gated"
@@ -29,37 +29,41 @@ _GATE = group("Thresholds", 3)
 class ScreenConfig(MethodOptions):
     command = "screen"
 
-    classifier: Annotated[str, DATA, Parameter(help=f"The model that may be under attack. {CLASSIFIER_HELP}")]
+    classifier: Annotated[
+        str, OR_OBJECT, DATA, Parameter(help=f"The model that may be under attack. {CLASSIFIER_HELP}")
+    ]
 
     out: Annotated[Path | None, RUN]
     "The folder for screen.csv, a page of the flagged images, and settings.toml."
 
-    clean: Annotated[str | None, _GATE] = None
+    clean: Annotated[str | None, OR_OBJECT, _GATE] = None
     """Images like the honest traffic that are known not to be attacked, as a folder or any --data of evaluate. They
     set the thresholds, and are required unless --method is a settings.toml from an earlier screen."""
 
-    false_alarms: Annotated[float, _GATE] = 0.02
+    false_alarms: Annotated[float, Range(ge=1e-6, le=0.5), _GATE] = 0.02
     "The most that the chance of flagging an honest image may be. 0.02 needs 99 clean images."
 
-    sensor_noise: Annotated[float, _GATE] = 0
+    sensor_noise: Annotated[float, Range(ge=0, le=255), _GATE] = 0
     """The noise, in grey levels of 255, that honest images may have beyond that of the clean ones. Try 2. On
     photos, that lets some smooth attacks through."""
 
-    shortcut: Annotated[float, _GATE] = 0
+    shortcut: Annotated[float, Range(ge=0, le=1), _GATE] = 0
     """The share of honest images, from 0 to 1, to clear by the remover alone, with no purifying and no second pass
     of the model. It saves time, and misses weak attacks."""
 
     count: Annotated[int | None, COUNT, _GATE] = None
     "How many of the clean images to sample. By default 1,000, or more if the rate needs more."
 
-    method: Annotated[str | None, DEFENCE, completing([AUTO, *METHODS]), Parameter(alias="--settings")] = None
+    method: Annotated[
+        str | None, OR_OBJECT, DEFENCE, completing([AUTO, *METHODS]), Parameter(alias="--settings")
+    ] = None
     "The purifier, with any settings as in ddpm,steps=3, or a .toml file. By default auto."
 
     task: Annotated[
         str | None, DATA, completing(TASKS), Parameter(help=f"{TASKS.names()}. By default, a guess.")
     ] = None
 
-    size: Annotated[str | None, DATA] = None
+    size: Annotated[str | None, OR_OBJECT, DATA] = None
     """The size at which images are screened: auto for the model's own, native for each image's, or a side in
     pixels. By default it is that of the screen which wrote the settings file, or else auto."""
 
@@ -89,16 +93,6 @@ class ScreenConfig(MethodOptions):
 
     def check(self) -> None:
         super().check()
-        if not (_is_number(self.false_alarms) and 1e-6 <= self.false_alarms <= 0.5):
-            raise UnperturbError(
-                f"--false-alarms is a share from 0.000001 to 0.5, such as 0.02 for 2%, not {self.false_alarms!r}"
-            )
-        if not (_is_number(self.shortcut) and 0 <= self.shortcut <= 1):
-            raise UnperturbError(f"--shortcut is a share from 0 to 1, such as 0.8, not {self.shortcut!r}")
-        if not (_is_number(self.sensor_noise) and 0 <= self.sensor_noise <= 255):
-            raise UnperturbError(f"--sensor-noise is in grey levels, from 0 to 255, not {self.sensor_noise!r}")
-        if not hasattr(self.seed, "__index__"):
-            raise UnperturbError(f"seed must be a whole number, not {self.seed!r}")
         if self.task is not None:
             TASKS.find(self.task)
         self.check_model(self.classifier, "classifier")
@@ -136,7 +130,3 @@ class ScreenConfig(MethodOptions):
             if isinstance(given, str | os.PathLike) and real_path(expand_home(given)) in written:
                 raise UnperturbError(f"{given} is an input, and would be overwritten: choose another --out")
         check_writable(out)
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
