@@ -6,7 +6,7 @@ import os
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, get_type_hints
+from typing import Annotated, Any, ClassVar, cast, get_type_hints
 
 import pydantic
 from cyclopts import Group, Parameter
@@ -108,7 +108,7 @@ def _model(config: type) -> type[pydantic.BaseModel]:
 
 COUNT = Range(ge=1)
 # For a flag of text whose keyword in Python also takes an object, such as a module.
-OR_OBJECT = pydantic.SkipValidation
+OR_OBJECT: Any = pydantic.SkipValidation
 
 
 @Parameter(name="*")
@@ -125,7 +125,7 @@ class Config:
 
     def __post_init__(self) -> None:
         try:
-            vars(self).update(_model(type(self)).model_validate(vars(self)))
+            vars(self).update(_model(cast(Any, type(self))).model_validate(vars(self)))
         except pydantic.ValidationError as error:
             raise _refusal(error) from None
 
