@@ -84,6 +84,11 @@ class Noisy(nn.Module):
         return images + torch.randn_like(images)
 
 
+class Brightening(nn.Module):
+    def forward(self, images):
+        return images / images.amax((1, 2, 3), keepdim=True)
+
+
 class Cropping(nn.Module):
     def forward(self, images):
         return images[..., 1:]

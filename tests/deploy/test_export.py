@@ -1,5 +1,7 @@
 """The graph against torch, under ONNX Runtime."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,11 +10,10 @@ from small_models import Nonlinear, cheap_settings, smooth_images, tiny_unet
 from torch import nn
 
 from unperturb import Defended, Key, load_purifier
-from unperturb.deploy.onnx.check import both_results, check, open_session, session_with_draws
-from unperturb.deploy.onnx.fourier import RealArithmetic
+from unperturb.deploy.onnx.export import both_results, check, open_session, session_with_draws
 from unperturb.deploy.onnx.graph import build_graph
-from unperturb.deploy.onnx.noise import NumberedKey
-from unperturb.deploy.onnx.resizing import resizing
+from unperturb.deploy.onnx.operators import RealArithmetic, resize
+from unperturb.deploy.onnx.tracing import Applied, trace
 from unperturb.errors import UnperturbError
 from unperturb.models.architectures.classifier import Classifier, Preprocessing
 from unperturb.purify.guides import Recombination
@@ -60,7 +61,7 @@ def test_a_graph_has_the_noise_of_its_size(size, sigma):
 def test_a_diffusers_unet_in_int8_matches_torch(unet_folder):
     graph = build_graph(load_purifier("ddpm,steps=1", unet_folder, precision="int8", device="cpu"))
     assert any(node.op_type == "QuantizeLinear" for node in graph.model.graph.node)
-    assert check(graph, in_int8=True) < 4 / 255
+    assert check(graph) < 4 / 255
 
 
 def test_the_noise_input_takes_a_real_keys_draws():
@@ -108,11 +109,10 @@ def test_a_diffusers_unet_is_tiled_as_in_torch(tmp_path):
 
 
 @pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
-@pytest.mark.parametrize("resize", [14, (16, 9)])
-def test_resizing_matches_the_classifiers(interpolation, resize):
-    settings = Preprocessing(size=(12, 12), resize=resize, interpolation=interpolation, mean=[0], std=[1])
-    model = resizing(settings)
-    model.ir_version = 8
+@pytest.mark.parametrize("target", [14, (16, 9)])
+def test_resizing_matches_the_classifiers(interpolation, target):
+    settings = Preprocessing(size=(12, 12), resize=target, interpolation=interpolation, mean=[0], std=[1])
+    model = trace(Applied(partial(resize, settings)), {"images": ("batch", 3, "height", "width")}, "resized")
     session, classifier = open_session(model.SerializeToString()), Classifier(nn.Identity(), settings, None)
     for size in ((12, 12), (14, 14), (12, 13), (14, 17), (14, 19), (5, 7), (41, 30), (3, 50), (64, 15), (1, 1)):
         images = torch.rand(2, 3, *size)
@@ -135,11 +135,6 @@ def test_every_draw_is_standard_normal_and_unrelated_to_the_others():
     assert np.abs(np.corrcoef(rows) - np.eye(len(rows))).max() < 0.065
     assert np.abs(rows.mean(1)).max() < 0.04
     assert np.abs(rows.std(1) - 1).max() < 0.03
-
-
-def test_a_numbered_key_gives_one_stream_one_noise():
-    key, like = NumberedKey(lambda number, like: like + number), torch.zeros(1)
-    assert [key.fold(label).normal(like).add_(10).item() for label in "aba"] == [10, 11, 10]
 
 
 def test_the_check_refuses_noise_that_is_not_the_keys():
@@ -173,6 +168,6 @@ def test_a_users_module_is_traced_as_it_is():
 
 
 def test_a_bug_of_ours_keeps_its_traceback(monkeypatch):
-    monkeypatch.setattr("unperturb.deploy.onnx.traceable.Rings", lambda *_: {}["bug"])
+    monkeypatch.setattr("unperturb.deploy.onnx.graph.Rings", lambda *_: {}["bug"])
     with pytest.raises(KeyError):
         build_graph(load_purifier("mani-pure", Shrink()), size=(8, 8))

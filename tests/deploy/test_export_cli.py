@@ -138,6 +138,18 @@ def test_the_file_has_its_settings_and_no_paths(defended):
         assert str(path).encode() not in defended.read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("options", "radii"),
+    [("--size 8", [3, 2]), ("--size 2x65", [5 * 32 / 224] * 2), ("--size 8 --set phase_radius=0", [3, 0])],
+)
+def test_the_file_states_the_radii_that_its_size_chose(options, radii):
+    method = ["--method", "mani-pure,steps=1,noise=white", "--denoiser", "small_models:gaussian"]
+    assert run(["export", "--out", "model.onnx", *method, *options.split()]) == 0
+    (settings,) = (json.loads(each.value) for each in onnx.load("model.onnx").metadata_props)
+    (guide,) = settings["rounds"][0]["guides"]
+    assert [guide["amplitude_radius"], guide["phase_radius"]] == pytest.approx(radii)
+
+
 def test_each_process_draws_its_own_noise(capfd):
     assert run(["export", "--out", "new/model.onnx", *CHEAP]) == 0
     out, err = capfd.readouterr()

@@ -12,7 +12,7 @@ from unperturb import load_purifier
 from unperturb.cli.app import run
 from unperturb.deploy.demo import Demo
 from unperturb.deploy.options import DemoConfig, ServeConfig
-from unperturb.deploy.serving.pipeline import Pipeline, Query
+from unperturb.deploy.pipeline import Pipeline, Query
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 PIXELS = np.random.default_rng(0).integers(180, 256, size=(9, 12, 3), dtype=np.uint8)
@@ -34,9 +34,7 @@ def test_a_method_without_diffusion_works_in_each_command(method):
     (served,) = Pipeline.load(ServeConfig(method=method), print).run([Query(IMAGE, classify=False)], 1)
     assert torch.equal(served, expected)
     example = Demo(DemoConfig(method=method, classifier="own_parts:OneLogit")).attack_and_purify("horse")
-    assert torch.equal(
-        example.purified[method].image, load_purifier(method)(example.attacked.image[None].clone())[0]
-    )
+    assert torch.equal(example[method].image, load_purifier(method)(example["attacked"].image[None].clone())[0])
 
 
 @pytest.mark.parametrize("name", own_parts.CLASSIFIERS)
@@ -49,8 +47,8 @@ def test_a_classifier_of_any_habit_gives_labels_in_each_command(name, capsys, mo
     assert [(each.index, each.label, each.votes) for each in verdicts] == [(0, dark, 2), (1, "light", 2)]
     monkeypatch.setattr("unperturb.deploy.demo._sample", lambda *_: torch.full((1, 3, 4, 4), 0.51))
     example = Demo(DemoConfig(method="bit-depth", classifier=spec)).attack_and_purify("grey")
-    assert (example.clean.prediction.label, example.attacked.prediction.label) == ("light", dark)
-    assert (example.clean.image == 0.51).all()
+    assert (example["clean"].prediction.label, example["attacked"].prediction.label) == ("light", dark)
+    assert (example["clean"].image == 0.51).all()
 
 
 @pytest.mark.parametrize(
@@ -96,6 +94,13 @@ def test_a_seed_reaches_a_method_that_draws_from_torch():
 def test_a_method_that_changes_the_size_is_explained(capsys):
     assert purify("--method", "own_parts:Cropping") == 1
     assert "must return images of the shape (1, 3, 9, 12), not (1, 3, 9, 11)" in capsys.readouterr().err
+
+
+def test_a_picture_that_fails_the_method_leaves_the_rest_of_its_batch(capsys):
+    Image.fromarray(0 * PIXELS).save("black.png")
+    assert purify("black.png", "--method", "own_parts:Brightening") == 1
+    assert "Failed: black.png: cannot purify it: the method gave NaN" in capsys.readouterr().err
+    assert [path.name for path in Path("out").iterdir()] == ["a.png"]
 
 
 @pytest.mark.parametrize("part", ["write_picture", "as_written"])

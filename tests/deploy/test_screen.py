@@ -14,7 +14,7 @@ from PIL import Image
 
 from unperturb import Key, UnperturbError, evaluate, load_defence, screen, tune
 from unperturb.cli.app import run
-from unperturb.deploy.screening.calibration import calibrate, images_needed
+from unperturb.deploy.calibration import calibrate, images_needed
 
 CLEAN = honest(40, seed=1)[0]
 HONEST, LABELS = honest(8, seed=2, noise=0.3 / 255)

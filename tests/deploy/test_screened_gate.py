@@ -13,7 +13,7 @@ from torch.nn import functional
 from unperturb import UnperturbError, evaluate, load_defence, screen, tune
 from unperturb.cli.app import run
 from unperturb.deploy.options import ServeConfig
-from unperturb.deploy.serving.pipeline import Pipeline
+from unperturb.deploy.pipeline import Pipeline
 from unperturb.models.architectures.classifier import Classifier, Preprocessing
 from unperturb.runtime.precision import has_int8
 
@@ -81,7 +81,8 @@ def test_a_grey_picture_is_widened_as_the_clean_ones_were():
     grey = pictures(2)[:, :1]
     alone, widened = (screen(each, PLAIN, method=SETTINGS).score for each in (grey, grey.expand(-1, 3, -1, -1)))
     assert torch.equal(alone, widened)
-    assert len(Pipeline.load(ServeConfig(method=SETTINGS, classifier=PLAIN), print).prepared(grey[0])) == 3
+    pipeline = Pipeline.load(ServeConfig(method=SETTINGS, classifier=PLAIN), print)
+    assert len(pipeline.query(grey[0], classify=True).image) == 3
 
 
 def test_a_file_written_with_a_changed_purifier_goes_on_warning():

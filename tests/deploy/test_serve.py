@@ -22,9 +22,8 @@ from torch import nn
 from unperturb import Defended, Key, load_defence, load_purifier
 from unperturb.defences.adapter import as_preprocessor
 from unperturb.deploy.options import ServeConfig
-from unperturb.deploy.serving.address import listen, reserved
-from unperturb.deploy.serving.pipeline import Pipeline, Query
-from unperturb.deploy.serving.server import Server
+from unperturb.deploy.pipeline import Pipeline, Query
+from unperturb.deploy.server import Server, listen, reserved
 from unperturb.models.architectures.classifier import Classifier, Preprocessing
 from unperturb.purify.tiling import Tiled
 from unperturb.runtime.precision import has_int8
@@ -210,7 +209,7 @@ def test_an_image_that_fails_the_model_fails_alone(server):
 
 def test_a_bug_of_ours_is_logged_with_its_traceback_and_the_server_goes_on(server, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr("unperturb.deploy.serving.pipeline.count_votes", lambda _: {}["private bug"])
+        patch.setattr("unperturb.deploy.pipeline.count_votes", lambda _: {}["private bug"])
         answer = server.post("/classify", flat(0))
     assert (answer.status_code, server.log) == (500, [])
     assert "private" not in answer.text
@@ -387,7 +386,7 @@ PHOTO = speckled(400, 400, 3) // 2 + 128
 def tiled(monkeypatch):
     """A server with a fixed key, and a photo that it has begun. The photo has 16 tiles."""
     monkeypatch.setattr("secrets.randbits", lambda _bits: 5)
-    monkeypatch.setattr("unperturb.deploy.serving.batching._PHOTOS_TURN", 0)
+    monkeypatch.setattr("unperturb.deploy.pipeline._PHOTOS_TURN", 0)
     purifier = load_purifier("one-shot", Tiled(denoiser := Stepped(), 128), sigma=0.1)
     with running(purifier, None, ServeConfig()) as server, ThreadPoolExecutor(3) as pool:
         try:
@@ -417,7 +416,7 @@ def test_small_requests_pass_a_photo_which_gets_the_librarys_pixels(tiled):
 
 def test_a_photo_is_not_starved_by_small_requests(tiled, monkeypatch):
     server, denoiser, pool = tiled
-    monkeypatch.setattr("unperturb.deploy.serving.batching._PHOTOS_TURN", 1e9)
+    monkeypatch.setattr("unperturb.deploy.pipeline._PHOTOS_TURN", 1e9)
     pool.submit(server.post, "/purify", encoded(PHOTO))
     until(lambda: denoiser.tiles)
     smalls = [pool.submit(server.post, "/purify", flat(0, side, side)) for side in (4, 5)]

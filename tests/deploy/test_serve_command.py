@@ -43,9 +43,9 @@ main()
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--port", "70000"], "--port must be from 0 to 65535"),
-        (["--queue", "0"], "--queue must be 1 or more"),
-        (["--batch-size", "-1"], "--batch-size must be 1 or more"),
+        (["--port", "70000"], "port must be"),
+        (["--queue", "0"], "queue must be at least 1"),
+        (["--batch-size", "-1"], "batch size must be at least 1"),
         (["--draws", "3"], "--draws needs a --classifier"),
         (["--method", "gated"], "gated gives a model's answers, so it needs a --classifier"),
         (["--method", "guarded", "--classifier", "mnist-lenet", "--port", "0"], "the guard is for images of 32×32"),

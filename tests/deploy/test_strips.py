@@ -10,18 +10,18 @@ from small_models import smooth_images
 
 from unperturb import Key, load_purifier
 from unperturb.data.pictures.plan import make_plan
-from unperturb.deploy import folder, strips
+from unperturb.deploy import folder
 from unperturb.deploy.folder import FolderJob
 from unperturb.purify.denoisers import GaussianDenoiser
 
 
 @pytest.fixture(autouse=True)
 def _small_is_large(monkeypatch):
-    monkeypatch.setattr(strips, "_MOST_WHOLE_PIXELS", 1000)
+    monkeypatch.setattr(folder, "_MOST_WHOLE_PIXELS", 1000)
 
 
 def joined(purifier, images, rows):
-    parts = strips.purified_strips(purifier, lambda each: images[:, :, each.start : each.stop], rows, Key(0))
+    parts = folder.purified_strips(purifier, lambda each: images[:, :, each.start : each.stop], rows, Key(0))
     return torch.cat([part for _, part in parts], 2)
 
 
@@ -29,7 +29,7 @@ def test_the_result_does_not_depend_on_where_the_strips_meet():
     """This denoiser treats each pixel alone, so any difference in the noise or the blend would show."""
     purifier = load_purifier("one-shot", GaussianDenoiser(), sigma=0.1)
     images = 0.4 + 0.2 * smooth_images(1, 3, 1001, 20)
-    rows = strips.strips(purifier, 1001, 20)
+    rows = folder.strips(purifier, 1001, 20)
     assert len(rows) == 3
     found = joined(purifier, images, rows)
     torch.testing.assert_close(found, joined(purifier, images, [range(105), range(73, 1001)]))
@@ -46,7 +46,7 @@ def test_an_adaptive_sigma_is_the_same_in_every_strip(found, factor):
     denoiser.remover, denoiser.sigma_factors = lambda x: found / 127.5 * (x > 0), lambda _: (0.5, 2)
     adaptive = load_purifier("one-shot,remover=1,adaptive=true", denoiser, sigma=0.1)
     fixed = load_purifier("one-shot,remover=1", denoiser, sigma=0.1 * factor)
-    rows = strips.strips(adaptive, 1001, 20)
+    rows = folder.strips(adaptive, 1001, 20)
     assert len(rows) == 3
     torch.testing.assert_close(joined(adaptive, images, rows), joined(fixed, images, rows))
 
@@ -54,7 +54,7 @@ def test_an_adaptive_sigma_is_the_same_in_every_strip(found, factor):
 @pytest.mark.parametrize("method", ["ddpm,steps=2", "one-shot,noise=mani", "one-shot,resize=64", "jpeg"])
 def test_a_method_that_needs_the_whole_picture_gets_it(method):
     purifier = load_purifier(method, None if method == "jpeg" else GaussianDenoiser())
-    assert strips.strips(purifier, 1001, 20) == [range(1001)]
+    assert folder.strips(purifier, 1001, 20) == [range(1001)]
 
 
 def test_strips_are_written_in_their_places_and_counted(tmp_path):

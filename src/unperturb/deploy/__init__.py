@@ -1,1 +1,1 @@
-"""A defence at work: on a folder, behind a server, or as an ONNX file."""
+"""A defence at work: on files, as a screen, behind a server, as an ONNX file, and inside other libraries."""

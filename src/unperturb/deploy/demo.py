@@ -1,8 +1,9 @@
-"""Attacks scikit-image's sample photos, purifies them, and draws what the classifier says of each."""
+"""`demo`: attacks scikit-image's sample photos, purifies them, and draws what the classifier says of each."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import skimage.color
 import skimage.data
@@ -19,53 +20,47 @@ from unperturb.attacks.pgd import PGD
 from unperturb.attacks.target import Target
 from unperturb.attacks.threat import Threat
 from unperturb.data.pictures.codec import SOFTWARE
-from unperturb.defences.loading import build_preprocessor
+from unperturb.deploy.models import (
+    Prediction,
+    check_has_classes,
+    find_task,
+    load_model,
+    load_preprocessor,
+    predict,
+    preprocess,
+    read_outputs,
+)
 from unperturb.deploy.options import DemoConfig
-from unperturb.deploy.predictions import Prediction, check_has_classes, find_task, predict, read_outputs
-from unperturb.deploy.preprocessing import preprocess
 from unperturb.errors import UnperturbError, explained
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier
-from unperturb.models.formats.classifiers import load_classifier
 from unperturb.tasks.base import Task
 
 PHOTOS = ("chelsea", "coffee", "motorcycle")
 CIFAR_PHOTOS = ("chelsea", "horse")  # those that show one of CIFAR-10's classes
 EPS_LEVELS, ATTACK_STEPS = 4, 20
 ATTACK = f"PGD-{ATTACK_STEPS} at ℓ∞ {EPS_LEVELS}/255"
+PERTURBATION = f"Perturbation, ×{255 / (2 * EPS_LEVELS):.0f}"
+_HEADINGS = {"clean": "Clean", "attacked": "Attacked"}
 CAVEAT = (
     "This attack did not know of the defence: it was made against the bare classifier.\n"
     "An attacker who differentiates through the purifier does far more damage."
 )
 
 
-@dataclass(frozen=True)
-class Panel:
+class Panel(NamedTuple):
     image: Tensor
     prediction: Prediction
-
-
-@dataclass(frozen=True)
-class Example:
-    """One photo at each stage, and after each method."""
-
-    clean: Panel
-    attacked: Panel
-    perturbation: Panel
-    purified: Mapping[str, Panel]
 
 
 class Demo:
     """The models of a config, which it loads."""
 
     def __init__(self, config: DemoConfig) -> None:
-        self.methods = {
-            replace(config, method=each).method_name: build_preprocessor(
-                config.resolve(each), config.precision, config.device
-            )
-            for each in config.methods
-        }
-        classifier = load_classifier(config.classifier_spec, device=config.device, trust_code=config.trust_code)
+        configs = [replace(config, method=method) for method in config.methods]
+        self.methods = {each.method_name: load_preprocessor(each) for each in configs}
+        classifier = load_model(config)
+        assert classifier is not None
         self.classifier, self.task, self.seed = classifier, find_task(classifier), config.seed
         check_has_classes(self.task, "demo", "Use evaluate to attack it")
         if not getattr(classifier, "differentiable", True):
@@ -74,15 +69,17 @@ class Demo:
         self.title = f"{config.classifier_spec} under {ATTACK}, before and after purification"
 
     @torch.no_grad()
-    def attack_and_purify(self, photo: str) -> Example:
+    def attack_and_purify(self, photo: str) -> dict[str, Panel]:
+        """The photo at each stage, and after each method."""
         with explained(f"attack and purify the photo {photo}"):
             key, clean = Key(self.seed, ids=[photo]), _sample(photo, self.classifier)
             attacked = _attack(self.classifier, self.task, clean, key.fold("attack"))
-            purified = [preprocess(each, attacked, key.fold("defence")) for each in self.methods.values()]
             magnified = (0.5 + (attacked - clean) * 255 / (2 * EPS_LEVELS)).clamp(0, 1)
-            images = torch.cat([clean, attacked, magnified, *purified])
-            first, second, third, *rest = map(Panel, images.cpu(), predict(self.classifier, images, self.task))
-            return Example(first, second, third, dict(zip(self.methods, rest, strict=True)))
+            stages = {"clean": clean, "attacked": attacked, PERTURBATION: magnified}
+            stages |= {name: preprocess(each, attacked, key.fold("defence")) for name, each in self.methods.items()}
+            images = torch.cat([*stages.values()])
+            panels = map(Panel, images.cpu(), predict(self.classifier, images, self.task))
+            return dict(zip(stages, panels, strict=True))
 
 
 def _attack(classifier: nn.Module, task: Task, clean: Tensor, key: Key) -> Tensor:
@@ -108,25 +105,18 @@ def _sample(photo: str, classifier: nn.Module) -> Tensor:
     return functional.interpolate(image, (224, 224), mode="bilinear", antialias=True)
 
 
-def draw(examples: Sequence[Example], title: str, path: Path) -> None:
-    headings = ("Clean", "Attacked", f"Perturbation, ×{255 / (2 * EPS_LEVELS):.0f}", *examples[0].purified)
-    figure = Figure(
-        figsize=(2.5 * len(headings), 2.8 * len(examples) + 1.3),
-        layout=ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.05),
-    )
+def draw(rows: Sequence[Mapping[str, Panel]], title: str, path: Path) -> None:
+    size = (2.5 * len(rows[0]), 2.8 * len(rows) + 1.3)
+    figure = Figure(figsize=size, layout=ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.05))
     figure.suptitle(title, fontsize=12, parse_math=False)
     figure.supxlabel(CAVEAT, fontsize=11)
-    grid = figure.subplots(len(examples), len(headings), squeeze=False)
-    for heading, axes in zip(headings, grid[0], strict=True):
-        axes.set_title(heading, fontweight="bold", parse_math=False)
-    for example, row_axes in zip(examples, grid, strict=True):
-        for panel, axes in zip(
-            (example.clean, example.attacked, example.perturbation, *example.purified.values()),
-            row_axes,
-            strict=True,
-        ):
-            unchanged = panel.prediction.label == example.clean.prediction.label
-            colour = "#555555" if panel is example.perturbation else "#11692d" if unchanged else "#b3261e"
+    grid = figure.subplots(len(rows), len(rows[0]), squeeze=False)
+    for name, axes in zip(rows[0], grid[0], strict=True):
+        axes.set_title(_HEADINGS.get(name, name), fontweight="bold", parse_math=False)
+    for row, row_axes in zip(rows, grid, strict=True):
+        for (name, panel), axes in zip(row.items(), row_axes, strict=True):
+            unchanged = panel.prediction.label == row["clean"].prediction.label
+            colour = "#555555" if name == PERTURBATION else "#11692d" if unchanged else "#b3261e"
             axes.imshow(panel.image.clamp(0, 1).permute(1, 2, 0).numpy(), interpolation="nearest")
             axes.set(xticks=[], yticks=[], frame_on=False)
             axes.set_xlabel(str(panel.prediction), color=colour, fontsize=12, parse_math=False)

@@ -1,12 +1,16 @@
-"""Purifies the pictures of a plan, and meanwhile reads the next batch and writes the last."""
+"""`purify`: purifies the pictures of a plan, and meanwhile reads the next batch and writes the last.
 
+A large picture goes through in overlapping strips, so that it is never held in floats, at 12 bytes a pixel.
+"""
+
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self, SupportsIndex
 
 import numpy as np
 import torch
@@ -14,35 +18,58 @@ from torch import Tensor, nn
 
 from unperturb._util.tensors import device_of
 from unperturb.data.pictures.codec import as_written, read_picture
-from unperturb.data.pictures.picture import Picture, check_shrunk_size, shrink
+from unperturb.data.pictures.picture import Picture, shrink
 from unperturb.data.pictures.plan import Failure, PlannedPicture
 from unperturb.data.pictures.writing import check_fits, format_of, write_picture
+from unperturb.deploy.models import (
+    Prediction,
+    answers_by_gallery,
+    as_purifier,
+    batches,
+    before_calls,
+    find_task,
+    load_model,
+    load_preprocessor,
+    predict,
+    preprocess,
+    store_levels,
+    takes_hooks,
+    to_images,
+    together_or_alone,
+)
 from unperturb.deploy.options import PurifyConfig
-from unperturb.deploy.predictions import Prediction, check_has_answers, find_task, predict
-from unperturb.deploy.preprocessing import load_models
-from unperturb.deploy.strips import purified_strips, strips
 from unperturb.errors import UnperturbError, explained, summary
 from unperturb.keys import Key
 from unperturb.purify.denoisers import Preconditioned
+from unperturb.purify.noise import WhiteNoise
 from unperturb.purify.preprocessor import Preprocessor
+from unperturb.purify.removal import adapted_sigma
+from unperturb.purify.rounds import Round
+from unperturb.runtime.modules import with_attributes
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
 
 _BATCH_PIXELS = 512 * 32 * 32
 _CPU_BATCH, _GPU_BATCH = 16, 256
+_MOST_WHOLE_PIXELS = 2**21
+_ROWS, _OVERLAP = 384, 32  # as for the tiles of a trained denoiser, so a strip is one row of them
+_NOISE_ROWS = 16
+_SAMPLED_BANDS, _SAMPLED_ROWS = 4, 96
 
 
 @dataclass(frozen=True)
 class Purified:
+    """`labels` are the model's answers before and after, unless there is no model or a `label_error`."""
+
     source: Path
     target: Path
-    before: Prediction | None = None
-    after: Prediction | None = None
+    labels: tuple[Prediction, Prediction] | None = None
     label_error: str | None = None
 
 
-_Group = dict[PlannedPicture, Picture]
-_Unwritten = tuple[Purified, Picture] | Failure
+class _Read(NamedTuple):
+    planned: PlannedPicture
+    picture: Picture
 
 
 @dataclass
@@ -59,14 +86,15 @@ class FolderJob:
     size: int | None = None
     task: Task = field(default_factory=Classify)
 
-    def __post_init__(self) -> None:
-        check_shrunk_size(self.size)
-
     @classmethod
     def load(cls, config: PurifyConfig, planned: Sequence[PlannedPicture]) -> Self:
-        preprocessor, classifier = load_models(config)
+        preprocessor, classifier = load_preprocessor(config), load_model(config)
         task = Classify() if classifier is None else find_task(classifier, config.task, [planned[0].shape])
-        check_has_answers(task)
+        if answers_by_gallery(task):
+            raise UnperturbError(
+                f"a model of the task {task.name} gives no label for a single picture. "
+                "Leave out --classifier, or measure the model with evaluate"
+            )
         return cls(preprocessor, classifier, config.folder, config.seed, config.size, task)
 
     def cost(self, item: PlannedPicture) -> int:
@@ -75,126 +103,159 @@ class FolderJob:
         parts = strips(self.preprocessor, height, width)
         return sum(self.preprocessor.tile_calls((channels, len(rows), width)) for rows in parts)
 
-    @contextmanager
-    def counting_calls(self, count: Callable[[int], None]) -> Iterator[None]:
+    def counting_calls(self, count: Callable[[int], None]) -> AbstractContextManager[None]:
         """Reports calls as they are made, since one photo can take minutes."""
-        network = self.preprocessor.network
-        if not isinstance(network, nn.Module) or isinstance(network, torch.jit.ScriptModule):  # they take no hooks
-            network = self.preprocessor
+        network = self.preprocessor.network if takes_hooks(self.preprocessor.network) else self.preprocessor
         # A denoiser that picks by size holds several, and those are what get the tiles.
         held = [part for part in network.modules() if isinstance(part, Preconditioned)]
-        with ExitStack() as hooks:
-            for part in held if held and not self.preprocessor.runs_users_code else [network]:
-                hooks.enter_context(part.register_forward_hook(lambda _, inputs, __: count(len(inputs[0]))))
-            yield
+        parts = held if held and not self.preprocessor.runs_users_code else [network]
+        return before_calls(parts, lambda _, inputs: count(len(inputs[0])))
 
     def run(self, planned: Sequence[PlannedPicture]) -> Iterator[Purified | Failure]:
         """One outcome for each picture. A picture that fails does not stop the others."""
-        batches = iter(self._batches(planned))
+        waiting = batches(planned, lambda item: item.shape, self._batch_size)
         # Pillow's codecs release the GIL, so they run beside the network.
         with ThreadPoolExecutor(2) as files:
-            reading, writing = files.submit(self._read, next(batches, [])), files.submit(_write, [])
+            reading, writing = files.submit(self._read, next(waiting, [])), files.submit(_write, [], [])
             while any(read := reading.result()):
-                reading = files.submit(self._read, next(batches, []))
-                groups, failures = read
-                results = [*failures, *(result for group in groups for result in self._purified(group))]
+                reading = files.submit(self._read, next(waiting, []))
+                written = self._purify(*read)
                 yield from writing.result()
-                writing = files.submit(_write, results)
-                del read, groups, results
+                writing = files.submit(_write, *written)
+                del read, written
             yield from writing.result()
 
-    def _batches(self, planned: Sequence[PlannedPicture]) -> Iterator[list[PlannedPicture]]:
-        device = device_of(self.preprocessor)
-        most = _GPU_BATCH if device is not None and device.type != "cpu" else _CPU_BATCH
+    def _batch_size(self, shape: Sequence[int]) -> int:
         if self.seed is not None and self.preprocessor.random is None:
-            most = 1  # it may draw from torch's generator, which has one seed for a whole batch
-        batch: list[PlannedPicture] = []
-        for item in planned:
-            fits = len(batch) < min(most, _BATCH_PIXELS // (item.shape.height * item.shape.width))
-            if batch and not (fits and item.shape == batch[0].shape):
-                yield batch
-                batch = []
-            batch.append(item)
-        if batch:
-            yield batch
+            return 1  # it may draw from torch's generator, which has one seed for a whole batch
+        device = device_of(self.preprocessor)
+        most = _CPU_BATCH if device is None or device.type == "cpu" else _GPU_BATCH
+        return min(most, _BATCH_PIXELS // math.prod(shape[1:]))
 
-    def _read(self, batch: list[PlannedPicture]) -> tuple[list[_Group], list[Failure]]:
-        # Equal headers can still give unequal shapes, when one picture is rotated.
-        groups: dict[tuple[int, ...], _Group] = {}
+    def _read(self, batch: list[PlannedPicture]) -> tuple[list[list[_Read]], list[Failure]]:
+        """The pictures by shape. Equal headers can still give unequal shapes, when one picture is rotated."""
+        groups: dict[tuple[int, ...], list[_Read]] = {}
         failures = []
         for item in batch:
             try:
                 picture = shrink(read_picture(item.source), self.size)
                 check_fits(picture, format_of(Path(item.name)))
-                groups.setdefault(picture.pixels.shape, {})[item] = picture
+                groups.setdefault(picture.pixels.shape, []).append(_Read(item, picture))
             except UnperturbError as error:
                 failures.append(Failure(item.source, str(error)))
             except MemoryError as error:
                 failures.append(Failure(item.source, summary(error)))
         return [*groups.values()], failures
 
-    def _purified(self, group: _Group) -> Sequence[_Unwritten]:
-        originals, key = list(group.values()), Key(self.seed, ids=[item.name for item in group])
-        results = [Purified(item.source, self.out / item.name) for item in group]
-        try:
-            with explained("purify it"), torch.no_grad():
-                pictures = self._purified_pictures(originals, key)
-                return list(zip(self._labelled(results, originals, pictures), pictures, strict=True))
-        except UnperturbError as error:
-            return [Failure(item.source, str(error)) for item in group]
+    def _purify(
+        self, groups: list[list[_Read]], failures: list[Failure]
+    ) -> tuple[list[tuple[Purified, Picture]], list[Failure]]:
+        def failed(item: _Read, reason: str) -> None:
+            failures.append(Failure(item.planned.source, f"cannot purify it: {reason}"))
 
-    def _purified_pictures(self, originals: list[Picture], key: Key) -> list[Picture]:
-        pictures = [replace(picture, pixels=np.empty_like(picture.pixels, order="C")) for picture in originals]
-        rows = strips(self.preprocessor, *originals[0].pixels.shape[:2])
-        for top, images in purified_strips(self.preprocessor, partial(_to_images, originals), rows, key):
-            _store(images, pictures, top)
+        results: list[tuple[Purified, Picture]] = []
+        for group in groups:
+            for done, pictures in together_or_alone(group, self._purified, failed):
+                results += zip(self._labelled(done, pictures), pictures, strict=True)
+        return results, failures
+
+    @torch.no_grad()
+    def _purified(self, group: list[_Read]) -> list[Picture]:
+        def read(rows: range) -> Tensor:
+            return to_images([each.picture.pixels[rows.start : rows.stop] for each in group])
+
+        pictures = [replace(given, pixels=np.empty_like(given.pixels, order="C")) for _, given in group]
+        key = Key(self.seed, ids=[each.planned.name for each in group])
+        rows = strips(self.preprocessor, *pictures[0].pixels.shape[:2])
+        for top, images in purified_strips(self.preprocessor, read, rows, key):
+            for number, picture in enumerate(pictures):
+                store_levels(images[number], picture.pixels[top : top + images.shape[2]])
             del images
         return pictures
 
-    def _labelled(
-        self, results: list[Purified], originals: list[Picture], pictures: list[Picture]
-    ) -> list[Purified]:
+    def _labelled(self, group: list[_Read], pictures: list[Picture]) -> list[Purified]:
+        results = [Purified(item.source, self.out / item.name) for item, _ in group]
         if self.classifier is None:
             return results
         try:
             with explained("run the classifier"):
+                before = predict(self.classifier, to_images([given.pixels for _, given in group]), self.task)
                 # The second label is that of the pixels that the file will hold: rounded, and perhaps compressed.
-                written = [
-                    as_written(picture, format_of(result.target))
-                    for result, picture in zip(results, pictures, strict=True)
-                ]
-                labels = [predict(self.classifier, _to_images(side), self.task) for side in (originals, written)]
+                written = map(as_written, pictures, (format_of(each.target) for each in results))
+                after = predict(self.classifier, to_images([each.pixels for each in written]), self.task)
         except UnperturbError as error:  # the pictures may have taken minutes, and are still worth writing
-            return [replace(result, label_error=str(error)) for result in results]
-        return [
-            replace(result, before=before, after=after)
-            for result, before, after in zip(results, *labels, strict=True)
-        ]
+            return [replace(each, label_error=str(error)) for each in results]
+        return [replace(each, labels=(old, new)) for each, old, new in zip(results, before, after, strict=True)]
 
 
-def _write(results: list[_Unwritten]) -> list[Purified | Failure]:
-    def outcome(result: Purified, picture: Picture) -> Purified | Failure:
+def _write(results: list[tuple[Purified, Picture]], failures: list[Failure]) -> list[Purified | Failure]:
+    outcomes: list[Purified | Failure] = [*failures]
+    for result, picture in results:
         try:
             write_picture(picture, result.target)
+            outcomes.append(result)
         except UnperturbError as error:
-            return Failure(result.source, str(error))
-        return result
-
-    return [each if isinstance(each, Failure) else outcome(*each) for each in results]
+            outcomes.append(Failure(result.source, str(error)))
+    return outcomes
 
 
-def _store(images: Tensor, pictures: list[Picture], top: int) -> None:
-    for picture, image in zip(pictures, images, strict=True):
-        for channel, plane in enumerate(image):  # NumPy is slow along an axis of three
-            levels = (plane * np.iinfo(picture.pixels.dtype).max).round_().numpy()
-            picture.pixels[top : top + len(plane), :, channel] = levels
+def strips(preprocessor: Preprocessor, height: int, width: int) -> list[range]:
+    """The rows of each strip. There is only one if the picture is small, or the method needs all of it."""
+    if height * width <= _MOST_WHOLE_PIXELS or _local_round(preprocessor) is None:
+        return [range(height)]
+    count = max(1, math.ceil((height - _OVERLAP) / (_ROWS - _OVERLAP)))
+    starts = [number * (height - _OVERLAP) // count for number in range(count + 1)]
+    return [range(start, end + _OVERLAP) for start, end in itertools.pairwise(starts)]
 
 
-def _to_images(pictures: list[Picture], rows: range | None = None) -> Tensor:
-    height, width, channels = pictures[0].pixels.shape
-    rows = rows or range(height)
-    images = torch.empty(len(pictures), channels, len(rows), width)
-    for image, picture in zip(images, pictures, strict=True):
-        levels = torch.from_numpy(picture.pixels[rows.start : rows.stop])
-        image.copy_(levels.permute(2, 0, 1)).div_(np.iinfo(picture.pixels.dtype).max)
-    return images
+def _local_round(preprocessor: Preprocessor) -> Round | None:
+    """Its one step from white noise, which tiles already cut up. Further steps would let the strips drift apart."""
+    if (purifier := as_purifier(preprocessor)) is None or purifier.runs_users_code:
+        return None
+    first, *later = purifier.rounds
+    is_one_step = not later and len(first.sigmas) == 2
+    return first if is_one_step and type(first.noise) is WhiteNoise and not (first.guides or first.resize) else None
+
+
+def purified_strips(
+    preprocessor: Preprocessor, read: Callable[[range], Tensor], rows: Sequence[range], key: Key
+) -> Iterator[tuple[int, Tensor]]:
+    """The first row and the pixels of each finished part. `read` gives the images' floats in some rows."""
+    if len(rows) == 1:
+        yield 0, preprocess(preprocessor, read(rows[0]), key)
+        return
+    if (only := _local_round(preprocessor)) and only.adaptive:
+        # Its sigma is chosen once, from a few bands. Chosen for each strip, it would show as stripes.
+        bands = [each[:_SAMPLED_ROWS] for each in rows[:: math.ceil(len(rows) / _SAMPLED_BANDS)]]
+        found: list[Any] = [preprocessor.correction(read(band)) for band in bands]
+        sigma = float(adapted_sigma(only.sigmas[0], preprocessor.denoiser, 2 * torch.cat(found, 2)).max())
+        preprocessor = with_attributes(preprocessor, rounds=(replace(only, sigmas=(sigma, 0), adaptive=False),))
+        del found
+    fade, shared = ((torch.arange(_OVERLAP) + 0.5) / _OVERLAP)[:, None], None
+    for each in rows:
+        strip = preprocess(preprocessor, read(each), _StripKey(key, each))
+        if shared is not None:
+            strip[:, :, :_OVERLAP] = torch.lerp(shared, strip[:, :, :_OVERLAP], fade)
+        shared = strip[:, :, -_OVERLAP:].clone()
+        yield each.start, strip if each is rows[-1] else strip[:, :, :-_OVERLAP]
+        del strip
+
+
+class _StripKey(Key):
+    """Gives a row of the picture the same noise in any strip. Blending two noises would cancel part of them."""
+
+    _whole: Key
+    _rows: range
+
+    def __init__(self, whole: Key, rows: range) -> None:
+        vars(self).update(vars(whole), _whole=whole, _rows=rows)
+
+    def fold(self, label: SupportsIndex | str) -> Key:
+        return _StripKey(self._whole.fold(label), self._rows)
+
+    def normal(self, like: Tensor) -> Tensor:
+        first, skipped = divmod(self._rows.start, _NOISE_ROWS)
+        block = like[:, :, :1].expand(-1, -1, _NOISE_ROWS, -1)
+        numbers = range(first, math.ceil(self._rows.stop / _NOISE_ROWS))
+        noise = torch.cat([self._whole.fold("rows").fold(number).normal(block) for number in numbers], 2)
+        return noise[:, :, skipped : skipped + len(self._rows)]

@@ -1,4 +1,4 @@
-"""The configs of `purify`, `demo`, `serve` and `export`.
+"""The options of `purify`, `demo`, `screen`, `serve` and `export`.
 
 The modules for pictures load NumPy, so they are imported where they are used: `--help` does not wait for them.
 """
@@ -6,35 +6,59 @@ The modules for pictures load NumPy, so they are imported where they are used: `
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from cyclopts import Parameter
 
-from unperturb._util.files import check_writable, expand_home
+from unperturb._util.choices import choice_name
+from unperturb._util.files import check_writable, expand_home, real_path
+from unperturb.data.specs import check_data_spec
 from unperturb.defences.methods import Method
-from unperturb.defences.registry import AUTO, BARE
+from unperturb.defences.registry import AUTO, BARE, METHODS
 from unperturb.errors import UnperturbError, foreign_code, require_extra
-from unperturb.evaluation.options import LARGEST_SIDE
 from unperturb.models.formats.specs import local_path
-from unperturb.options import CLASSIFIER_HELP, Flag, PurifierOptions, completing, group
+from unperturb.options import (
+    CLASSIFIER_HELP,
+    COUNT,
+    DEFENCE,
+    OR_OBJECT,
+    Flag,
+    MethodOptions,
+    PurifierOptions,
+    Range,
+    completing,
+    group,
+)
 from unperturb.tasks.registry import TASKS
 
 if TYPE_CHECKING:
     from unperturb.data.pictures.plan import FolderPlan
 
+GATED = "gated"
+TABLE_NAME, PAGE_NAME, SETTINGS_NAME = SCREEN_OUTPUTS = ("screen.csv", "screen.html", "settings.toml")
 KEY_VARIABLE = "UNPERTURB_API_KEY"
 PRODUCER = "unperturb"  # the name by which an ONNX file is known to be ours
+LARGEST_SIDE = 4096
 
-_MODEL, _OUTPUT, _SERVER = group("Model", 1), group("Output", 0), group("Server", 0)
+_OUTPUT, _SERVER, _MODEL = group("Output", 0), group("Server", 0), group("Model", 1)
+_DATA, _GATE, _RUN = group("Model and data", 1), group("Thresholds", 3), group("Run", 5)
+
+
+def _classifier(purpose: str) -> Parameter:
+    return Parameter(help=f"{purpose} {CLASSIFIER_HELP}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeployOptions(PurifierOptions):
-    """One method from images to images, and perhaps a classifier behind it."""
+    """One method, and perhaps a classifier behind it."""
 
     classifier: str | None = None
+
+    @property
+    def chosen(self) -> Method:
+        return self.resolve(self.method)
 
     @property
     def method_name(self) -> str:
@@ -44,16 +68,20 @@ class DeployOptions(PurifierOptions):
     def classifier_spec(self) -> str | None:
         return self.classifier
 
-    def check(self) -> None:
-        self.check_usable(self.resolve(self.method))
-        super().check()
-        self.check_model(self.classifier_spec, "classifier")
+    def runs_around_model(self, method: Method) -> bool:
+        """Whether the command runs the method for the model's answers, and not for its images."""
+        return False
 
-    def check_usable(self, method: Method) -> None:
-        if method.source == BARE or (method.wraps_model and method.purifier is None):
+    def check(self) -> None:
+        if self.runs_around_model(method := self.chosen):
+            if self.classifier is None:
+                raise UnperturbError(f"{method.source} gives a model's answers, so it needs a --classifier")
+        elif method.source == BARE or (method.wraps_model and method.purifier is None):
             raise UnperturbError(
                 f"{self.command} needs a method that turns images into images, which {method.source} does not"
             )
+        super().check()
+        self.check_model(self.classifier_spec, "classifier")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,9 +103,7 @@ class PurifyConfig(DeployOptions):
     seed: Annotated[int | None, _OUTPUT] = None
     "Make the noise repeatable. Leave it out when defending, since an attacker could use it."
 
-    classifier: Annotated[
-        str | None, _MODEL, Parameter(help=f"Print this model's answer before and after. {CLASSIFIER_HELP}")
-    ] = None
+    classifier: Annotated[str | None, _MODEL, _classifier("Print this model's answer before and after.")] = None
 
     task: Annotated[str | None, _MODEL, completing(TASKS)] = None
     "What the model's output means: classify, binary, multilabel or detect. By default it is guessed."
@@ -87,26 +113,19 @@ class PurifyConfig(DeployOptions):
         return expand_home(self.out)
 
     def check(self) -> None:
-        from unperturb.data.pictures.picture import check_shrunk_size
-
-        check_shrunk_size(self.size)
         if self.task is not None:
             TASKS.find(self.task)
             if self.classifier is None:
                 raise UnperturbError("--task says what a model's output means, so it needs a --classifier")
         super().check()
 
-    def check_paths(self, paths: Sequence[Path]) -> None:
-        from unperturb.data.pictures.plan import check_paths
-
-        check_paths([*map(expand_home, paths)], self.folder)
-        check_writable(self.folder)
-
     def plan(self, paths: Sequence[Path]) -> "FolderPlan":
         from unperturb.data.pictures.plan import make_plan
 
         inputs = [*map(expand_home, paths)]
-        return make_plan(inputs, self.folder, overwrite=self.overwrite, format=self.format, size=self.size)
+        plan = make_plan(inputs, self.folder, overwrite=self.overwrite, format=self.format, size=self.size)
+        check_writable(self.folder)
+        return plan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,9 +142,7 @@ class DemoConfig(DeployOptions):
     "Seeds the attack and the purifier."
 
     classifier: Annotated[
-        str | None,
-        _MODEL,
-        Parameter(help=f"The classifier to attack, which by default is timm/resnet50.a1_in1k. {CLASSIFIER_HELP}"),
+        str | None, _MODEL, _classifier("The classifier to attack, which by default is timm/resnet50.a1_in1k.")
     ] = None
 
     offline: Annotated[Flag, _MODEL] = False
@@ -156,6 +173,108 @@ class DemoConfig(DeployOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScreenConfig(MethodOptions):
+    command = "screen"
+
+    classifier: Annotated[str, OR_OBJECT, _DATA, _classifier("The model that may be under attack.")]
+
+    out: Annotated[Path | None, _RUN]
+    "The folder for screen.csv, a page of the flagged images, and settings.toml."
+
+    clean: Annotated[str | None, OR_OBJECT, _GATE] = None
+    """Images like the honest traffic that are known not to be attacked, as a folder or any --data of evaluate. They
+    set the thresholds, and are required unless --method is a settings.toml from an earlier screen."""
+
+    false_alarms: Annotated[float, Range(ge=1e-6, le=0.5), _GATE] = 0.02
+    "The most that the chance of flagging an honest image may be. 0.02 needs 99 clean images."
+
+    sensor_noise: Annotated[float, Range(ge=0, le=255), _GATE] = 0
+    """The noise, in grey levels of 255, that honest images may have beyond that of the clean ones. Try 2. On
+    photos, that lets some smooth attacks through."""
+
+    shortcut: Annotated[float, Range(ge=0, le=1), _GATE] = 0
+    """The share of honest images, from 0 to 1, to clear by the remover alone, with no purifying and no second pass
+    of the model. It saves time, and misses weak attacks."""
+
+    count: Annotated[int | None, COUNT, _GATE] = None
+    "How many of the clean images to sample. By default 1,000, or more if the rate needs more."
+
+    method: Annotated[
+        str | None, OR_OBJECT, DEFENCE, completing([AUTO, *METHODS]), Parameter(alias="--settings")
+    ] = None
+    "The purifier, with any settings as in ddpm,steps=3, or a .toml file. By default auto."
+
+    task: Annotated[
+        str | None, _DATA, completing(TASKS), Parameter(help=f"{TASKS.names()}. By default, a guess.")
+    ] = None
+
+    size: Annotated[str | None, OR_OBJECT, _DATA] = None
+    """The size at which images are screened: auto for the model's own, native for each image's, or a side in
+    pixels. By default it is that of the screen which wrote the settings file, or else auto."""
+
+    seed: Annotated[int, _RUN] = 0
+    "Seeds the sample and the purifier's noise. An attacker who knows it can look for a lucky draw."
+
+    batch_size: Annotated[int | None, COUNT, _RUN] = None
+    "The images in one network call. By default 16 on a CPU and 128 on a GPU, or fewer if they are large."
+
+    @property
+    def gate(self) -> Method:
+        """The method `gated`, as it was given or around the purifier that was."""
+        method = self.resolve(self.method)
+        if method.entry is METHODS[GATED]:
+            return method
+        if method.wraps_model or method.source == BARE:
+            raise UnperturbError(
+                f"screen needs a purifier or the settings of gated, and {method.source} is neither"
+            )
+        return replace(method, source=GATED, settings={"purifier": method.source, **method.settings})
+
+    @property
+    def screening_size(self) -> str:
+        if self.size is not None:
+            return str(self.size)
+        return screened.size if (screened := self.gate.screened) else "auto"
+
+    def check(self) -> None:
+        super().check()
+        if self.task is not None:
+            TASKS.find(self.task)
+        self.check_model(self.classifier, "classifier")
+        self.check_method(self.method)
+        size = self.screening_size
+        if size not in ("auto", "native") and not (size.isdecimal() and 0 < float(size) <= LARGEST_SIDE):
+            raise UnperturbError(f"size must be auto, native or a side of up to {LARGEST_SIDE}, not {size!r}")
+        if isinstance(self.clean, str | os.PathLike):
+            check_data_spec(self.clean)
+        if self.clean is not None:
+            return
+        if not self.gate.settings.keys() & {"max_collapse", "max_correction"}:
+            raise UnperturbError("screen needs --clean: images known not to be attacked, which set its thresholds")
+        if self.false_alarms != ScreenConfig.false_alarms or self.sensor_noise or self.shortcut:
+            raise UnperturbError(
+                "--false-alarms, --sensor-noise and --shortcut set thresholds, so they need --clean"
+            )
+
+    def check_paths(self, paths: Sequence[Any]) -> None:
+        """Those of the images to screen, and the folder to write."""
+        for path in paths:
+            check_data_spec(path)
+        if self.out is None:
+            return
+        if (out := expand_home(self.out)).exists() and not out.is_dir():
+            raise UnperturbError(f"--out must be a folder, and {out} is a file")
+        if (out / SETTINGS_NAME).exists() and not (out / TABLE_NAME).exists():
+            raise UnperturbError(f"{out} holds a {SETTINGS_NAME} that screen did not write: choose another --out")
+        written = {real_path(out / name) for name in SCREEN_OUTPUTS}
+        method = choice_name(self.method) if isinstance(self.method, str) else self.method
+        for given in (*paths, self.clean, method):
+            if isinstance(given, str | os.PathLike) and real_path(expand_home(given)) in written:
+                raise UnperturbError(f"{given} is an input, and would be overwritten: choose another --out")
+        check_writable(out)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ServeConfig(DeployOptions):
     """What a server's operator chooses. A client chooses nothing but the picture."""
 
@@ -163,12 +282,10 @@ class ServeConfig(DeployOptions):
     upload_seconds: ClassVar[float] = 30
 
     classifier: Annotated[
-        str | None,
-        _MODEL,
-        Parameter(help=f"The classifier behind /classify. Without one, there is no such route. {CLASSIFIER_HELP}"),
+        str | None, _MODEL, _classifier("The classifier behind /classify. Without one, there is no such route.")
     ] = None
 
-    draws: Annotated[int, _MODEL] = 1
+    draws: Annotated[int, COUNT, _MODEL] = 1
     "Purify and classify each picture this many times, and answer with the most frequent class."
 
     host: Annotated[str, _SERVER] = "127.0.0.1"
@@ -177,38 +294,31 @@ class ServeConfig(DeployOptions):
     port: Annotated[int, _SERVER] = 8000
     "The port to listen on. 0 takes any free one."
 
-    batch_size: Annotated[int, _SERVER] = 8
+    batch_size: Annotated[int, COUNT, _SERVER] = 8
     "The most pictures that go through the models together."
 
-    queue: Annotated[int, _SERVER] = 64
+    queue: Annotated[int, COUNT, _SERVER] = 64
     "The most requests that may be under way. Any more are answered with the status 503."
 
-    max_bytes: Annotated[int, _SERVER] = 20_000_000
+    max_bytes: Annotated[int, COUNT, _SERVER] = 20_000_000
     "The most bytes that a request may have."
 
-    max_pixels: Annotated[int, _SERVER] = 25_000_000
+    max_pixels: Annotated[int, COUNT, _SERVER] = 25_000_000
     "The most pixels that a picture may have."
 
-    max_purified_pixels: Annotated[int, _SERVER] = 2_100_000
+    max_purified_pixels: Annotated[int, COUNT, _SERVER] = 2_100_000
     "The most pixels that a picture may have when it is purified at its own size, as by /purify."
 
     def check(self) -> None:
         require_extra("serve", "fastapi", "prometheus_client", "python_multipart", "uvicorn", feature="serve")
         if not 0 <= self.port <= 65535:
             raise UnperturbError(f"--port must be from 0 to 65535, not {self.port}")
-        for name in ("draws", "batch_size", "queue", "max_bytes", "max_pixels", "max_purified_pixels"):
-            if (value := getattr(self, name)) < 1:
-                raise UnperturbError(f"--{name.replace('_', '-')} must be 1 or more, not {value}")
         if self.draws > 1 and self.classifier is None:
             raise UnperturbError("--draws needs a --classifier to vote")
-        read_api_key()
         super().check()
 
-    def check_usable(self, method: Method) -> None:
-        if not method.wraps_model:
-            super().check_usable(method)
-        elif self.classifier is None:
-            raise UnperturbError(f"{method.source} gives a model's answers, so it needs a --classifier")
+    def runs_around_model(self, method: Method) -> bool:
+        return method.wraps_model
 
 
 def read_api_key() -> str | None:
@@ -236,9 +346,7 @@ class ExportConfig(DeployOptions):
     "Replace a file that unperturb did not write. An input is never replaced."
 
     classifier: Annotated[
-        str | None,
-        _MODEL,
-        Parameter(help=f"Resize for this classifier, purify, and then run it. {CLASSIFIER_HELP}"),
+        str | None, _MODEL, _classifier("Resize for this classifier, purify, and then run it.")
     ] = None
 
     @property
@@ -260,18 +368,15 @@ class ExportConfig(DeployOptions):
         self._check_file(self.file)
         super().check()
 
-    def check_usable(self, method: Method) -> None:
-        if method.entry is None or method.entry.purifier is None:
-            super().check_usable(method)
-        elif self.classifier is None:
-            raise UnperturbError(f"{method.source} gives a model's answers, so it needs a --classifier")
+    def runs_around_model(self, method: Method) -> bool:
+        return method.entry is not None and method.entry.purifier is not None
 
     def _check_file(self, out: Path) -> None:
         # The suffix also keeps it off the configs and weights in a model's folder, and off a factory's source.
         if out.suffix.lower() != ".onnx" or out.is_dir():
             raise UnperturbError(f"--out must name a file that ends in .onnx, not {out}")
         if out.exists():
-            method = self.resolve(self.method)
+            method = self.chosen
             specs = (self.method, method.denoiser, self.classifier, *method.settings.values())
             if any(
                 _holds(path, out) for spec in specs if spec and isinstance(spec, str) and (path := local_path(spec))

@@ -1,64 +1,64 @@
-"""The steps of `unperturb export`: load, trace, check and write."""
+"""`export`: loads a method, traces it, describes it, checks it under ONNX Runtime against torch, and writes it."""
 
-import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+import onnxruntime
+import torch
+from torch import Tensor
 
 from unperturb._util.choices import parse_choice
 from unperturb._util.files import atomic_write
-from unperturb.defences.adapter import as_preprocessor
-from unperturb.defences.defended import Defended
 from unperturb.defences.loading import build_defence
-from unperturb.deploy.onnx.check import check
-from unperturb.deploy.onnx.graph import Graph, build_graph
+from unperturb.deploy.models import as_purifier, denoiser_spec, load_model, load_preprocessor
+from unperturb.deploy.onnx.graph import IMAGES, LOGITS, PURIFIED, SCORE, Graph, Size, build_graph, parts_of
+from unperturb.deploy.onnx.tracing import NOISE, ReplayedKey
 from unperturb.deploy.options import ExportConfig
-from unperturb.deploy.preprocessing import load_models
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained, foreign_code
+from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier, class_names
-from unperturb.models.formats.classifiers import load_classifier
 from unperturb.models.formats.specs import local_path
+from unperturb.purify.guides import _PHOTO_RADIUS, Recombination
 from unperturb.purify.preprocessor import Preprocessor
+from unperturb.purify.tiling import is_photo
+
+FORMAT_VERSION = 1
+SETTINGS, LABELS = "unperturb", "labels"
+# Of a pixel, half an 8-bit level. Of a logit or a score, that share of the largest.
+_TOLERANCES = dict.fromkeys((PURIFIED, LOGITS, SCORE), 0.5 / 255)
+# One value that rounds the other way changes all that follow, and a score is a small difference of logits.
+_INT8_TOLERANCES = {PURIFIED: 12 / 255, LOGITS: 0.1, SCORE: 0.5}
+_FREE_SIZES = ((37, 53), (32, 32))
 
 
 class OnnxExport:
     def __init__(self, config: ExportConfig) -> None:
-        self.method = config.resolve(config.method)
-        screened = self.method.screened
-        precision = screened.precision if screened and config.precision == "auto" else config.precision
-        self.config = replace(config, precision="int8" if precision == "int8" else "float32", device="cpu")
-        self.whole: Preprocessor | Defended
-        if config.classifier is None:
-            self.whole, self.classifier = load_models(self.config)
-            self.preprocessor = self.whole
-        else:
-            self.classifier = load_classifier(config.classifier, device="cpu", trust_code=config.trust_code)
-            defence = build_defence(self.method, self.classifier, self.config.precision, "cpu")
-            if not isinstance(defence, Defended):
-                raise UnperturbError(f"{config.method_name} must turn images into images to be exported")
-            self.whole, self.preprocessor = defence, as_preprocessor(defence.purifier)
-        self.preprocessor.check_exportable()
+        self._method = method = config.chosen
+        asked = method.screened.precision if method.screened and config.precision == "auto" else config.precision
+        precision = "int8" if asked == "int8" else "float32"
+        self._config = config = replace(config, precision=precision, device="cpu")
+        self.classifier = model = load_model(config)
+        self._whole = load_preprocessor(config) if model is None else build_defence(method, model, precision, "cpu")
+        self.preprocessor, _ = parts_of(self._whole)
 
     def trace(self) -> Graph:
         """The graph, with its metadata."""
-        config, rounds = self.config, self.preprocessor.rounds
-        graph = build_graph(self.whole, size=self._sides(), noise_input=config.noise_input)
-        specs = {
-            "method": config.method_name,
-            "denoiser": self.method.denoiser_for(rounds) if rounds else None,
-            "classifier": config.classifier,
-        }
+        config, method = self._config, self._method
+        graph = build_graph(self._whole, size=self._sides(), noise_input=config.noise_input)
+        denoiser = denoiser_spec(method, self.preprocessor)
+        specs = {"method": config.method_name, "denoiser": denoiser, "classifier": config.classifier}
         labels = None if self.classifier is None else class_names(self.classifier)
-        describe(graph.model, graph.preprocessor, specs, labels, self.method.settings)
+        describe(graph.model, graph.preprocessor, specs, labels, method.settings, graph.purified_shape[2:])
         return graph
 
-    def _sides(self) -> tuple[int, int] | None:
+    def _sides(self) -> Size | None:
         """A gate's thresholds hold only at the size at which they were set."""
-        size, given = self.method.screened.size if self.method.screened else "auto", self.config.sides
+        size, given = self._method.screened.size if self._method.screened else "auto", self._config.sides
         is_sized = isinstance(self.classifier, Classifier)
         if size == "auto" or (size == "native" and not is_sized):
             return given
@@ -71,17 +71,20 @@ class OnnxExport:
 
     def write(self, graph: Graph) -> float:
         """Writes the file if the graph agrees with torch, and returns their largest difference."""
-        difference = check(graph, in_int8=self.preprocessor.describe().get("precision") == "int8")
-        with atomic_write(self.config.file) as file:
+        difference = check(graph)
+        with atomic_write(self._config.file) as file:
             file.write(graph.model.SerializeToString())
         return difference
 
 
-# What a file says about itself. Nothing in it may name a folder of the machine that made it.
+def signature(model: onnx.ModelProto) -> str:
+    """Such as "images (batch, 3, height, width) -> logits (batch, 10)"."""
 
+    def text(value: onnx.ValueInfoProto) -> str:
+        lengths = (str(axis.dim_param or axis.dim_value) for axis in value.type.tensor_type.shape.dim)
+        return f"{value.name} ({', '.join(lengths)})"
 
-FORMAT_VERSION = 1
-SETTINGS, LABELS = "unperturb", "labels"
+    return " -> ".join(", ".join(map(text, side)) for side in (model.graph.input, model.graph.output))
 
 
 def describe(
@@ -90,24 +93,36 @@ def describe(
     specs: Mapping[str, str | None],
     labels: Sequence[str] | None,
     settings: Mapping[str, Any] = {},
+    sides: Sequence[Any] = (),
 ) -> None:
-    """The rounds are given as they ran, since a method's defaults and a settings file may change.
+    """Sets the file's metadata, in which nothing may name a folder of the machine that made it.
 
+    The rounds are given as they run on images with these `sides`, since defaults and settings files may change.
     `settings` are those that the user gave, which are all that tells apart two methods without rounds.
     """
-    names = {role: spec and _short_name(spec) for role, spec in specs.items()}
-    figures = {
-        "sigma": preprocessor.describe().get("sigma"),
-        "calls": preprocessor.calls,
-        "rounds": _plain(preprocessor.rounds),
+    purifier = as_purifier(preprocessor)
+    rounds = [
+        replace(each, guides=[_with_radii(guide, sides) for guide in each.guides])
+        for each in (purifier.rounds if purifier else ())
+    ]
+    content = {
+        "format_version": FORMAT_VERSION,
+        **{role: spec and _short_name(spec) for role, spec in specs.items()},
+        **{"sigma": None, "calls": preprocessor.calls} | preprocessor.describe(),
+        "rounds": _plain(rounds),
         "settings": {name: _plain(value) for name, value in settings.items()},
     }
-    if precision := preprocessor.describe().get("precision"):
-        figures["precision"] = precision
-    properties = {SETTINGS: json.dumps({"format_version": FORMAT_VERSION} | names | figures)}
-    if labels:
-        properties[LABELS] = json.dumps(labels)
-    onnx.helper.set_model_props(model, properties)
+    onnx.helper.set_model_props(
+        model, {SETTINGS: json.dumps(content)} | ({LABELS: json.dumps(labels)} if labels else {})
+    )
+
+
+def _with_radii(guide: Any, sides: Sequence[int]) -> Any:
+    """A radius of None follows the images' size, which a graph has fixed."""
+    if type(guide) is not Recombination:
+        return guide
+    usual = Recombination(_PHOTO_RADIUS, _PHOTO_RADIUS) if is_photo(*sides) else Recombination()
+    return replace(usual, **{name: value for name, value in vars(guide).items() if value is not None})
 
 
 def _short_name(spec: str) -> str:
@@ -116,9 +131,9 @@ def _short_name(spec: str) -> str:
 
 def _plain(value: Any) -> Any:
     """A part as its class and fields. A string in one of a user's own may be a path."""
-    if dataclasses.is_dataclass(value):
-        fields = {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-        return {"type": type(value).__name__} | fields
+    if is_dataclass(value):
+        values = {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+        return {"type": type(value).__name__} | values
     if isinstance(value, list | tuple):
         return [*map(_plain, value)]
     if isinstance(value, str):
@@ -126,3 +141,81 @@ def _plain(value: Any) -> Any:
     if isinstance(value, int | float | None):
         return value
     return getattr(value, "__name__", type(value).__name__)
+
+
+def open_session(content: bytes) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # failures arrive as exceptions
+    options.intra_op_num_threads = torch.get_num_threads()
+    with foreign_code():
+        return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+
+def check(graph: Graph) -> float:
+    """The largest difference from torch in the first output, on batches of 1 and 2. Too large a one is an error."""
+    sizes = _FREE_SIZES if isinstance(graph.shape[2], str) else [(int(graph.shape[2]), int(graph.shape[3]))] * 2
+    with explained("check the graph under ONNX Runtime"):
+        session = session_with_draws(graph)
+        batches = (_images(batch, int(graph.shape[1]), *size) for batch, size in enumerate(sizes, start=1))
+        results = [both_results(graph, session, images) for images in batches]
+    in_int8 = graph.preprocessor.describe().get("precision") == "int8"
+    name, tolerances = graph.model.graph.output[0].name, _INT8_TOLERANCES if in_int8 else _TOLERANCES
+    differences = []
+    for (found, *found_screening), (expected, *screening) in results:
+        if screening:
+            _difference(found_screening[0], screening[0], tolerances[SCORE])
+            # A score at its threshold may fall on either side, and then the other branch answers.
+            alike = found_screening[1] == screening[1]
+            found, expected = found[alike], expected[alike]
+        differences.append(_difference(found, expected, tolerances[name]))
+    return max(differences)
+
+
+def _difference(found: Tensor, expected: Tensor, tolerance: float) -> float:
+    if found.numel() == expected.numel() == 0:
+        return 0
+    difference = (found - expected).abs().max().item() if found.shape == expected.shape else np.inf
+    if not difference <= tolerance * max(1, expected.abs().max().item()):
+        raise UnperturbError(
+            f"under ONNX Runtime the graph differs from torch by {difference:.2g}, so it was not written. "
+            "Parts of your own must draw their noise from the key, and keep no state"
+        )
+    return difference
+
+
+def session_with_draws(graph: Graph) -> onnxruntime.InferenceSession:
+    """The graph itself, with its draws as further outputs: so one that makes its own noise can be checked too."""
+    outputs, own = graph.model.graph.output, len(graph.model.graph.output)
+    outputs.extend(onnx.ValueInfoProto(name=name) for name in graph.draws.values())
+    try:
+        return open_session(graph.model.SerializeToString())
+    finally:
+        del outputs[own:]
+
+
+@torch.no_grad()
+def both_results(
+    graph: Graph, session: onnxruntime.InferenceSession, images: Tensor
+) -> tuple[list[Tensor], list[Tensor]]:
+    """ONNX Runtime's outputs, and then torch's."""
+    inputs = {IMAGES: images.numpy()}
+    for noise in session.get_inputs()[1:]:
+        sides = images.shape[2:] if isinstance(graph.purified_shape[2], str) else map(int, graph.purified_shape[2:])
+        inputs[NOISE] = Key(0).fold(NOISE).normal(torch.empty(len(images), *noise.shape[1:3], *sides)).numpy()
+    with foreign_code():
+        results = [*map(torch.from_numpy, session.run(None, inputs))]
+    found, drawn = results[: len(graph.model.graph.output)], results[len(graph.model.graph.output) :]
+    rows = [row.numpy().tobytes() for draw in drawn for row in draw if row.numel() > 1]
+    if len(set(rows)) < len(rows):
+        raise UnperturbError("it gave two images or two steps the same noise")
+    with foreign_code():  # a user's part may refuse a size that the trace did not show
+        return found, [*graph.reference(images, ReplayedKey(dict(zip(graph.draws, drawn, strict=True))))]
+
+
+def _images(*shape: int) -> Tensor:
+    """Their spectrum falls with frequency, as a photo's does. A second one looks attacked, to trip a gate."""
+    noise = Key(0).normal(torch.empty(shape))
+    field = noise.cumsum(2).cumsum(3)
+    images = 0.5 + 0.5 * field / field.abs().amax((1, 2, 3), keepdim=True)
+    images[1:] += 8 / 255 * noise[1:].sign()
+    return images.clamp(0, 1)

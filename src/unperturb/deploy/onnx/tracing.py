@@ -1,23 +1,31 @@
-"""From a torch module to an ONNX graph, in which calls may be left open to fill in afterwards."""
+"""From a torch module to an ONNX graph, in which calls may be left open to fill in afterwards.
+
+A part that runs at every step is such a call, and is traced once. So is each draw of noise, which becomes random
+nodes or a slice of an input.
+"""
 
 import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from typing import Any
+from typing import Any, SupportsIndex
 
 import onnx
 import torch
 from onnx import inliner
+from onnx.helper import make_node, make_tensor
 from onnxscript import opset18 as op
 from onnxscript import optimizer
 from torch import Tensor, nn
 
 from unperturb.errors import foreign_code
+from unperturb.keys import Key
 
 OPSET = 18
 DOMAIN = "unperturb"
+NOISE = "noise"
+_DRAW = "Draw"
 
 Shape = Sequence[int | str]  # a name stands for a length that is free
 _EXAMPLE_LENGTHS = {"batch": 3, "height": 75, "width": 93}
@@ -34,11 +42,10 @@ class Applied(nn.Module):
         return self.function(*tensors)
 
 
-def open_call(name: str, *tensors: Tensor, shape: Sequence[int] | None = None, **attributes: Any) -> Tensor:
-    """While tracing, one node that is defined later. Its result has the first tensor's shape, or `shape`."""
-    shape = tensors[0].shape if shape is None else shape
+def open_call(name: str, *tensors: Tensor, **attributes: Any) -> Tensor:
+    """While tracing, one node that is defined later. Its result has the first tensor's shape."""
     return torch.onnx.ops.symbolic(
-        f"{DOMAIN}::{name}", tensors, attributes, dtype=torch.float32, shape=shape, version=1
+        f"{DOMAIN}::{name}", tensors, attributes, dtype=torch.float32, shape=tensors[0].shape, version=1
     )
 
 
@@ -125,3 +132,91 @@ def _silence() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+class NumberedKey(Key):
+    """Numbers its streams in the order of their first use, and takes each one's noise from `draw(number, like)`."""
+
+    _draw: Callable[[int, Tensor], Tensor]
+    _drawn: dict[tuple[int | str, ...], Tensor]
+
+    def __init__(self, draw: Callable[[int, Tensor], Tensor]) -> None:
+        super().__init__(0)
+        vars(self).update(_draw=draw, _drawn={})
+
+    def fold(self, label: SupportsIndex | str) -> Key:
+        key = NumberedKey(self._draw)
+        vars(key).update(path=super().fold(label).path, _drawn=self._drawn)
+        return key
+
+    def normal(self, like: Tensor) -> Tensor:
+        if self.path not in self._drawn:  # a pair of copies asks twice for one noise
+            self._drawn[self.path] = self._draw(len(self._drawn), like)
+        return self._drawn[self.path].clone()  # callers work on it in place
+
+
+def tracing_key() -> Key:
+    return NumberedKey(lambda number, like: open_call(_DRAW, like, number=number))
+
+
+class ReplayedKey(NumberedKey):
+    """Gives torch the noise that a graph had, by the number of each draw."""
+
+    _draws: Mapping[int, Tensor]
+
+    def __init__(self, draws: Mapping[int, Tensor]) -> None:
+        # A draw that reaches no result is not in the graph.
+        super().__init__(lambda number, like: draws.get(number, torch.zeros_like(like)))
+        vars(self).update(_draws=draws)
+
+    def with_ids(self, ids: Any) -> Key:
+        """For some of the rows, as a gate purifies only those that it cannot clear."""
+        return ReplayedKey({number: draw[list(ids)] for number, draw in self._draws.items()})
+
+
+def draw_afresh(model: onnx.ModelProto) -> dict[int, str]:
+    """Fill in the draws with random nodes. Returns the name of each draw's tensor."""
+    if not open_calls(model, _DRAW):  # runtimes warn of constants that nothing uses
+        return {}
+    model.graph.initializer.append(make_tensor("noise.half", onnx.TensorProto.FLOAT, [], [0.5]))
+    model.graph.initializer.append(make_tensor("noise.on", onnx.TensorProto.BOOL, [], [True]))
+
+    def nodes(number: int, like: str, out: str) -> list[onnx.NodeProto]:
+        # ONNX Runtime starts RandomNormalLike alike in every session of a process. Only Dropout's generator
+        # moves on, so it chooses the signs. Where a runtime skips Dropout, the noise is still standard normal.
+        normal, keep, opposite = (f"noise.{number}.{part}" for part in ("normal", "keep", "opposite"))
+        return [
+            make_node("RandomNormalLike", [like], [normal]),
+            make_node("Dropout", [normal, "noise.half", "noise.on"], [f"noise.{number}.unused", keep]),
+            make_node("Neg", [normal], [opposite]),
+            make_node("Where", [keep, normal, opposite], [out]),
+        ]
+
+    return _fill(model, nodes)
+
+
+def draw_from_input(model: onnx.ModelProto, images: Shape) -> dict[int, str]:
+    """Fill in the draws from a new input, of shape (batch, draws, channels, height, width)."""
+
+    def nodes(number: int, like: str, out: str) -> list[onnx.NodeProto]:
+        index = f"noise.{number}.index"
+        return [
+            make_node("Constant", [], [index], value_int=number),
+            make_node("Gather", [NOISE, index], [out], axis=1),
+        ]
+
+    draws = _fill(model, nodes)
+    shape = [images[0], max(draws, default=-1) + 1, *images[1:]]
+    model.graph.input.append(onnx.helper.make_tensor_value_info(NOISE, onnx.TensorProto.FLOAT, shape))
+    return draws
+
+
+def _fill(model: onnx.ModelProto, nodes: Callable[[int, str, str], list[onnx.NodeProto]]) -> dict[int, str]:
+    draws = {node.output[0]: node.attribute[0].i for node in open_calls(model, _DRAW)}
+    filled = []
+    for node in model.graph.node:
+        out = node.output[0]
+        filled += nodes(draws[out], node.input[0], out) if out in draws else [node]
+    del model.graph.node[:]
+    model.graph.node.extend(filled)
+    return {number: name for name, number in draws.items()}

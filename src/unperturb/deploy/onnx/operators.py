@@ -1,4 +1,4 @@
-"""Fourier transforms and complex numbers in real arithmetic, which is all that ONNX has.
+"""What ONNX lacks, in arithmetic that it has: complex numbers, Fourier transforms and antialiased resizing.
 
 Under `RealArithmetic`, torch code on spectra runs unchanged. It covers what MANI and FreqPure use.
 """
@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from unperturb.models.architectures.classifier import WIDEST, Preprocessing
 
 
 @dataclass
@@ -118,4 +120,47 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "exp": lambda x: _Complex(x.imag.cos(), x.imag.sin()) * x.real.exp(),
     "ones_like": lambda x: _Complex(torch.ones_like(x.real), torch.zeros_like(x.imag)),
     "where": lambda mask, x, y: _Complex(torch.where(mask, x.real, y.real), torch.where(mask, x.imag, y.imag)),
+}
+
+
+def in_real_arithmetic(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    def real(first: Tensor, second: Tensor) -> Tensor:
+        with RealArithmetic():
+            return function(first, second)
+
+    return real
+
+
+def resize(preprocessing: Preprocessing, images: Tensor) -> Tensor:
+    """`Classifier.resize`, without its branches on the images' size, which would tie a trace to one size.
+
+    It is two matrix products, since OpenVINO, for one, silently ignores the antialiasing of ONNX's `Resize`.
+    """
+    if all(isinstance(side, int) for side in images.shape[2:]) and images.shape[2:] == preprocessing.size:
+        return images
+    given = kept = torch.stack([torch.scalar_tensor(side, dtype=torch.int64) for side in images.shape[2:]])
+    size, target = torch.tensor(preprocessing.size), torch.tensor(preprocessing.resize)
+    if isinstance(preprocessing.resize, int):
+        kept = torch.minimum(given, WIDEST * given.min())
+        target = target * kept // given.min()
+    resized = torch.where((given - size).abs().sum() == 0, size, torch.maximum(target, size))
+    start, crop, scale = ((given - kept) / 2).round(), ((resized - size) / 2).round(), kept / resized
+
+    def weights(axis: int) -> Tensor:
+        """What each pixel of the crop takes from each given one. Shrinking widens the kernel."""
+        pixels = torch.arange(images.shape[2 + axis]) + 0.5 - start[axis]
+        centres = (torch.arange(preprocessing.size[axis]) + 0.5 + crop[axis]) * scale[axis]
+        distance = (pixels - centres[:, None]).abs() / scale[axis].clamp_min(1)
+        kernel = _KERNELS[preprocessing.interpolation](distance.clamp_max(2)) * (
+            (pixels > 0) & (pixels < kept[axis])
+        )
+        return kernel / kernel.sum(1, keepdim=True)
+
+    return (weights(0) @ images @ weights(1).T).clamp(0, 1)
+
+
+# Of the distance, from 0 to 2. The cubic is Keys's, with a = -0.5.
+_KERNELS: dict[str, Callable[[Tensor], Tensor]] = {
+    "bilinear": lambda x: (1 - x).clamp_min(0),
+    "bicubic": lambda x: torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2),
 }

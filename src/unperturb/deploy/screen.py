@@ -1,0 +1,391 @@
+"""`screen`: sets a gate's thresholds from clean images, and finds which other images were attacked."""
+
+import base64
+import csv
+import heapq
+import io
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, cast
+
+import jinja2
+import torch
+from torch import Tensor, nn
+from torchvision.transforms.v2.functional import to_pil_image
+
+from unperturb._util.files import as_text, atomic_write, expand_home
+from unperturb._util.tensors import device_of
+from unperturb._util.words import plural
+from unperturb.data.folders import files_below, is_picture_name
+from unperturb.data.in_memory import InMemory
+from unperturb.data.source import PictureFiles, Source, UnreadableImageError
+from unperturb.data.sources import open_data
+from unperturb.defences.adapter import as_module, try_on
+from unperturb.defences.gated import Gated, Inspection
+from unperturb.defences.loading import build_defence
+from unperturb.defences.methods import with_auto_resolved
+from unperturb.defences.settings_files import Screened, SettingsFile, write_settings
+from unperturb.deploy.calibration import calibrate, check_enough, correction_under_noise, images_needed
+from unperturb.deploy.models import answers_by_gallery, batches, denoiser_spec, label_names, together_or_alone
+from unperturb.deploy.options import GATED, PAGE_NAME, SETTINGS_NAME, TABLE_NAME, ScreenConfig
+from unperturb.errors import UnperturbError, explained, warn
+from unperturb.evaluation.runner.sample import Resize, draw_sample, image_fingerprint, usual_batch
+from unperturb.keys import Key
+from unperturb.models.formats.classifiers import load_classifier
+from unperturb.models.formats.specs import Spec
+from unperturb.purify.preprocessor import Preprocessor
+from unperturb.runtime.devices import choose_device
+from unperturb.tasks.outputs import choose_task
+from unperturb.tasks.rows import where_rows
+
+OnFailure = Callable[[str], None]
+_USUAL_CLEAN = 1000
+_MOST_TRIED = 64
+_MOST_SHOWN, _THUMBNAIL = 200, 128
+
+
+@dataclass(frozen=True)
+class Screening:
+    """The findings, with one row an image.
+
+    Attributes:
+        score: How suspect each image is, as a multiple of the threshold.
+        flagged: Whether its score is above 1.
+        answer: The answer of the defence `gated`: the bare model's, unless the image is flagged. It is a class
+            index, a mask of labels, rows of boxes or, for an embedding, the position of the nearest clean image.
+        text: That answer in words.
+        path: The image's path, or its position in a tensor.
+        settings: The defence with these thresholds, for `load_defence(model=model, **settings)`.
+        false_alarms: The guaranteed rate, or None if the thresholds were given.
+        clean_count: How many clean images set them.
+    """
+
+    score: Tensor
+    flagged: Tensor
+    answer: Tensor = field(repr=False)
+    text: list[str] = field(repr=False)
+    path: list[str] = field(repr=False)
+    settings: dict[str, Any]
+    false_alarms: float | None
+    clean_count: int
+
+    @property
+    def summary(self) -> str:
+        """The findings in a sentence or two."""
+        flagged = f"Flagged {int(self.flagged.sum()):,} of {plural(len(self.path), 'image')}"
+        if self.false_alarms is None:
+            return f"{flagged}, at the thresholds that were given."
+        return (
+            f"{flagged}. If all were honest, and like the {self.clean_count:,} clean ones, at most "
+            f"{100 * self.false_alarms:g}% would be flagged on average: "
+            f"{self.false_alarms * len(self.path):,.1f} of these."
+        )
+
+
+@torch.inference_mode(False)
+def screen(
+    images: Tensor | Spec | Sequence[Spec],
+    model: Spec | Callable[..., Any],
+    *,
+    clean: Tensor | Spec | None = None,
+    false_alarms: float = 0.02,
+    out: Spec | None = None,
+    **options: Any,
+) -> Screening:
+    """Find which images were attacked, as `unperturb screen` does. No labels are needed.
+
+    Args:
+        images: A float NCHW batch in [0, 1], or the paths of pictures, folders or data sets.
+        model: A spec, a module, or a plain function of a batch of images.
+        clean: Images known not to be attacked, as a batch or a path. They set the thresholds, and are required
+            unless `method` is a settings file from an earlier screen.
+        false_alarms: The most that the chance of flagging an image like the clean ones may be.
+        out: A folder for screen.csv, the page and settings.toml. Without one, nothing is written.
+        **options: The command's other flags, with underscores, such as `method="ddpm"`, `task="multilabel"`
+            or `shortcut=0.8`.
+
+    Returns:
+        An object with `score`, `flagged`, `answer`, `text` and `path`, each with one entry an image. Its
+        `settings` make the same gate, as in `load_defence(model=model, **found.settings)`.
+    """
+    given = list(images) if isinstance(images, list | tuple) else [images]
+    for each in (*given, *([] if clean is None else [clean])):
+        if not isinstance(each, Tensor | str | os.PathLike):
+            raise UnperturbError(f"images must be a float NCHW torch.Tensor or a path, not {type(each).__name__}")
+    if callable(model) and given and isinstance(given[0], Tensor):
+        model = as_module(model, given[0].dtype)
+    if isinstance(options.get("set"), str):
+        options["set"] = (options["set"],)
+    fields: dict[str, Any] = {"classifier": model, "clean": clean, "out": out}
+    config = ScreenConfig(false_alarms=false_alarms, **fields, **options)
+    config.check()
+    config.check_paths([each for each in given if not isinstance(each, Tensor)])
+    return ScreenJob(config, given, _refuse).run()
+
+
+def _refuse(reason: str) -> NoReturn:
+    """Leaving an image out would shift the rows that the caller matches by position."""
+    raise UnperturbError(reason)
+
+
+class _Item(NamedTuple):
+    path: str
+    image: Tensor
+    fingerprint: str
+
+
+class _Images(NamedTuple):
+    """A source, the ascending indices to take from it, and what goes before an id to make an image's path."""
+
+    source: Source
+    indices: Sequence[int]
+    prefix: str = ""
+
+    def read(self, failed: OnFailure) -> Iterator[_Item]:
+        """A damaged picture ends a source's reading, which then starts again after it."""
+        position = 0
+        while position < len(self.indices):
+            try:
+                for image in self.source.read(self.indices[position:]):
+                    path = self.prefix + self.source.ids[self.indices[position]]
+                    yield _Item(path, image, image_fingerprint(image))
+                    position += 1
+                return
+            except UnreadableImageError as error:
+                position += 1
+                failed(str(error))
+
+
+def _open_images(given: Spec | Tensor) -> _Images:
+    """A folder means every picture below it, whatever splits or listings it holds."""
+    if isinstance(given, Tensor):
+        return _Images(InMemory(given, None), range(len(given)))
+    path = expand_home(given)
+    files = files_below(path) if path.is_dir() else [path] if path.is_file() else []
+    if pictures := [file for file in files if is_picture_name(file.name)]:
+        return _Images(PictureFiles(pictures, [*map(str, pictures)], None), range(len(pictures)))
+    source = open_data(given)
+    return _Images(source, range(len(source)), f"{os.fspath(given)}:")
+
+
+class _Suspect(NamedTuple):
+    """A flagged image on the page. Its two scores are multiples of their thresholds."""
+
+    score: float
+    path: str
+    collapse: float
+    correction: float
+    bare_answer: str
+    answer: str
+    given: str
+    purified: str
+
+
+class ScreenJob:
+    """An image's noise follows its content, so its score does not depend on its name or on the other images.
+
+    Args:
+        failed: Is told of each image that cannot be screened. The others go on, unless it raises.
+    """
+
+    def __init__(self, config: ScreenConfig, images: Sequence[Any], failed: OnFailure) -> None:
+        self._config, self._failed, self._images = config, failed, [*map(_open_images, images)]
+        self._method, self._clean = with_auto_resolved(config.gate), None
+        if config.clean is not None:
+            clean = _open_images(config.clean)
+            count = config.count or max(_USUAL_CLEAN, 2 * images_needed(config.false_alarms, 2))
+            self._clean = clean._replace(indices=draw_sample(clean.source, count, config.seed))
+            self._method = replace(self._method, screened=None)
+        elif self._method.screened:
+            self._method.screened.check_size(config.screening_size)
+        if config.out is not None and any(map(callable, (self._method.denoiser, *self._method.settings.values()))):
+            raise UnperturbError("settings.toml names the purifier and the denoiser, so give them as specs")
+        self._load()
+        if config.shortcut and not self._has_remover:
+            raise UnperturbError("--shortcut needs a purifier with a remover, as the bundled default has")
+        if self._clean is not None:
+            check_enough(len(self._clean.indices), config.false_alarms, 1 + self._has_remover)
+        elif answers_by_gallery(self._task):
+            raise UnperturbError("an embedding's answer is the nearest clean image, so this model needs --clean")
+
+    @property
+    def count(self) -> int:
+        """How many images it will go through, with the clean ones."""
+        return sum(len(each.indices) for each in (*self._images, self._clean) if each is not None)
+
+    def _load(self) -> None:
+        config, method = self._config, self._method
+        task = config.task or method.settings.get("task")
+        if self._clean is not None:  # any threshold will do until the clean images have set them
+            method = method.with_settings(
+                {"max_collapse": 1, "max_correction": None, "clear_below": None, "task": task}
+            )
+        model, self._device = _load_model(config)
+        colour = method.screened.colour if method.screened else any(len(each) == 3 for each in self._examples())
+        self._resize = Resize(config.screening_size, model, colour)
+        trial = self._trial(model)
+        with explained("run the classifier"):
+            # A converted model is compared with its original.
+            self.model = model.checked_on(trial) if hasattr(model, "checked_on") else model
+            self._task = choose_task(task, self.model, try_on(self.model, trial))
+        gate = build_defence(method, self.model, config.precision, self._device)
+        with explained(f"run {GATED}"), torch.no_grad():
+            self._gate = cast(Gated, gate.adapted(trial, self._task))
+            self.purifier = cast(Preprocessor, self._gate.preprocessor)
+            self._has_remover = self.purifier.correction(trial) is not None
+        self._names = label_names(self.model, self._task)
+
+    def _examples(self) -> Iterator[Tensor]:
+        for images in self._images if self._clean is None else [self._clean]:
+            yield from (item.image for item in images.read(lambda _reason: None))
+
+    def _trial(self, model: nn.Module) -> Tensor:
+        """An image that the model takes, so that an odd first upload stops nothing. Failing that, any image."""
+        trial = None
+        for image in itertools.islice(self._examples(), _MOST_TRIED):
+            trial = self._resize(image)[None].to(self._device)
+            with suppress(UnperturbError):
+                try_on(model, trial)
+                break
+        if trial is None:
+            raise UnperturbError(f"no {'' if self._clean is None else 'clean '}image can be read")
+        return trial
+
+    @torch.no_grad()
+    def run(self, advance: Callable[[int], None] = lambda _count: None) -> Screening:
+        config, fingerprints = self._config, [] if self._clean is None else self._calibrate(self._clean, advance)
+        paths: list[str] = []
+        scores, answers = [torch.empty(0)], []
+        suspects: list[_Suspect] = []
+        for batch, found in self._inspected(self._images, self._failed):
+            score = self._gate.score(found)
+            paths += [item.path for item in batch]
+            scores.append(score.float().cpu())
+            answers.append(self._task.answers(where_rows(score > 1, found.corrected, found.bare)).cpu())
+            if config.out is not None:
+                suspects = heapq.nlargest(_MOST_SHOWN, [*suspects, *self._suspects(batch, found, score)])
+            advance(len(batch))
+        score, answer = torch.cat(scores), torch.cat(answers or [torch.empty(0, dtype=torch.long)])
+        file = self._settings_file(fingerprints)
+        settings = (
+            {"method": GATED} | ({} if file.denoiser is None else {"denoiser": file.denoiser}) | file.settings
+        )
+        rate, texts = None if self._clean is None else config.false_alarms, [*map(self._text, answer)]
+        result = Screening(score, score > 1, answer, texts, paths, settings, rate, len(fingerprints))
+        if config.out is not None:
+            _write_outputs(out := expand_home(config.out), result, suspects)
+            write_settings(out / SETTINGS_NAME, file)
+        return result
+
+    def _calibrate(self, clean: _Images, advance: Callable[[int], None]) -> list[str]:
+        """Sets the thresholds, and returns the fingerprints of the images that did."""
+        config = self._config
+        paths, fingerprints, collapses, corrections, noisy, outputs = [], [], [], [], [], []
+        for batch, found in self._inspected([clean], lambda reason: warn(f"passing over a clean image: {reason}")):
+            paths += [item.path for item in batch]
+            fingerprints += [item.fingerprint for item in batch]
+            collapses.append(found.collapse.cpu())
+            corrections.append(found.correction.cpu())
+            outputs.append(found.bare.cpu())
+            if self._has_remover and config.sensor_noise:
+                images, key = self._stacked(batch)
+                noisy.append(correction_under_noise(self.purifier, images, config.sensor_noise, key).cpu())
+            advance(len(batch))
+        check_enough(len(paths), config.false_alarms, 1 + self._has_remover)
+        correction = torch.cat(corrections) if self._has_remover else None
+        under_noise = torch.cat(noisy) if noisy else None
+        thresholds = calibrate(
+            torch.cat(collapses), correction, config.false_alarms, config.shortcut, under_noise=under_noise
+        )
+        share = self._method.settings.get("share")
+        if self._task.has_logits and all(map(self._task.are_probabilities, outputs)):
+            warn("the model returns probabilities, which hide most of an answer's collapse: give it logits instead")
+            share = share or 0
+        self._gate, self._task = self._gate.with_settings(thresholds, share), self._task.fitted(outputs)
+        if answers_by_gallery(self._task):
+            self._names = paths
+        return fingerprints
+
+    def _inspected(self, sources: Iterable[_Images], failed: OnFailure) -> Iterator[tuple[list[_Item], Inspection]]:
+        """Batches of the resized images, with what the gate finds in each."""
+
+        def most(shape: Sequence[int]) -> int:
+            return self._config.batch_size or usual_batch(shape, self._device)
+
+        def inspect(batch: list[_Item]) -> Inspection:
+            return self._gate.inspect(*self._stacked(batch), may_skip=True)
+
+        items = (item._replace(image=self._resize(item.image)) for each in sources for item in each.read(failed))
+        for batch in batches(items, lambda item: item.image.shape, most):
+            yield from together_or_alone(
+                batch, inspect, lambda item, why: failed(f"cannot screen {item.path}: {why}")
+            )
+
+    def _stacked(self, batch: list[_Item]) -> tuple[Tensor, Key]:
+        images = torch.stack([item.image for item in batch]).to(self._device)
+        return images, Key(self._config.seed, [item.fingerprint for item in batch])
+
+    def _suspects(self, batch: list[_Item], found: Inspection, score: Tensor) -> Iterator[_Suspect]:
+        collapse, correction = self._gate.multiples(found)
+        bare, defended = self._task.answers(found.bare), self._task.answers(found.corrected)
+        for row in (score > 1).nonzero()[:, 0].tolist():
+            yield _Suspect(
+                score=float(score[row]),
+                path=batch[row].path,
+                collapse=float(collapse[row]),
+                correction=float(correction[row]),
+                bare_answer=self._text(bare[row]),
+                answer=self._text(defended[row]),
+                given=_thumbnail(batch[row].image),
+                purified=_thumbnail(found.purified[row]),
+            )
+
+    def _text(self, answer: Tensor) -> str:
+        if answers_by_gallery(self._task) and self._names:
+            return self._names[int(answer)]
+        return self._task.text(answer, self._names)
+
+    def _settings_file(self, fingerprints: list[str]) -> SettingsFile:
+        method, precision = self._method, self.purifier.describe().get("precision")
+        own = asdict(self._gate.thresholds) | {"share": self._gate.share, "task": self._task.name}
+        settings = {name: value for name, value in (method.settings_today | own).items() if value is not None}
+        screened = method.screened or Screened(self._resize.size, self._resize.colour, precision)
+        denoiser, tuned_on = denoiser_spec(method, self.purifier), method.tuned_on.union(fingerprints)
+        return SettingsFile(GATED, denoiser, settings, tuned_on, method.defaults, screened)
+
+
+def _load_model(config: ScreenConfig) -> tuple[Any, torch.device]:
+    """A module of the user's stays where it is, unless a device is named."""
+    given: Any = config.classifier
+    if callable(given) and config.device is None:
+        return (model := as_module(given)), device_of(model) or torch.device("cpu")
+    device = choose_device(config.device)
+    if callable(given):
+        return as_module(given).to(device), device
+    return load_classifier(given, device=device, trust_code=config.trust_code), device
+
+
+def _thumbnail(image: Tensor) -> str:
+    picture = to_pil_image((255 * image[:3].cpu().float().clamp(0, 1)).round().byte())
+    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    picture.save(buffer := io.BytesIO(), "PNG")
+    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def _write_outputs(folder: Path, found: Screening, suspects: Sequence[_Suspect]) -> None:
+    """Programs read the table, so unlike a report's it has no byte-order mark before its first column's name."""
+    writer = csv.writer(table := io.StringIO())
+    writer.writerow(("path", "score", "flagged", "answer"))
+    for path, score, flagged, text in zip(found.path, found.score.tolist(), found.flagged, found.text, strict=True):
+        writer.writerow((as_text(path), f"{score:.8g}", "true" if flagged else "false", as_text(text)))
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("unperturb.deploy"), autoescape=True, trim_blocks=True
+    )
+    page = templates.get_template(f"{PAGE_NAME}.jinja").render(found=found, suspects=suspects)
+    for name, text in ((TABLE_NAME, table.getvalue()), (PAGE_NAME, f"{page}\n")):
+        with atomic_write(folder / name) as file:
+            file.write(text.encode(errors="backslashreplace"))

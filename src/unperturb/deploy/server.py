@@ -1,0 +1,385 @@
+"""`serve`'s HTTP side: its one socket, its routes, what it refuses, and what it tells Prometheus.
+
+The models run on the main thread, and HTTP on another.
+"""
+
+import asyncio
+import io
+import ipaddress
+import os
+import secrets
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import uvicorn
+from fastapi import FastAPI, HTTPException, Request, Response, Security
+from fastapi.concurrency import run_in_threadpool
+from fastapi.security import APIKeyHeader
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+from pydantic import BaseModel
+from starlette.datastructures import Headers, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from torch import Tensor
+
+from unperturb.data.pictures.codec import (
+    MAX_PIXELS,
+    MAX_SIDE,
+    Picture,
+    TooLargeError,
+    encode_png,
+    read_picture,
+    read_shape,
+)
+from unperturb.deploy.models import store_levels, to_images
+from unperturb.deploy.options import ServeConfig
+from unperturb.deploy.pipeline import SMALL_PIXELS, Batcher, Pipeline, Query, Verdict
+from unperturb.errors import UnperturbError, explained
+
+_KEY_HEADER, _FIELD = "X-API-Key", "image"
+_CLIENT_GONE = 499  # nginx's status for it, which only the metrics ever show
+_TIMED = ("/purify", "/classify")  # a label for every path that a client makes up would fill the memory
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_PICTURES = (1, 2, 4, 8, 16, 32, 64)
+_FORMATS = "A JPEG, PNG, WebP, AVIF, TIFF, BMP, GIF, JPEG 2000, PNM, TGA or QOI."
+_SCHEMA = {
+    "type": "object",
+    "properties": {_FIELD: {"type": "string", "format": "binary", "description": _FORMATS}},
+    "required": [_FIELD],
+    "additionalProperties": False,
+}
+_OPENAPI_FORM = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _SCHEMA}}}}
+
+
+@contextmanager
+def reserved(host: str, port: int) -> Iterator[socket.socket]:
+    """Bound but not yet listening: a busy port is found before the models load, and no client waits on them."""
+    with _listening(host, port):
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda each: each[0])  # IPv4, if it has both
+        listener = socket.socket(family, kind, protocol)
+    with listener:
+        with _listening(host, port):
+            if os.name == "posix":  # allows a quick restart; on Windows it would share a busy port
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        yield listener
+
+
+def listen(listener: socket.socket) -> str:
+    """Start to accept connections, and return the URL."""
+    host, port = listener.getsockname()[:2]
+    with _listening(host, port):
+        listener.listen()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def is_local(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def _listening(host: str, port: int) -> AbstractContextManager[None]:
+    return explained(f"listen on {host!r}, port {port}", UnicodeError)
+
+
+class Server:
+    def __init__(self, pipeline: Pipeline, config: ServeConfig, api_key: str | None) -> None:
+        self._pipeline, self._config, self._api_key, self._metrics = pipeline, config, api_key, _Metrics()
+        self.batcher = Batcher(pipeline, config, self._metrics.batch_size.observe)
+        self._metrics.waiting.set_function(lambda: self.batcher.waiting)
+        # Small pictures never wait for a photo to be decoded, and only one photo is held at full size at a time.
+        self._small, self._large = ThreadPoolExecutor(1, "small pictures"), ThreadPoolExecutor(1, "photos")
+        # Named, or uvicorn would take whichever parser and event loop happen to be installed.
+        plain: dict[str, Any] = {"http": "h11", "loop": "asyncio", "ws": "none"}
+        self._http = uvicorn.Server(uvicorn.Config(self._app(), log_level="error", server_header=False, **plain))
+
+    def serve(self, listener: socket.socket) -> None:
+        """Returns after `stop`, once every request under way is answered."""
+
+        def speak_http() -> None:
+            try:
+                self._http.run([listener])
+            finally:
+                self.batcher.close()
+
+        thread = threading.Thread(target=speak_http, name="http", daemon=True)
+        thread.start()
+        self.batcher.run()
+        thread.join()
+        if not self._http.should_exit:
+            raise UnperturbError("the HTTP server stopped by itself")
+
+    def stop(self) -> None:
+        self._http.should_exit = True
+
+    @contextmanager
+    def stopping_on_signals(self) -> Iterator[None]:
+        def stop(*_: object) -> None:
+            if not self._http.should_exit:
+                self.stop()
+                signal.signal(signal.SIGINT, signal.SIG_DFL)
+                self._pipeline.report("Finishing the requests under way. Ctrl-C stops at once.")
+
+        usual = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in usual.items():
+                signal.signal(number, handler)
+
+    def _app(self) -> FastAPI:
+        """The docstrings of the routes are their text in the OpenAPI description."""
+        app = FastAPI(
+            title="unperturb",
+            version=version("unperturb"),
+            description="Purifies an uploaded image with noise that the server draws afresh each time.",
+            redoc_url=None,
+            generate_unique_id_function=lambda route: route.name,
+        )
+        app.add_middleware(_Admission, config=self._config, api_key=self._api_key, metrics=self._metrics)
+        # This only describes the key, which `_check_key` checks.
+        security = [] if self._api_key is None else [Security(APIKeyHeader(name=_KEY_HEADER, auto_error=False))]
+        upload: dict[str, Any] = {"dependencies": security, "openapi_extra": _OPENAPI_FORM}
+        if self._pipeline.preprocessor is not None:
+            png = {"description": "The purified picture.", "content": {"image/png": {}}}
+            responses = {200: png} | _refusals(self._config, self._most_pixels(classify=False))
+            app.post("/purify", response_class=Response, responses=responses, **upload)(self.purify)
+        if self._pipeline.defence is not None:
+            responses = _refusals(self._config, self._most_pixels(classify=True))
+            app.post("/classify", response_model_exclude_none=True, responses=responses, **upload)(self.classify)
+        app.get("/health")(self.health)
+        app.get("/metrics", response_class=Response, dependencies=security)(self.metrics)
+        return app
+
+    async def purify(self, request: Request) -> Response:
+        """Purify a picture at its own size, and return it as a PNG."""
+        picture, query = await self._decoded(request, classify=False)
+        assert picture is not None
+        purified = await self._outcome(query, request)
+        return Response(await run_in_threadpool(_png, purified, picture), media_type="image/png")
+
+    async def classify(self, request: Request) -> Verdict:
+        """Bring a picture to the size that the classifier sees, and classify it behind the defence."""
+        _, query = await self._decoded(request, classify=True)
+        verdict: Verdict = await self._outcome(query, request)
+        if verdict.flagged is not None:
+            self._metrics.screened.inc()
+            self._metrics.flagged.inc(verdict.flagged)
+        return verdict
+
+    async def health(self) -> dict[str, str]:
+        """Answers once the models are loaded, however full the queue is."""
+        return {"status": "ok"}
+
+    async def metrics(self, request: Request) -> Response:
+        """Latency, the queue's length and the flagged pictures, for Prometheus."""
+        _check_key(request.headers, self._api_key)
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    def _most_pixels(self, *, classify: bool) -> int:
+        most = min(MAX_PIXELS, self._config.max_pixels)
+        return most if classify and self._pipeline.resizes else min(most, self._config.max_purified_pixels)
+
+    async def _decoded(self, request: Request, *, classify: bool) -> tuple[Picture | None, Query]:
+        """The upload as a query. Only /purify keeps the picture too, for its alpha and its colour profile."""
+        data, most = await _read_upload(request), self._most_pixels(classify=classify)
+
+        def decode() -> tuple[Picture | None, Query]:
+            with _refusing(most):
+                picture = read_picture(data)
+            query = self._pipeline.query(to_images([picture.pixels])[0], classify=classify)
+            return None if classify else picture, query
+
+        with _refusing(most):
+            _, height, width = await asyncio.wrap_future(self._small.submit(read_shape, data))
+            if height * width > most:
+                raise TooLargeError
+        thread = self._large if height * width > SMALL_PIXELS else self._small
+        return await asyncio.wrap_future(thread.submit(decode))
+
+    async def _outcome(self, query: Query, request: Request) -> Any:
+        # With the body read, the only message still to come is that the client has gone.
+        leaving: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
+        answer = asyncio.wrap_future(future := self.batcher.submit(query))
+        try:
+            await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not answer.done():
+                raise HTTPException(_CLIENT_GONE, "the client has gone")
+        finally:
+            leaving.cancel()
+            future.cancel()
+        if (outcome := answer.result()) is None:
+            raise HTTPException(500, "the model failed on this image; the server's log says why")
+        return outcome
+
+
+class _Metrics:
+    def __init__(self) -> None:
+        self.registry = ours = CollectorRegistry()
+        ProcessCollector(registry=ours)
+        self.seconds = Histogram(
+            "unperturb_request_seconds",
+            "The time from a request's headers to its answer.",
+            ("route", "status"),
+            buckets=_SECONDS,
+            registry=ours,
+        )
+        self.under_way = Gauge(
+            "unperturb_requests_under_way", "The requests that count against --queue.", registry=ours
+        )
+        self.waiting = Gauge("unperturb_queue_length", "The pictures that wait for the models.", registry=ours)
+        self.batch_size = Histogram(
+            "unperturb_batch_size", "The pictures in each batch.", buckets=_PICTURES, registry=ours
+        )
+        self.screened = Counter("unperturb_screened_images", "The pictures that a gate has scored.", registry=ours)
+        self.flagged = Counter("unperturb_flagged_images", "The pictures that a gate has flagged.", registry=ours)
+
+
+def _check_key(headers: Headers, api_key: str | None) -> None:
+    if api_key is not None and not secrets.compare_digest(headers.get(_KEY_HEADER, "").encode(), api_key.encode()):
+        raise HTTPException(401, f"send the API key as {_KEY_HEADER}", {"WWW-Authenticate": "APIKey"})
+
+
+class _Admission:
+    """Refuses a POST before its body is read, or gives it a place in the queue until it is answered."""
+
+    def __init__(self, app: ASGIApp, config: ServeConfig, api_key: str | None, metrics: _Metrics) -> None:
+        self.app, self.config, self.api_key, self.metrics = app, config, api_key, metrics
+        self.under_way = 0
+        metrics.under_way.set_function(lambda: self.under_way)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] != "POST":
+            return await self.app(scope, receive, send)
+        send = self._timed(scope["path"], send)
+        try:
+            self._check(Headers(scope=scope), scope["query_string"])
+        except HTTPException as refusal:
+            answer = JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
+            return await answer(scope, receive, send)
+        self.under_way += 1
+        try:
+            await self.app(scope, self._limited(receive), send)
+        finally:
+            self.under_way -= 1
+
+    def _timed(self, path: str, send: Send) -> Send:
+        started = time.monotonic()
+
+        async def timed(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self.metrics.seconds.labels(path, message["status"]).observe(time.monotonic() - started)
+            await send(message)
+
+        return timed if path in _TIMED else send
+
+    def _check(self, headers: Headers, query: bytes) -> None:
+        _check_key(headers, self.api_key)
+        if int(headers.get("Content-Length", 0)) > self.config.max_bytes:
+            raise self._too_long()
+        if not headers.get("Content-Type", "").lower().startswith("multipart/form-data"):
+            raise HTTPException(415, "send multipart/form-data, with the picture as the file `image`")
+        if query:  # so that nobody believes in a `?seed=` that was passed over
+            raise HTTPException(422, "there are no query parameters: the server chooses the noise and the draws")
+        if self.under_way >= self.config.queue:
+            raise HTTPException(503, f"the queue is full, at {self.config.queue:,}", {"Retry-After": "1"})
+
+    def _too_long(self) -> HTTPException:
+        return HTTPException(413, f"the request is over {self.config.max_bytes:,} bytes")
+
+    def _limited(self, receive: Receive) -> Receive:
+        """A chunked body states no length, and a stalled one would keep its place for ever."""
+        seconds, length = self.config.upload_seconds, 0
+        deadline: float | None = asyncio.get_running_loop().time() + seconds
+
+        async def limited() -> Message:
+            nonlocal length, deadline
+            try:
+                async with asyncio.timeout_at(deadline):
+                    message = await receive()
+            except TimeoutError:
+                raise HTTPException(408, f"the upload took over {seconds:g} s", {"Connection": "close"}) from None
+            length += len(message.get("body", b""))
+            if length > self.config.max_bytes:
+                raise self._too_long()
+            if not message.get("more_body"):
+                deadline = None
+            return message
+
+        return limited
+
+
+class _InMemory(MultiPartParser):
+    spool_max_size = sys.maxsize  # beyond which Starlette writes an upload to disk
+
+
+async def _read_upload(request: Request) -> bytes:
+    """FastAPI's own reading would keep the last of two files, where a proxy may have checked the first."""
+    try:
+        form = await _InMemory(request.headers, request.stream()).parse()
+    except (MultiPartException, ValueError):  # older Starlettes let the parser's ValueError through
+        raise HTTPException(400, "cannot read the form") from None
+    except ClientDisconnect:
+        raise HTTPException(_CLIENT_GONE, "the upload broke off") from None
+    try:
+        if len(form.multi_items()) != 1 or not isinstance(file := form.get(_FIELD), UploadFile):
+            raise HTTPException(422, f"send exactly one field, `{_FIELD}`, which is a file and not a URL")
+        return await file.read()
+    finally:
+        await form.close()
+
+
+@contextmanager
+def _refusing(most_pixels: int) -> Iterator[None]:
+    try:
+        yield
+    except TooLargeError:
+        raise HTTPException(413, f"the image is over {most_pixels:,} pixels, or {MAX_SIDE:,} on a side") from None
+    except UnperturbError as error:
+        raise HTTPException(400, f"cannot read the image: {error}") from None
+
+
+def _png(image: Tensor, original: Picture) -> bytes:
+    """With the original's depth, alpha and colour profile, as `unperturb purify` writes."""
+    store_levels(image, pixels := np.empty_like(original.pixels, order="C"))
+    file = io.BytesIO()
+    encode_png(replace(original, pixels=pixels), file, compress_level=1)  # the cores are the model's
+    return file.getvalue()
+
+
+class Refusal(BaseModel):
+    detail: str
+
+
+def _refusals(config: ServeConfig, pixels: int) -> dict[int | str, dict[str, Any]]:
+    reasons = {
+        400: "The picture or the form cannot be read.",
+        401: "The server has an API key, and it was not sent.",
+        408: f"The upload took over {config.upload_seconds:g} seconds.",
+        413: f"The request is over {config.max_bytes:,} bytes, or the picture is over {pixels:,} pixels.",
+        415: "The request is not multipart/form-data.",
+        422: "The file `image` is missing or is sent twice, or there is another field or a query.",
+        500: "The model failed on this picture.",
+        503: f"{config.queue:,} requests are under way. Try again later.",
+    }
+    return {status: {"description": reason, "model": Refusal} for status, reason in reasons.items()}
