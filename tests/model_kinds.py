@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from small_models import tiny_unet
 from torch import nn
 
-from unperturb.models.architectures.resnets import BottleneckResNet, CifarResNet, WideResNet
+from unperturb.models.architectures.classifiers import BottleneckResNet, CifarResNet, WideResNet
 
 _NCSN = {
     "time_embedding_type": "fourier",

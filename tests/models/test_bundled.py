@@ -15,7 +15,7 @@ from torchvision.transforms.functional import to_tensor
 from unperturb import Key, load_denoiser, load_purifier
 from unperturb.cli.app import run
 from unperturb.migrate import defaults_of
-from unperturb.models.formats.bundled import FOLDER, LATEST, is_bundled, pinned
+from unperturb.models.specs import FOLDER, LATEST, is_bundled, pinned
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 CAT = to_tensor(skimage.data.chelsea())[None]

@@ -22,12 +22,17 @@ from diffusers import DDPMScheduler
 
 from unperturb import Key, UnperturbError, load_classifier, load_denoiser, load_purifier
 from unperturb.models.architectures import research_unet
-from unperturb.models.architectures.research_layers import DDPM_PP
-from unperturb.models.formats.checkpoint_files import state_dict_in
-from unperturb.models.formats.edm_pickle import edm_network
-from unperturb.models.formats.guided_diffusion import IMAGENET_256, IMPROVED_CIFAR10, guided_diffusion_network
-from unperturb.models.formats.research_classifiers import from_wide_resnet
-from unperturb.models.formats.score_sde import DEEP_CIFAR10, score_sde_network
+from unperturb.models.architectures.research_unet import DDPM_PP
+from unperturb.models.paper_classifiers import recognise
+from unperturb.models.paper_denoisers import (
+    DEEP_CIFAR10,
+    IMAGENET_256,
+    IMPROVED_CIFAR10,
+    edm_network,
+    guided_diffusion_network,
+    score_sde_network,
+)
+from unperturb.models.torch_files import state_dict_in
 
 FIXTURES = Path(__file__).parents[3] / "shared" / "checkpoints"
 needs_fixtures = pytest.mark.skipif(not FIXTURES.is_dir(), reason="needs the tiny files in ../shared/checkpoints")
@@ -152,7 +157,7 @@ class TestRealShapes:
         assert network.config == IMAGENET_256
 
     def test_wide_resnet(self):
-        assert_filled(from_wide_resnet(real_shapes("Standard.pt")).network, 36_479_194)
+        assert_filled(recognise(real_shapes("Standard.pt"), Path("Standard.pt")).network, 36_479_194)
 
 
 def test_groups_are_as_the_fixtures_cannot_show():
@@ -316,6 +321,7 @@ def test_a_file_of_something_else(load, content):
         ({"dec.4x4_up.conv1.bias": None}, {}, r"expected EDM's .* lacks the tensor dec\.4x4_up\.conv1\.bias"),
         ({"dec.4x4_up.conv1.bias": torch.ones(3)}, {}, r"conv1\.bias has shape \(3,\), not \(20,\)"),
         ({"enc.4x4_aux_skip.weight": torch.ones(3)}, {}, r"left over, such as enc\.4x4_aux_skip"),
+        ({"dec.4x4_up.conv0.resample_filter": None}, {}, r"lacks the tensor dec\.4x4_up\.conv0\.resample_filter"),
         ({"enc.4x4_down.skip.resample_filter": torch.eye(2)[None, None]}, {}, "does not resample with"),
     ],
 )

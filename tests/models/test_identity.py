@@ -11,7 +11,7 @@ from torch import nn
 
 from unperturb import load_classifier, load_denoiser, load_purifier
 from unperturb.identity import fingerprint
-from unperturb.models.formats.trained import DenoiserConfig
+from unperturb.models.trained import DenoiserConfig
 from unperturb.purify.denoisers import EDMDenoiser, ScoreDenoiser, VEDenoiser, VPDenoiser
 from unperturb.purify.tiling import Tiled, Windowed
 
@@ -73,6 +73,13 @@ def test_a_change_too_small_for_bfloat16_counts(tmp_path):
     weights["linear.bias"][0] += 1e-7
     torch.save(weights, path)
     assert fingerprint(load_classifier(path, precision="bfloat16")) != before
+
+
+def test_a_cifar_resnets_count_of_batches_counts_as_it_did_in_stored_runs(tmp_path):
+    path = CLASSIFIERS["cifar-resnet"](tmp_path)
+    before = fingerprint(load_classifier(path))
+    torch.save(torch.load(path) | {"bn1.num_batches_tracked": torch.tensor(7)}, path)
+    assert fingerprint(load_classifier(path)) != before
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

@@ -15,7 +15,7 @@ from unperturb import Key, load_classifier, load_denoiser, load_purifier
 from unperturb.errors import UnperturbError
 from unperturb.identity import fingerprint
 from unperturb.models.architectures.int8_layers import Int8Conv, Quantiser
-from unperturb.models.formats.trained import DenoiserConfig, save_trained
+from unperturb.models.trained import DenoiserConfig, save_trained
 from unperturb.runtime.precision import choose_dtype, float_twin, has_int8
 
 pytestmark = pytest.mark.skipif(not has_int8(), reason="int8 needs an x86 CPU")

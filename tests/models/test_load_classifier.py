@@ -1,5 +1,6 @@
 import io
 import os
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet
@@ -16,10 +17,10 @@ from torchvision.transforms.functional import to_tensor
 
 from unperturb import UnperturbError, load_classifier
 from unperturb.deploy.predictions import predict
-from unperturb.models.architectures.classifier import Classifier, Preprocessing, class_names
-from unperturb.models.architectures.resnets import CifarResNet, WideResNet
-from unperturb.models.formats.research_classifiers import from_wide_resnet
-from unperturb.models.formats.trained import ClassifierConfig, save_trained
+from unperturb.models.architectures.classifiers import CifarResNet, WideResNet
+from unperturb.models.classifier import Classifier, Preprocessing, class_names
+from unperturb.models.paper_classifiers import recognise
+from unperturb.models.trained import ClassifierConfig, save_trained
 
 PHOTO = Image.fromarray(skimage.data.chelsea())
 
@@ -124,7 +125,7 @@ def test_a_wide_resnet_file_takes_images_as_they_are(tmp_path, wrap):
 def test_wrn_70_16_gets_diffpures_normalisation():
     with torch.device("meta"):
         weights = WideResNet(70, 16, classes=10).state_dict()
-    loaded = from_wide_resnet(weights)
+    loaded = recognise(weights, Path("weights.pt"))
     assert (loaded.preprocessing.std, loaded.labels[0]) == ((0.2471, 0.2435, 0.2616), "airplane")
 
 

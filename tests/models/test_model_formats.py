@@ -1,9 +1,10 @@
-"""The registry of formats, files of weights, TorchScript and .pt2, and models for other tasks."""
+"""Checking a spec, files of weights, TorchScript and .pt2, and models for other tasks."""
 
-import ast
 import copy
 import json
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,51 +16,19 @@ from model_kinds import CLASSIFIERS, DENOISERS
 from torch import nn
 from torch.nn import functional
 
-import unperturb
 from unperturb import UnperturbError, load_classifier, load_denoiser
-from unperturb.models.architectures.detector import detections
-from unperturb.models.architectures.resnets import CifarResNet, SwishWideResNet
-from unperturb.models.formats import research_classifiers
-from unperturb.models.formats.registry import CLASSIFIER_FORMATS, DENOISER_FORMATS, Format, check_spec
+from unperturb.models.architectures.classifiers import CifarResNet, SwishWideResNet
+from unperturb.models.specs import check_spec
+from unperturb.models.transformers import detections
 
 pytestmark = [pytest.mark.usefixtures("scratch_folder"), pytest.mark.filterwarnings("ignore:.*torch.jit")]
 IMAGENET = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 TINY_VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16, "patch_size": 8}
 
 
-def imports_of(module, seen):
-    """Everything that importing one of our modules imports."""
-    path = Path(unperturb.__file__).parents[1].joinpath(*module.split(".")).with_suffix(".py")
-    if module not in seen:
-        seen.add(module)
-        for node in ast.parse(path.read_text()).body if path.exists() and "unperturb." in module else ():
-            names = [each.name for each in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
-            if isinstance(node, ast.ImportFrom):
-                names = [node.module, *(f"{node.module}.{name}" for name in names)]
-            for name in names:
-                imports_of(name, seen)
-    return seen
-
-
-def test_the_registry_imports_no_torch():
-    found = imports_of("unperturb.models.formats.registry", set())
-    assert "zipfile" in found
-    assert not [name for name in found if "torch" in name.split(".")]
-
-
-def test_every_format_has_a_loader():
-    assert all(callable(each.load()) for each in (*CLASSIFIER_FORMATS.values(), *DENOISER_FORMATS.values()))
-
-
-def load_flatten(request):
-    return nn.Flatten(request.options["start"])
-
-
-def test_a_new_format_is_a_function_and_an_entry(monkeypatch):
-    Path("folder").mkdir()
-    entry = Format("a folder", "test_model_formats:load_flatten", lambda _: True, ("start",))
-    monkeypatch.setitem(CLASSIFIER_FORMATS, "flatten", entry)
-    assert load_classifier("folder,start=2").start_dim == 2
+def test_checking_a_spec_imports_no_torch():
+    program = "import sys, unperturb.models.specs as specs; specs.check_spec('mnist-lenet', 'classifier')"
+    subprocess.run([sys.executable, "-c", f"{program}; assert 'torch' not in sys.modules"], check=True)
 
 
 @pytest.mark.parametrize("spec", ["no.pt", "models/no.onnx", "no.pt,arch=resnet18", "a/b/c", Path("a/b")])
@@ -95,6 +64,12 @@ def test_weights_saved_under_wrappers(wrap):
     network, images = CifarResNet(1).eval(), torch.rand(2, 3, 32, 32)
     torch.save(wrap(network.state_dict()), "weights.pt")
     torch.testing.assert_close(load_classifier("weights.pt")(images), network(IMAGENET(images)))
+
+
+def test_another_resnet_with_the_same_first_names_is_told_how_to_load():
+    torch.save(CifarResNet(1).state_dict() | {"layer4.0.conv1.weight": torch.ones(1)}, "other.pt")
+    with pytest.raises(UnperturbError, match=r"left over, such as layer4.*other\.pt,arch=resnet18"):
+        load_classifier("other.pt")
 
 
 def test_a_torchvision_state_dict():
@@ -306,6 +281,6 @@ def test_a_damaged_tensor_is_the_users_error(head):
 
 def test_a_bug_of_ours_keeps_its_traceback(monkeypatch):
     torch.save(CifarResNet(1).state_dict(), "weights.pt")
-    monkeypatch.setattr(research_classifiers, "from_cifar_resnet", lambda stored: stored["typo"])
+    monkeypatch.setattr(CifarResNet, "__init__", lambda *_: {}["typo"])
     with pytest.raises(KeyError):
         load_classifier("weights.pt")

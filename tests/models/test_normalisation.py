@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from unperturb import evaluate, load_classifier
-from unperturb.models.architectures.resnets import WideResNet
+from unperturb.models.architectures.classifiers import WideResNet
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 

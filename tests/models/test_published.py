@@ -14,9 +14,8 @@ import torch
 from checkpoint_writers import Call, PlainSongUNet, edm_pickle
 
 from unperturb import UnperturbError, load_classifier, load_denoiser, load_purifier
-from unperturb.models.formats.downloading import fetched
-from unperturb.models.formats.published import CHECKPOINTS
-from unperturb.models.formats.registry import check_spec
+from unperturb.models.downloads import fetched
+from unperturb.models.specs import CHECKPOINTS, check_spec
 
 pytestmark = [pytest.mark.usefixtures("server"), pytest.mark.filterwarnings("ignore:the licence|no hash is known")]
 HASHED, UNHASHED = "edm-cifar10", "improved-ddpm-cifar10"

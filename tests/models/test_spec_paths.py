@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from unperturb.models.formats.specs import beside, from_anywhere, local_path
+from unperturb.models.specs import beside, from_anywhere, local_path
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 

@@ -1,7 +1,6 @@
 """The networks that `train` makes, by name, and the sizes that they take. Checking either imports no torch."""
 
 import re
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator, Field
@@ -44,13 +43,6 @@ Copies = Annotated[int, Field(ge=1, le=64)]
 Side = Annotated[int, Field(ge=4, le=1024)]
 
 
-def build_denoiser(
-    name: str, *, channels: int, widths: Sequence[int], blocks: Sequence[int], time_scale: float
-) -> "nn.Module":
-    """A network `(x, time) -> output` of x's shape."""
-    return DENOISER_ARCHITECTURES.find(name).load()(channels, widths, blocks, time_scale)
-
-
 def parse_classifier(name: str) -> re.Match[str]:
     if not (found := _CLASSIFIER.fullmatch(name.lower())):
         raise UnperturbError(
@@ -64,17 +56,16 @@ def parse_classifier(name: str) -> re.Match[str]:
     return found
 
 
-def build_classifier(name: str, *, classes: int, channels: int, size: int) -> "nn.Module":
-    from unperturb.models.architectures.resnets import CifarResNet, WideResNet
-    from unperturb.models.architectures.small_classifiers import USUAL_WIDTH, AirbenchNet, GuardNet, LeNet
+def build_classifier(name: str, classes: int, channels: int, size: int) -> "nn.Module":
+    from unperturb.models.architectures import classifiers
 
     found = parse_classifier(name)
     if found["layers"]:
-        return CifarResNet(int(found["layers"]) // 6, classes, channels)
+        return classifiers.CifarResNet(int(found["layers"]) // 6, classes, channels)
     if found["depth"]:
-        return WideResNet(int(found["depth"]), int(found["widening"]), classes, channels)
+        return classifiers.WideResNet(int(found["depth"]), int(found["widening"]), classes, channels)
     if found["guard"]:
-        return GuardNet(classes, channels, int(found["width"] or USUAL_WIDTH))
+        return classifiers.GuardNet(classes, channels, int(found["width"] or classifiers.USUAL_WIDTH))
     if found[0] == "lenet":
-        return LeNet(classes, channels, size)
-    return AirbenchNet(classes, channels, mirror=bool(found["mirror"]))
+        return classifiers.LeNet(classes, channels, size)
+    return classifiers.AirbenchNet(classes, channels, mirror=bool(found["mirror"]))

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,21 +10,13 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from unperturb.errors import UnperturbError, warn
-from unperturb.models.architectures.int8_diffusers import int8_diffusers_unet
-from unperturb.models.architectures.int8_layers import Ranges
-from unperturb.models.architectures.int8_unet import Int8LightUNet, Int8UNet
-from unperturb.models.architectures.unet import Remover
+from unperturb.models.architectures.int8_layers import Int8Levels, Int8UNet, Ranges
+from unperturb.models.architectures.unet import LightDenoiser, Remover, UNet
 from unperturb.purify.denoisers import Preconditioned, per_image
 from unperturb.purify.tiling import Tiled, Windowed
 from unperturb.runtime.modules import with_attributes, with_parts
 from unperturb.runtime.precision import Frozen, has_int8
 
-# By the name of a network's class, since diffusers takes seconds to import.
-_IN_INT8: dict[str, Callable[[Any, Ranges], nn.Module]] = {
-    "LightUNet": Int8LightUNet,
-    "UNet": Int8UNet,
-    "UNet2DModel": int8_diffusers_unet,
-}
 # The noise in the examples: multiples of a denoiser's own sigma or, without one, the levels of several steps.
 # Activations grow as the noise falls, and would be clipped in the last steps without the low levels.
 _SIGMA_FACTORS = (1, 1, 1, 1, 1 / 3, 3)
@@ -104,11 +96,25 @@ def _is_transformed() -> bool:
 def _quantised(network: nn.Module, example: Sequence[Tensor]) -> nn.Module:
     """With its U-Nets on grids that hold what the arguments in `example` bring about."""
     ranges = Ranges(network, example)
-    return with_parts(network, lambda part: make(part, ranges) if (make := _maker(part)) else None)
+
+    def substitute(part: Any) -> nn.Module | None:
+        if isinstance(part, LightDenoiser | Remover):
+            levels = Int8Levels(part.unet, ranges, shifted=isinstance(part, LightDenoiser))
+            return with_attributes(part, unet=levels)
+        if isinstance(part, UNet):
+            return Int8UNet(part, ranges)
+        if not _has_int8_form(part):
+            return None
+        from unperturb.models.architectures.diffusers_unet import int8_diffusers_unet
+
+        return int8_diffusers_unet(part, ranges)
+
+    return with_parts(network, substitute)
 
 
-def _maker(network: nn.Module) -> Callable[[Any, Ranges], nn.Module] | None:
-    return _IN_INT8.get(type(network).__name__)
+def _has_int8_form(network: nn.Module) -> bool:
+    # diffusers' class is told by its name, since that library takes seconds to import.
+    return isinstance(network, LightDenoiser | Remover | UNet) or type(network).__name__ == "UNet2DModel"
 
 
 def in_int8(model: nn.Module, twin_dtype: torch.dtype = torch.float32, sigma: float | None = None) -> nn.Module:
@@ -122,13 +128,16 @@ def in_int8(model: nn.Module, twin_dtype: torch.dtype = torch.float32, sigma: fl
     }
 
     def substitute(part: Any) -> nn.Module | None:
-        if part not in shapes or not _is_float(frozen := getattr(part, "network", None)):
+        frozen = getattr(part, "network", None) if part in shapes else None
+        if not isinstance(frozen, Frozen) or frozen.precision == "int8":
             return None
-        if not any(map(_maker, frozen.modules())):
+        if not any(map(_has_int8_form, frozen.modules())):
             return None
+        if frozen.dtype != torch.float32 or not frozen._like.is_cpu:
+            raise UnperturbError("int8 is made from float32 on a CPU: load the denoiser so, or give its spec")
         clean = _scenes(*shapes[part])
         example = [_attacked(clean)] if isinstance(frozen.network, Remover) else _noisy(clean, part, sigmas)
-        return with_attributes(part, network=Int8(_in_float32(frozen), example, twin_dtype))
+        return with_attributes(part, network=Int8(frozen.network, example, twin_dtype))
 
     changed = with_parts(model, substitute)
     if not any(isinstance(part, Int8) for part in changed.modules()):
@@ -143,16 +152,6 @@ def with_rounding_laid_out(model: Any) -> Any:
         return part.quantised() if isinstance(part, Int8) and part.precision == "int8" else None
 
     return with_parts(model, substitute) if isinstance(model, nn.Module) else model
-
-
-def _is_float(part: object) -> TypeGuard[Frozen]:
-    return isinstance(part, Frozen) and part.precision != "int8"
-
-
-def _in_float32(frozen: Frozen) -> nn.Module:
-    if frozen.dtype != torch.float32 or not frozen._like.is_cpu:
-        raise UnperturbError("int8 is made from float32 on a CPU: load the denoiser so, or give its spec")
-    return frozen.network
 
 
 def _noisy(clean: Tensor, denoiser: Preconditioned, sigmas: Sequence[float]) -> list[Tensor]:

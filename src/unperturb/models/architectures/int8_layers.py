@@ -1,14 +1,19 @@
-"""Convolutions from bytes to bytes, by oneDNN's kernels in torch, and as quantised operators in an ONNX graph."""
+"""Layers from bytes to bytes, and our own U-Nets made of them.
+
+They run by oneDNN's kernels in torch, and become quantised operators in an ONNX graph.
+"""
 
 import itertools
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from unperturb.models.architectures.unet import UNet, mirrored, through
 
 # Without VNNI, a CPU adds two products of a byte and a weight in 16 bits, which larger weights would overflow.
 _LARGEST_WEIGHT = 64
@@ -107,9 +112,9 @@ class Int8Conv(nn.Module):
         whole = _rounded(weight / unit[:, None, None, None]).to(torch.int8).contiguous()
         offset = torch.zeros_like(unit) if bias is None else (bias / unit).round().clamp(-(2**30), 2**30)
         self.register_buffer("weight", whole)
-        self.register_buffer(
-            "scale", unit if target is None else unit / _repeated(target.step.flatten(), len(unit))
-        )
+        # A convolution that gives whole cells has each channel of its target several times.
+        steps = 1 if target is None else target.step.flatten().repeat(len(unit) // len(target.step))
+        self.register_buffer("scale", unit / steps)
         self.register_buffer("bias", offset.int())
         # The kernel is a sixth faster if it knows of no zeros, so they are in its bias.
         self._added = self.scale * (offset - source.zero * whole.sum((1, 2, 3)))
@@ -185,11 +190,6 @@ def _rounded(weight: Tensor) -> Tensor:
     return (below + (ranks.movedim(0, 2) < remainders.sum(2, keepdim=True).round())).view(weight.shape)
 
 
-def _repeated(values: Tensor, length: int) -> Tensor:
-    """A convolution that gives whole cells has each channel of its target several times."""
-    return values.repeat(length // len(values))
-
-
 def _quantise(values: Tensor, zero: int) -> Tensor:
     return _onnx("QuantizeLinear", values, torch.tensor(1.0), torch.tensor(zero, dtype=torch.uint8))
 
@@ -202,3 +202,101 @@ def _onnx(operator: str, x: Tensor, scale: Tensor, zero: Tensor | None, **attrib
     dtype = torch.uint8 if operator == "QuantizeLinear" else torch.float32
     inputs = [x, scale, torch.zeros_like(scale, dtype=x.dtype) if zero is None else zero]
     return torch.onnx.ops.symbolic(operator, inputs, dict(attributes), dtype=dtype, shape=x.shape)
+
+
+# Our two U-Nets. Between the stem and the head, every activation is a byte.
+
+
+class _ReluBlock(nn.Module):
+    def __init__(self, block: Any, stream: Quantiser, ranges: Ranges) -> None:
+        super().__init__()
+        hidden = ranges.grid([block.second])
+        self.first = Int8Conv(block.first.weight, None, stream, hidden)
+        self.second = Int8Conv(block.second.weight, None, hidden, stream)
+
+    def forward(self, x: Tensor, _embedding: Tensor | None) -> Tensor:
+        return self.second.add_to(x, self.first(x))
+
+
+class _SiluBlock(nn.Module):
+    def __init__(self, block: Any, stream: Quantiser, ranges: Ranges) -> None:
+        super().__init__()
+        self.stream, self.modulation = stream, block.modulation
+        self.before_first, self.before_second = ranges.grid([block.first]), ranges.grid([block.second])
+        self.hidden = ranges.grid([block.first], "out")
+        self.first = Int8Conv(block.first.weight, None, self.before_first, self.hidden)
+        self.second = Int8Conv(block.second.weight, None, self.before_second, stream)
+
+    def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
+        scale, shift = self.modulation(embedding)[:, :, None, None].chunk(2, 1)
+        hidden = self.first(self.before_first.encode_silu(self.stream.decode(x)))
+        return self.second.add_to(x, self.before_second.encode_silu(self.hidden.decode(hidden, 1 + scale, shift)))
+
+
+class Int8Levels(nn.Module):
+    """A `LightUNet`, or the levels of a `UNet`. All the residual sums of a level are on one grid.
+
+    `shifted` says whether each call brings a shift to add to the stem's output.
+    """
+
+    def __init__(self, network: Any, ranges: Ranges, *, shifted: bool = False) -> None:
+        super().__init__()
+        block = _SiluBlock if isinstance(network, UNet) else _ReluBlock
+        sides = network.encoders, network.decoders
+        streams = []
+        for level in range(len(network.encoders)):
+            blocks = [each for side in sides for group in side[level : level + 1] for each in group]
+            readers = [*network.downs[level : level + 1], network.ups[level - 1] if level else network.head]
+            streams.append(ranges.grid([*blocks, *readers]))
+        self.entry, self.top = ranges.grid([network.stem]), streams[0]
+        # Rounded by itself, a shift would err alike in every cell, and that shows as a grid. So it joins floats.
+        self.stem = Int8Conv(network.stem.weight, network.stem.bias, self.entry, None if shifted else self.top)
+        self.encoders, self.decoders = (
+            nn.ModuleList(
+                nn.ModuleList(block(each, stream, ranges) for each in group)
+                for group, stream in zip(side, streams, strict=False)
+            )
+            for side in sides
+        )
+        self.downs, self.ups = nn.ModuleList(), nn.ModuleList()
+        for down, up, fine, coarse in zip(network.downs, network.ups, streams, streams[1:], strict=False):
+            self.downs.append(Int8Conv(down.weight, down.bias, fine, coarse, stride=2))
+            # The transposed convolution is one of 1 × 1 that gives a cell of 2 × 2.
+            weight = up.weight.permute(2, 3, 1, 0).flatten(0, 2)[:, :, None, None]
+            self.ups.append(Int8Conv(weight, None if up.bias is None else up.bias.repeat(4), coarse, fine))
+        self.head = Int8Conv(network.head.weight, network.head.bias, self.top, None)
+
+    def forward(self, x: Tensor, shift: Tensor | None = None, embedding: Tensor | None = None) -> Tensor:
+        height, width = x.shape[2:]
+        x = self.stem(self.entry.encode(_unshuffled(mirrored(x, 2 ** len(self.encoders)))))
+        if shift is not None:
+            x = self.top.encode(x + shift[:, :, None, None])
+        levels = [through(self.encoders[0], x, embedding)]
+        for level, down in enumerate(self.downs):
+            levels.append(through(self.encoders[level + 1], down(levels[-1]), embedding))
+        x = levels.pop()
+        for level in reversed(range(len(self.ups))):
+            up: Any = self.ups[level]
+            x = through(self.decoders[level], from_cells(up.add_to(to_cells(levels.pop()), x)), embedding)
+        return _shuffled(self.head(x))[:, :, :height, :width]
+
+
+class Int8UNet(nn.Module):
+    def __init__(self, network: UNet, ranges: Ranges) -> None:
+        super().__init__()
+        self.levels = Int8Levels(network, ranges)
+        self.time_scale, self.embedding, self.log_gain = network.time_scale, network.embedding, network.log_gain
+
+    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+        embedding = UNet.embed(cast(UNet, self), time)
+        return self.levels(x * self.log_gain(embedding).exp()[:, :, None, None], embedding=embedding)
+
+
+def _unshuffled(x: Tensor) -> Tensor:
+    """`pixel_unshuffle`, into the layout of the kernels. This and its inverse take half the time of torch's."""
+    cells = x.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
+    return cells if torch.compiler.is_exporting() else cells.contiguous(memory_format=torch.channels_last)
+
+
+def _shuffled(x: Tensor) -> Tensor:
+    return x.unflatten(1, (-1, 2, 2)).permute(0, 1, 4, 2, 5, 3).flatten(4).flatten(2, 3)

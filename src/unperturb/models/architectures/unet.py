@@ -1,4 +1,4 @@
-"""The denoisers and the remover that `train` makes."""
+"""The denoisers and the remover that `train` makes: small, and convolutional throughout, so they take any size."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,9 +8,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unperturb._util.tensors import at_least_float32, sent_to
-
-# The denoising network that `train` makes: small, and convolutional throughout, so it takes any size.
-
 
 _FREQUENCIES = 16
 _EMBEDDING = 64
@@ -33,7 +30,7 @@ class _Block(nn.Module):
         return x + self.second(functional.silu(hidden))
 
 
-def _run(blocks: nn.Module, x: Tensor, embedding: Tensor) -> Tensor:
+def through(blocks: nn.Module, x: Tensor, embedding: Tensor | None) -> Tensor:
     for block in blocks.children():
         x = block(x, embedding)
     return x
@@ -78,9 +75,9 @@ class UNet(nn.Module):
         """Each level's activations on the way down, and the embedding of `time`."""
         embedding = self.embed(time)
         x = mirrored(x, 2 ** len(self.encoders)) * self.log_gain(embedding).exp()[:, :, None, None]
-        levels = [_run(self.encoders[0], self.stem(functional.pixel_unshuffle(x, 2)), embedding)]
+        levels = [through(self.encoders[0], self.stem(functional.pixel_unshuffle(x, 2)), embedding)]
         for level, down in enumerate(self.downs):
-            levels.append(_run(self.encoders[level + 1], down(levels[-1]), embedding))
+            levels.append(through(self.encoders[level + 1], down(levels[-1]), embedding))
         return levels, embedding
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
@@ -88,7 +85,7 @@ class UNet(nn.Module):
         levels, embedding = self.encode(x, time)
         x = levels.pop()
         for level in reversed(range(len(self.ups))):
-            x = _run(self.decoders[level], levels.pop() + self.ups[level](x), embedding)
+            x = through(self.decoders[level], levels.pop() + self.ups[level](x), embedding)
         return functional.pixel_shuffle(self.head(x), 2)[:, :, :height, :width]
 
 
@@ -174,7 +171,6 @@ class LightDenoiser(nn.Module):
 
 
 # The remover: a network that sees an image with no noise added, and estimates the attack in it.
-
 
 # Brightness and two colour differences. Photos have little fine detail in colour, and attacks have much.
 _COLOUR_GAINS = ((5.0, 5.0, 5.0), (16.0, 0.0, -16.0), (9.0, -18.0, 9.0))

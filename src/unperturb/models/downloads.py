@@ -1,4 +1,4 @@
-"""Downloads a published checkpoint: with progress, from where an earlier try stopped, and checked by its hash."""
+"""Downloads: a model's files from the Hugging Face hub, and a paper's checkpoint from its authors' address."""
 
 import hashlib
 import re
@@ -6,18 +6,43 @@ import sys
 from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
+from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from filelock import FileLock
-from tqdm import tqdm
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
-from unperturb.errors import UnperturbError, summary, warn
-from unperturb.models.formats.published import Checkpoint
+from unperturb._util.progress import download_bar
+from unperturb.errors import UnperturbError, foreign_code, summary, warn
+from unperturb.models.specs import Checkpoint
 
 _PATIENCE = 30  # seconds of silence from the server
 _CHUNK = 1 << 20
 _RANGE = re.compile(r"bytes (?P<start>\d+)-\d+/(?P<total>\d+)")
+
+
+class _Silent(tqdm):
+    """A few small files, usually cached, need no progress bars."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
+def fetch_configs(name: str) -> Path:
+    """The folder that holds a model's configs. Its name is their commit."""
+    patterns = ["*config.json", "model_index.json"]
+    try:
+        with foreign_code():
+            return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_Silent))
+    except UnperturbError as error:
+        raise UnperturbError(f"there is no such folder here, and the hub says: {summary(error)}") from error
+
+
+def fetch_file(name: str, commit: str, file: str) -> None:
+    with foreign_code():
+        snapshot_download(name, revision=commit, allow_patterns=[file])
 
 
 def fetched(checkpoint: Checkpoint) -> Path:
@@ -39,10 +64,9 @@ def fetched(checkpoint: Checkpoint) -> Path:
 
 
 def _download(checkpoint: Checkpoint, path: Path) -> None:
-    notice = (
-        f"Downloading {checkpoint.summary} from {checkpoint.url} to {path}. Its licence is {checkpoint.licence}."
-    )
-    tqdm.write(notice, sys.stderr)
+    """Goes on from where an earlier try stopped. The file gets its name only when it is whole."""
+    notice = f"Downloading {checkpoint.summary} from {checkpoint.url} to {path}."
+    print(f"{notice} Its licence is {checkpoint.licence}.", file=sys.stderr)
     partial, etag = Path(f"{path}.partial"), Path(f"{path}.etag")
     partial.touch()
     while True:
@@ -82,13 +106,14 @@ def _fetch_rest(url: str, partial: Path, etag: Path) -> None:
         return
     with response:
         start, total = _extent(response, have)
-        with partial.open("ab" if start else "wb") as file, _progress(partial.stem, start, total) as bar:
+        with partial.open("ab" if start else "wb") as file, download_bar() as bar:
+            task = bar.add_task(partial.stem, total=total, completed=start)
             if not start:
                 etag.unlink(missing_ok=True)
                 if tag := response.headers["ETag"]:
                     etag.write_text(tag, encoding="latin-1")
             while chunk := response.read1(_CHUNK):
-                bar.update(file.write(chunk))
+                bar.advance(task, file.write(chunk))
     if total is not None and partial.stat().st_size < total:
         raise HTTPException("the connection was closed early")
 
@@ -103,14 +128,6 @@ def _extent(response: HTTPResponse, have: int) -> tuple[int, int | None]:
     if not sent or int(sent["start"]) != have:
         raise HTTPException("the server sent another part than was asked for")
     return have, int(sent["total"])
-
-
-def _progress(name: str, start: int, total: int | None) -> tqdm:
-    """A log gets a line a minute."""
-    interval = 0.1 if sys.stderr.isatty() else 60
-    return tqdm(
-        desc=name, initial=start, total=total, unit="B", unit_scale=True, mininterval=interval, maxinterval=60
-    )
 
 
 def _sha256(path: Path) -> str:

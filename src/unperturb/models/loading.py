@@ -1,0 +1,205 @@
+"""`load_classifier` and `load_denoiser`: each calls the reader of a spec's format, in the precision asked for."""
+
+import copy
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unperturb._util.tensors import dtype_name
+from unperturb._util.user_code import imported, is_function
+from unperturb.errors import UnperturbError, explained, foreign_code, require_extra, warn
+from unperturb.models import clip, paper_classifiers, paper_denoisers, timm_torchvision, torch_files, trained
+from unperturb.models.architectures.int8 import in_int8
+from unperturb.models.classifier import Pretrained
+from unperturb.models.specs import CHECKPOINTS, ONE_STEP, Spec, is_trained, loading_errors, locate, pinned, resolve
+from unperturb.models.transformers import read_transformers
+from unperturb.runtime.devices import choose_device
+from unperturb.runtime.modules import like, ordinary_modes
+from unperturb.runtime.precision import choose_dtype, float_twin, has_int8, input_dtype
+
+# The denoisers on which int8 was measured to cost about a point at most, and so is what "auto" means on a CPU.
+_ONE_STEP_IN_INT8 = ("default@2", "small@1", "photo@1")
+_SEVERAL_STEPS_IN_INT8 = ("diffusion@1", "google/ddpm-cifar10-32")
+
+
+def load_classifier(
+    spec: Spec,
+    *,
+    precision: str = "float32",
+    device: str | torch.device | None = None,
+    classes: clip.Lines | None = None,
+    templates: clip.Lines | None = None,
+    trust_code: bool = False,
+) -> nn.Module:
+    """Load a module from float NCHW images in [0, 1] to logits. It resizes and normalises them itself.
+
+    A model for another task has the attribute `task`: "embed", "multilabel" or "detect".
+
+    Args:
+        spec: The hub id or folder of a timm, transformers or open_clip model; `torchvision/NAME` or
+            `open_clip/NAME`, each with an optional `.WEIGHTS`; an ONNX, TorchScript or .pt2 file; a file of
+            weights, as in `weights.pt,arch=resnet18`; or `package.module:function` for a factory whose module
+            takes images in [0, 1]. `size=`, `mean=` and `std=` may follow it. docs/models.md has the details.
+        precision: "float32" gives the labels that the model gives elsewhere; "auto" is faster.
+        device: By default CUDA, then MPS, then the CPU: the first that works.
+        classes: For CLIP, a list of names, a text file of them, "cifar10", or "imagenet" (the default).
+        templates: For CLIP, a list or a text file of prompts with `{}` for the name, or "imagenet" for
+            OpenAI's 80. Both can also follow the spec, as in `open_clip/RN50,classes=cifar10`.
+        trust_code: Whether to load TorchScript and .pt2 files, which can run code.
+    """
+    prompts = {name: value for name, value in (("classes", classes), ("templates", templates)) if value is not None}
+    device = choose_device(device)
+    dtype = choose_dtype(precision, device)
+    with ordinary_modes(), loading_errors(spec, "classifier"):
+        kind, source, options = resolve(spec, "classifier", trust_code, prompts)
+        if kind == "factory":
+            model = from_factory(source, precision, device)
+        elif kind == "open_clip":
+            model = clip.load_clip(source, options, dtype, device)
+        elif kind in ("onnx", "torchscript", "pt2"):
+            model = _load_graph(kind, source, options, device)
+            if precision not in ("auto", "float32"):
+                warn(f"{source.name} runs in the precision that it was saved in, not in {precision}")
+        else:
+            model = _read_network(kind, source, options).as_classifier(options, dtype, device)
+        if isinstance(source, Path) and not options.keys() & {"mean", "std"}:
+            model.normalisation_is_assumed = True  # type: ignore[assignment]  # an evaluation then tries others
+        return in_int8(model.eval()) if precision == "int8" else model.eval()
+
+
+def _load_graph(kind: str, path: Path, options: Mapping[str, Any], device: torch.device) -> nn.Module:
+    if kind != "onnx":
+        return torch_files.load_program(kind, path, options, device)
+    require_extra("onnx", "onnx", "onnxruntime", "onnx2pytorch", feature="it")
+    from unperturb.models.onnx import load_onnx
+
+    return load_onnx(path, options, device)
+
+
+def _read_network(kind: str, source: Any, options: Mapping[str, Any]) -> Pretrained:
+    match kind:
+        case "trained":
+            return trained.read_classifier(source)
+        case "timm":
+            return timm_torchvision.read_timm(source)
+        case "torchvision":
+            return timm_torchvision.read_torchvision(source)
+        case "transformers":
+            return read_transformers(source, options)
+    trained.refuse_lone_weights(source)
+    stored = torch_files.read_state_dict(source)
+    if "arch" in options:
+        return timm_torchvision.from_architecture(stored, options)
+    return paper_classifiers.recognise(stored, source)
+
+
+def load_denoiser(
+    spec: Spec | None = None, *, precision: str = "auto", device: str | torch.device | None = None
+) -> nn.Module:
+    """Load a module `denoiser(x, sigma)`: the unclipped estimate of clean from x = clean + sigma * noise.
+
+    Clean pixels are in [-1, 1], and `sigma` is a float or one value an image.
+
+    Args:
+        spec: A bundled model, such as "default" or "robust"; a folder from `unperturb train`; the hub id or
+            folder of a diffusers pixel-space UNet; a checkpoint file of EDM, score-SDE or guided-diffusion;
+            or `package.module:function` for a factory of such a module.
+        precision: "auto" is the fastest that suits the model and the hardware. The others are "int8", "float32",
+            "bfloat16", "float16" and "float64".
+        device: By default CUDA, then MPS, then the CPU: the first that works.
+    """
+    spec, device = ONE_STEP if spec is None else spec, choose_device(device)
+    dtype = twin_dtype = choose_dtype(precision, device)
+    if precision == "auto" and device.type == "cpu" and has_int8():
+        if pinned(spec) in (*_ONE_STEP_IN_INT8, *_SEVERAL_STEPS_IN_INT8):
+            precision, dtype = "int8", torch.float32
+        if pinned(spec) in _ONE_STEP_IN_INT8:  # stored runs took their gradients in float32
+            twin_dtype = torch.float32
+    with ordinary_modes(), loading_errors(spec, "denoiser"):
+        kind, source, _ = resolve(spec, "denoiser")
+        if kind == "factory":
+            model = from_factory(source, precision, device)
+        elif kind == "trained":
+            model = trained.load_denoiser(source, dtype, device)
+        elif kind == "checkpoint":
+            model = paper_denoisers.load_checkpoint(source, dtype, device)
+        elif kind == "published":
+            from unperturb.models.downloads import fetched
+
+            path = fetched(CHECKPOINTS[source])
+            with explained(f"read {path}"):
+                model = paper_denoisers.load_checkpoint(path, dtype, device)
+        else:
+            from unperturb.models.diffusers import load_diffusers  # whose library takes seconds to import
+
+            model = load_diffusers(source, dtype, device)
+        return in_int8(model.eval(), twin_dtype) if precision == "int8" else model.eval()
+
+
+def suited_settings(denoiser: object) -> dict[str, Any]:
+    """The settings of `one-shot` that a spec or a loaded denoiser was trained for. Most have none."""
+    spec = ONE_STEP if denoiser is None else denoiser
+    if not isinstance(spec, str | os.PathLike) or is_function(spec):
+        return dict(getattr(spec, "suited_settings", {}))
+    with explained(f"load the denoiser {spec}"):
+        found = locate(spec)
+        return {} if isinstance(found, Path) or not is_trained(found) else trained.stored_settings(found)
+
+
+# Models that the user's own code builds.
+
+
+def from_factory(spec: str, precision: str, device: torch.device) -> nn.Module:
+    with imported(spec) as factory, foreign_code():
+        module = factory()
+    if not isinstance(module, nn.Module):
+        raise UnperturbError(f"a factory must return a torch.nn.Module, not {type(module).__name__}")
+    return placed(module.eval().requires_grad_(False), precision, device)
+
+
+def placed(module: Any, precision: str, device: torch.device | None) -> Any:
+    """Moves or casts a user's module only when asked: which of its sums survive half precision is unknown."""
+    if not isinstance(module, nn.Module):
+        return module
+    if precision == "auto":
+        return module.to(device)
+    dtype = choose_dtype(precision, device or torch.device("cpu"))
+    if precision == "int8":
+        return in_int8(module.to(device))
+    module = float_twin(module)
+    weights = [weight for weight in module.state_dict().values() if weight.is_floating_point()]
+    if dtype.itemsize > 2 and any(weight.dtype != dtype for weight in weights):
+        module = copy.deepcopy(module).to(dtype)  # the caller may go on using theirs
+    return (module if dtype == torch.float32 else _InPrecision(module, dtype)).to(device)
+
+
+class _InPrecision(nn.Module):
+    """Half precision by autocast, which leaves the weights alone; float64 by casting the input.
+
+    After a later cast, such as `.half()`, it runs in the precision of that cast.
+    """
+
+    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.module, self.dtype, self.training = module, dtype, module.training
+        self.precision, self._loaded_in = dtype_name(dtype), input_dtype(module)
+        for name in ("channels", "labels", "task", "differentiable", "gradients"):
+            if hasattr(module, name):
+                setattr(self, name, getattr(module, name))
+
+    @property
+    def __wrapped__(self) -> nn.Module:
+        """Whose signature this one's `forward` has."""
+        return self.module
+
+    def forward(self, x: Tensor, *conditions: Any, **options: Any) -> Any:
+        if (dtype := input_dtype(self.module)) != self._loaded_in:
+            return like(self.module(x.to(dtype), *conditions, **options), x)
+        if self.dtype == torch.float64:
+            return like(self.module(x.double(), *conditions, **options), x)
+        with torch.autocast(x.device.type, self.dtype):
+            return like(self.module(x, *conditions, **options), x)
