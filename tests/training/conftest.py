@@ -1,14 +1,10 @@
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 from small_runs import SPREAD
 
 
 @pytest.fixture
-def gaussian_images(scratch_folder, monkeypatch):
-    # The networks trained on these are too narrow for it, and it looks at every torch call.
-    monkeypatch.setattr("unperturb.training.networks.Winograd", nullcontext)
+def gaussian_images(scratch_folder):
     pixels = 0.5 + SPREAD / 2 * np.random.default_rng(0).normal(size=(2000, 8, 8, 3))
     np.savez("data.npz", images=(255 * pixels.clip(0, 1)).round().astype(np.uint8))
 

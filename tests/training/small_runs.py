@@ -3,6 +3,8 @@
 import json
 import os
 import sys
+import tomllib
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 from toys import Dying, Function, Linear
 
+import unperturb
 from unperturb.cli.app import run
 from unperturb.parts import GaussianDenoiser
 from unperturb.training.loop import Trainer
@@ -52,6 +55,19 @@ def stop_after(steps, arguments):
 
     with mock.patch.object(Trainer, "_step", step_or_stop):
         assert run([*arguments, "--checkpoint-seconds", "0"]) == 130
+
+
+def recipe_on_card(folder):
+    return tomllib.loads(card(folder).split("## Settings")[1])
+
+
+def settings_for(sides, **options):
+    """What training for a classifier would run with. It is stopped before its first step."""
+    options = {"data": torch.zeros(2, 3, *sides)} | options
+    options = {"classifier": lambda x: x.mean((2, 3)), "precision": "float32", "device": "cpu"} | options
+    with mock.patch.object(Trainer, "__init__", side_effect=KeyboardInterrupt) as made, suppress(KeyboardInterrupt):
+        unperturb.train("denoiser", out="unwritten", **options)
+    return made.call_args.args[0].config
 
 
 def refusal(arguments, capsys):

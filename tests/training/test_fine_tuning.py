@@ -1,6 +1,7 @@
 """Training a denoiser for one's own classifier, from the command line and from Python."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,18 @@ import pytest
 import torch
 import toys
 from PIL import Image
-from small_runs import ON_CPU, card, command, largest_difference, narrow_teacher, refusal, stored, train, weights
+from small_runs import (
+    ON_CPU,
+    card,
+    command,
+    largest_difference,
+    narrow_teacher,
+    refusal,
+    settings_for,
+    stored,
+    train,
+    weights,
+)
 from torch import nn
 
 import unperturb
@@ -16,8 +28,6 @@ from unperturb.cli.app import run
 from unperturb.data.sources import open_data
 from unperturb.models.formats.bundled import FOLDER, LATEST
 from unperturb.training.crops import CropSampler
-from unperturb.training.inputs import resolve_inputs
-from unperturb.training.options import TrainDenoiserConfig
 
 pytestmark = pytest.mark.usefixtures("few_images")
 SMALL = {"widths": [16], "blocks": [1], "batch": 16, "images": 32, "precision": "float32", "device": "cpu"}
@@ -42,27 +52,23 @@ def test_photos_and_a_classifier_alone_fine_tune_the_bundled_model(mode, capsys)
             assert re.search(rf"{row}([ |]+\d+\.\d \(\d+–\d+\)){{2}}", text)
 
 
-def resolved(**options):
-    config = TrainDenoiserConfig(data="data.npz", out=Path("model"), **options)
-    return resolve_inputs(config).fitted_to([(8, 8)]).settings
-
-
 def test_flags_replace_what_the_first_model_gives():
-    guided = {"classifier": ("toys:linear",)}
-    usual = resolved(**guided)
+    resolved = partial(settings_for, (8, 8))
+    usual = resolved()
     assert (usual.init, usual.sigma, usual.attack) == (LATEST["small"], DEFAULT["sigma"], "transfer")
-    changed = resolved(**guided, sigma=0.4, attack="none", learning_rate=0.5)
+    changed = resolved(sigma=0.4, attack="none", learning_rate=0.5)
     assert (changed.init, changed.sigma, changed.attack, changed.learning_rate) == (usual.init, 0.4, None, 0.5)
-    for own in ({"init": "none"}, {"blocks": "2,2,2"}, {"preconditioning": "vp"}, {"widths": "8,8,8"}):
-        settings = resolved(**guided, sigma=0.3, **own)
+    for own in ({"init": "none"}, {"blocks": "1,1,1"}, {"preconditioning": "vp"}, {"widths": "8,8,8"}):
+        settings = resolved(sigma=0.3, **own)
         assert (settings.init, settings.attack, settings.copies) == (None, None, 1)
-    assert resolved().init is None
-    own_remover = {"init": "none", "sigma": 0.2, "attack": "transfer", "remover": "16,16"}
-    assert resolved(**guided, **own_remover).learning_rate == 0.008 < resolved().learning_rate
-    assert resolved(**guided, init="robust@1").sigma == 0.3
-    unguided = resolved(init="mnist-vp")
+    plain = resolved(classifier=None)
+    assert plain.init is None
+    assert resolved(init="none", sigma=0.2, attack="transfer", remover="16,16").learning_rate == 0.008
+    assert plain.learning_rate == 0.015
+    assert resolved(init="robust@1").sigma == 0.3
+    unguided = resolved(classifier=None, init="mnist-vp", data=torch.zeros(2, 1, 8, 8))
     assert (unguided.widths, unguided.preconditioning) == ((32, 64, 96), "vp")
-    assert resolved(init="robust@1").sigma is None
+    assert resolved(classifier=None, init="robust@1").sigma is None
 
 
 def test_the_comparison_is_of_the_two_models_on_the_held_out_images():

@@ -9,7 +9,7 @@ from small_runs import ON_CPU, card, refusal, stored
 import unperturb
 from unperturb.cli.app import run
 from unperturb.models.architectures.classifier import Classifier, Preprocessing
-from unperturb.training.guarding import GuardObjective
+from unperturb.training.classifying import GuardObjective
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 QUICK = {"architecture": "resnet-8", "batch": 16, "shift": 0, "precision": "float32", "device": "cpu"}

@@ -1,22 +1,18 @@
 """Training a denoiser with a remover, and the bank of attacks that it learns from."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 import toys
-from small_runs import command, largest_difference, refusal, stop_after, stored, train
+from small_runs import command, largest_difference, refusal, settings_for, stop_after, stored, train
 
 import unperturb
 from unperturb import Key
 from unperturb.attacks.threat import Threat
 from unperturb.data.in_memory import InMemory
 from unperturb.training import denoising
-from unperturb.training.bank import GRID, AttackBank, mixed_attack, varied, zoomed
 from unperturb.training.crops import CropSampler
-from unperturb.training.inputs import resolve_inputs
-from unperturb.training.options import TrainDenoiserConfig
+from unperturb.training.removing import GRID, AttackBank, mixed_attack, varied, zoomed
 
 pytestmark = pytest.mark.usefixtures("few_images")
 REMOVING = "--architecture light --sigma 0.2 --classifier toys:linear --attack transfer --remover 16"
@@ -66,20 +62,15 @@ def test_it_starts_from_a_deeper_denoiser_that_has_no_remover(capsys):
     [
         ("--remover 16", "a remover learns from attacks"),
         ("--victim toys:linear", "with a --remover"),
-        (f"{REMOVING} --remover-limit 0", "remover_limit"),
+        (f"{REMOVING} --remover-limit 0", "remover limit"),
         ("--sigma-factors 0.5,2", "give --remover too"),
-        (f"{REMOVING} --sigma-factors 0.5", "sigma_factors"),
+        (f"{REMOVING} --sigma-factors 0.5", "--sigma-factors"),
         (f"{REMOVING} --teacher default@1", "--remover none"),
         (f"{REMOVING} --attack-size 4", "at least the side of a crop"),
     ],
 )
 def test_mistakes_are_named(options, message, capsys):
     assert message in refusal(command(options), capsys)
-
-
-def fitted(shape, **options):
-    config = TrainDenoiserConfig(data="data.npz", out=Path("model"), classifier=("toys:linear",), **options)
-    return resolve_inputs(config).fitted_to([shape]).settings
 
 
 @pytest.mark.parametrize(
@@ -96,17 +87,17 @@ def fitted(shape, **options):
     ],
 )
 def test_an_inherited_limit_is_at_least_twice_the_budget(side, options, limit):
-    assert fitted((side, side), **options).remover_limit == limit
+    assert settings_for((side, side), **options).remover_limit == limit
 
 
 def test_fine_tuning_starts_from_the_bundled_model_that_fits():
-    small, photo = fitted((64, 48)), fitted((3000, 4000))
-    assert (small.init, small.architecture, small.data[0].size) == ("small@1", "unet", None)
-    assert (photo.init, photo.architecture, photo.data[0].size) == ("photo@1", "light", 224)
+    small, photo = settings_for((64, 48)), settings_for((300, 400))
+    assert (small.init, small.architecture, small.size) == ("small@1", "unet", None)
+    assert (photo.init, photo.architecture, photo.size) == ("photo@1", "light", 224)
     assert all(each.remover and each.sigma_factors and each.attack_steps > 1 for each in (small, photo))
-    assert fitted((50, 100)).data[0].size == 50
+    assert settings_for((50, 100)).size == 50
     for plain in ({"remover": "none"}, {"attack": "exact"}, {"attack": "none"}, {"teacher": "default@1"}):
-        assert fitted((32, 32), **plain).remover is None
+        assert settings_for((32, 32), **plain).remover is None
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])

@@ -12,15 +12,8 @@ from small_runs import ON_CPU, card, command, largest_difference, refusal, stop_
 
 from unperturb import load_classifier, load_denoiser
 from unperturb.cli.app import run
-from unperturb.evaluation.runner import format_1
-from unperturb.models.formats.bundled import FOLDER, LATEST
-from unperturb.models.formats.trained import (
-    ClassifierConfig,
-    DenoiserConfig,
-    read_config,
-    read_network,
-    save_trained,
-)
+from unperturb.models.formats.bundled import LATEST
+from unperturb.models.formats.trained import ClassifierConfig, DenoiserConfig, save_trained
 from unperturb.training import loop
 
 pytestmark = pytest.mark.usefixtures("few_images")
@@ -67,7 +60,7 @@ def test_a_users_code_is_known_by_what_it_computes(first, other, message, capsys
     stop_after(1, command(f"{GUIDED} {first}"))
     assert message in refusal(command(f"{GUIDED} {other}"), capsys)
     assert run(command(f"{GUIDED} {first} --snapshot snapshot")) == 0
-    assert "gave other" in refusal(command(f"{GUIDED} {other} --continue-from snapshot", "new"), capsys)
+    assert message in refusal(command(f"{GUIDED} {other} --continue-from snapshot", "new"), capsys)
 
 
 def test_a_users_code_may_be_renamed_and_run_in_another_precision(capsys):
@@ -97,13 +90,24 @@ def test_a_classifier_of_format_1_resumes_with_or_without_the_later_settings(wit
     assert "Resuming at 50%" in capsys.readouterr().err
 
 
+def test_a_classifier_of_format_1_that_started_from_another_resumes(capsys):
+    np.savez("data.npz", images=np.load("data.npz")["images"], labels=np.arange(40) % 2)
+    arguments = f"train classifier --data data.npz --architecture resnet-8 --images 8 --batch 4 {ON_CPU} --out"
+    assert run(f"{arguments} base".split()) == 0
+    stop_after(1, f"{arguments} model --init base".split())
+    as_format_1("model", init="0123456789abcdef")
+    assert "init was" in refusal(f"{arguments} model".split(), capsys)
+    assert run(f"{arguments} model --init base".split()) == 0
+    assert "Resuming at 50%" in capsys.readouterr().err
+
+
 def test_in_format_1_default_is_its_first_version_and_a_teacher_is_a_name(monkeypatch, capsys):
     options = "--images 4 --batch 2 --widths 64,128,192 --blocks 1,1,1 --init default{0} --teacher default{0}"
     stop_after(1, command(options.format("@1")))
-    first = FOLDER / "default@1"
-    init = format_1.fingerprint(read_network(first, read_config(first, DenoiserConfig)))
-    as_format_1("model", ("architecture", "weight_decay"), init=init, teacher="default")
+    as_format_1("model", ("architecture", "weight_decay"), init="0123456789abcdef", teacher="default")
     monkeypatch.setitem(LATEST, "default", "default@99")
+    other = options.format("").replace("teacher default", "teacher robust")
+    assert "teacher was default@1" in refusal(command(other), capsys)
     train(options.format(""))
     assert "Resuming at 50%" in capsys.readouterr().err
 
@@ -134,6 +138,32 @@ def test_a_damaged_checkpoint_gives_a_sentence(damage, capsys):
     for extra in ("", "--snapshot snapshot"):
         assert "it is damaged" in refusal(command(f"--images 32 {extra}"), capsys)
     assert not Path("snapshot").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "damaged"),
+        ("[]", "damaged"),
+        ('{"format_version": 1, "settings": {"data 1": 3}}', "damaged"),
+        ('{"format_version": 2, "settings": {"seed": 0}, "answers": {"a": "b"}}', "damaged"),
+        ('{"format_version": 99}', "newer unperturb"),
+    ],
+)
+def test_a_run_that_cannot_be_read_is_left_alone(content, message, capsys):
+    Path("model").mkdir()
+    Path("model/run.json").write_text(content)
+    assert message in refusal(command("--images 16"), capsys)
+    assert [path.name for path in Path("model").iterdir()] == ["run.json"]
+
+
+def test_a_folder_with_the_users_files_or_with_a_running_training_is_refused(capsys):
+    Path("mine").mkdir()
+    Path("mine/README.md").write_text("My work")
+    assert "is not from a run" in refusal(command("--images 16", "mine"), capsys)
+    stop_after(1, command("--images 32"))
+    with filelock.FileLock("model/.lock"):
+        assert "another run is writing" in refusal(command("--images 32"), capsys)
 
 
 def test_a_snapshot_is_the_averaged_weights_of_a_run_that_may_be_going_on(capsys):

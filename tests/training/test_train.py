@@ -5,11 +5,11 @@ import signal
 import socket
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tomli_w
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -22,6 +22,7 @@ from small_runs import (
     exit_codes,
     largest_difference,
     narrow_teacher,
+    recipe_on_card,
     refusal,
     stored,
     train,
@@ -178,8 +179,10 @@ def test_a_recipe_equals_its_flags_and_flags_replace_it():
         ("--init default --widths 64,128,192 --blocks 1,1,1", "and this run has"),
         ("--init mnist-lenet", "it is a classifier"),
         ("--architecture transformer", "there is no denoiser architecture"),
-        ("--weight-decay 2", "weight_decay"),
-        ("--precision float16", "auto, float32 or bfloat16"),
+        ("--weight-decay 2", "weight decay must be at most 1"),
+        ("--widths 0", "--widths"),
+        ("--blocks one", "--blocks"),
+        ("--precision float16", "bfloat16"),
         ("--init data.npz", "give it as --teacher"),
         ("--sigma 0.3 --classifier small_runs:detached_linear --attack exact", "has no gradient"),
         ("--snapshot snapshot", "holds no run with a checkpoint"),
@@ -386,10 +389,46 @@ def test_label_smoothing_caps_the_confidence_and_init_gives_the_architecture():
     assert stored("again", "config.json")["architecture"] == "lenet"
 
 
+def test_a_cards_settings_are_a_recipe_and_so_are_those_on_an_older_card():
+    images, labels = two_cues(50, 0)
+    np.savez("cues.npz", images=images, labels=labels)
+    train_classifier("--architecture resnet-8 --images 64 --flip --seed 3")
+    recipe = card("model").split("## Settings")[1]
+    older = recipe_on_card("model")
+    older["data"][0] |= {"classifiers": [], "victims": [], "resize": True}
+    for out, text in (("new", recipe), ("old", tomli_w.dumps(older))):
+        Path("r.toml").write_text(text)
+        assert run(f"train classifier --recipe r.toml --out {out} {ON_CPU}".split()) == 0
+        assert largest_difference(weights(out), weights("model")) == 0
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ('out = "elsewhere"', "has no setting 'out'"),
+        ("batch = 8", "has no setting 'batch'"),
+        ("[[data]]\nseed = 1", "has no setting 'seed'"),
+        ("widths = [0]", "widths must be at least 1"),
+        ("notes = 3", "notes"),
+        ('[[data]]\nclassifiers = "toys"', "classifier"),
+        ('[[data]]\nclassifiers = ["toys:linear"]', "--trust-code"),
+        ("[[data]]\n[[data]]", "cannot tell which"),
+    ],
+)
+def test_a_recipes_mistakes_are_named(recipe, message, capsys):
+    Path("r.toml").write_text(recipe)
+    assert message in refusal(command("--recipe r.toml", usual=ON_CPU), capsys)
+
+
+def test_a_flag_at_its_default_still_replaces_the_recipes_value():
+    Path("r.toml").write_text("images = 16\nseed = 2\n[[data]]\nflip = true")
+    assert largest_difference(train("--recipe r.toml --seed 0 --no-flip"), train("--images 16", "plain")) == 0
+
+
 def test_a_card_lists_only_the_settings_that_had_an_effect():
     train("--images 32", "plain")
     train("--images 32 --sigma 0.3 --classifier toys:linear", "guided")
-    plain, guided = (tomllib.loads(card(name).split("## Settings")[1]).keys() for name in ("plain", "guided"))
+    plain, guided = (recipe_on_card(name).keys() for name in ("plain", "guided"))
     assert {"widths", "learning_rate"} <= plain
     assert guided - plain == {
         "sigma",

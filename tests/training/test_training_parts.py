@@ -9,33 +9,17 @@ from scipy import stats
 from torch import nn
 from toys import DIRECTION, score
 
-from unperturb import Key
+from unperturb import Key, train
 from unperturb.attacks.threat import Threat
 from unperturb.data.sources import open_data
-from unperturb.evaluation.runner.folder import Conventions
 from unperturb.models.architectures.by_name import build_classifier
 from unperturb.models.formats.trained import DenoiserConfig
 from unperturb.purify.schedules import VP
 from unperturb.purify.tiling import Windowed
 from unperturb.training import crops
-from unperturb.training.denoising import DenoiserObjective, training_level
-from unperturb.training.inputs import TrainingInputs
-from unperturb.training.loop import rate_factor
-from unperturb.training.losses import (
-    Activations,
-    FeatureExtractor,
-    LossTerm,
-    StepOutputs,
-    feature_distance,
-    label_distance,
-    loss_terms,
-    total_loss,
-)
-from unperturb.training.muon import orthogonalised
-from unperturb.training.networks import training_attack
-from unperturb.training.options import TrainDenoiserConfig
-from unperturb.training.processes import join_group
-from unperturb.training.settings import DataSettings, DenoiserSettings
+from unperturb.training.denoising import feature_distance, label_distance, training_level
+from unperturb.training.loop import orthogonalised, rate_factor
+from unperturb.training.networks import Activations, activations, training_attack
 
 
 def random_denoiser(widths=(8, 8), preconditioning="edm"):
@@ -82,9 +66,9 @@ def test_the_training_attack_reaches_a_linear_models_optimum(steps):
     assert torch.allclose(found, images + 0.03 * DIRECTION.sign())
 
 
-def test_the_extractor_sees_each_stage_of_a_resnet():
+def test_the_features_are_those_of_each_stage_of_a_resnet():
     network = build_classifier("resnet-8", classes=10, channels=3, size=32).eval()
-    found = FeatureExtractor(network)(torch.rand(2, 3, 32, 32))
+    found = activations(network, network, torch.rand(2, 3, 32, 32))
     assert [each.shape[1:] for each in found.features] == [(16, 32, 32), (32, 16, 16), (64, 8, 8)]
     assert not any(module._forward_hooks for module in network.modules())
 
@@ -97,21 +81,22 @@ def test_the_distances_have_their_closed_forms():
     assert label_distance(found.logits, clean.logits).tolist() == pytest.approx(2 * divergence, rel=1e-4)
 
 
-def test_the_loss_is_the_weighted_sum_of_the_terms_that_apply():
-    class Brightness(LossTerm):
-        def __call__(self, outputs):
-            return outputs.estimate.mean((1, 2, 3))
+def first_loss(out, data, **options):
+    small = {"images": 1, "widths": [8], "blocks": [1], "precision": "float32", "device": "cpu"}
+    return train("denoiser", data, out=out, **small | options)["loss"]
 
-    guided = {"data": [DataSettings(path="a", classifiers=["b"])], "images": 1, "sigma": 0.2}
-    terms = loss_terms(DenoiserSettings(**guided, feature_weight=3, label_weight=5, class_weight=7))
-    clean = Activations(torch.randn(2, 5), [torch.randn(2, 2, 4, 4)])
-    denoised, recognised = Activations(torch.randn(2, 5), [2 * clean.features[0]]), torch.randn(2, 5)
-    images = torch.ones(3, 1, 4, 4), torch.zeros(3, 1, 4, 4), torch.full((3,), 0.5)
-    labels, classes = (float(label_distance(each, clean.logits).sum()) for each in (denoised.logits, recognised))
-    assert total_loss(terms, StepOutputs(*images)) == 3 * 4
-    assert total_loss([*terms, Brightness(10)], StepOutputs(*images)) == 3 * 4 + 10 * 3
-    whole = total_loss(terms, StepOutputs(*images, clean, denoised, recognised))
-    assert float(whole) == pytest.approx(3 * 4 + 3 * 2 + 5 * labels + 7 * classes, rel=1e-5)
+
+def test_the_loss_is_the_weighted_sum_of_its_terms(tmp_path):
+    images, model = torch.rand(20, 3, 8, 8), nn.Sequential(nn.Conv2d(3, 2, 3), nn.Conv2d(2, 4, 6), nn.Flatten())
+
+    def loss(*weights):
+        named = dict(zip(("feature_weight", "label_weight", "class_weight"), weights, strict=True))
+        return first_loss(tmp_path / str(weights), images, classifier=model, sigma=0.2, **named)
+
+    plain = loss(0, 0, 0)
+    terms = np.array([loss(*weights) - plain for weights in (100 * np.eye(3)).tolist()]) / 100
+    assert terms.min() > 0
+    assert loss(300, 500, 700) == pytest.approx(plain + terms @ [300, 500, 700], rel=1e-3)
 
 
 @pytest.mark.parametrize(("channels", "size"), [(3, 32), (1, 28), (3, 5)])
@@ -196,16 +181,11 @@ def test_each_conventions_weight_makes_the_first_loss_one(tmp_path, precondition
     """The network starts at zero, and its target has unit variance at any level if the data's deviation is ½."""
     pixels = np.random.default_rng(0).choice(np.float32([0.25, 0.75]), size=(40, 16, 16, 3))
     np.savez(tmp_path / "a.npz", images=pixels)
-    sets = [DataSettings(path="a", batch=8, size=8), DataSettings(path="a", batch=16)]
+    recipe = tmp_path / "r.toml"
+    recipe.write_text('[[data]]\npath = "a.npz"\nbatch = 8\nsize = 8\n[[data]]\npath = "a.npz"\nbatch = 16')
     for sigma in (0.05, 1.5):
-        settings = DenoiserSettings(
-            data=sets, images=1, widths=[8], blocks=[1], preconditioning=preconditioning, sigma=sigma, focus=1
-        )
-        with join_group("cpu") as group:
-            sources, shapes = [open_data(tmp_path / "a.npz")] * 2, [[torch.Size((3, 16, 16))]] * 2
-            inputs = TrainingInputs(TrainDenoiserConfig(out=tmp_path), settings, Conventions(), {}, None)
-            loss = DenoiserObjective(inputs, sources, shapes, group, torch.float32).loss(0, 0)
-        assert loss.item() == pytest.approx(1, abs=0.04)
+        options = {"recipe": recipe, "preconditioning": preconditioning, "sigma": sigma, "focus": 1}
+        assert first_loss(tmp_path / str(sigma), None, **options) == pytest.approx(1, abs=0.04)
 
 
 def test_airbench_averages_over_the_mirror_image_only_once_it_is_trained():

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from cyclopts import App
 
 from unperturb._util.words import duration
-from unperturb.cli.terminal import note, note_hardware, progress_bar, result, table
+from unperturb.cli.terminal import note, note_hardware, result, table
 from unperturb.training.options import TrainClassifierConfig, TrainConfig, TrainDenoiserConfig, TrainGuardConfig
 
 if TYPE_CHECKING:
@@ -39,17 +39,17 @@ def guard(*, config: TrainGuardConfig) -> None:
 
 
 def _train(config: TrainConfig) -> None:
-    from unperturb.training.inputs import resolve_inputs
+    from unperturb.training.inputs import checked_inputs
 
-    inputs = resolve_inputs(config)  # which reports a wrong flag or path before torch loads
+    inputs = checked_inputs(config)  # which reports a wrong flag or path before torch loads
     from unperturb.training.job import carry_out
 
-    if record := carry_out(inputs, _run_with_progress):
-        _print_record(record, inputs.written)
+    if record := carry_out(inputs, _run_with_notes):
+        _print_record(record, config.written)
 
 
-def _run_with_progress(job: "Training") -> None:
-    trainer, settings, inputs = job.trainer, job.inputs.settings, job.inputs
+def _run_with_notes(job: "Training") -> None:
+    trainer, inputs = job.trainer, job.inputs
     if job.finished:
         return note(f"{inputs.out} already holds this model.")
     note_hardware({"the network": trainer.average}, trainer.precision)
@@ -59,23 +59,13 @@ def _run_with_progress(job: "Training") -> None:
         start = f"Continuing from {inputs.start} at {trainer.spent:.0%} of"
     else:
         start = f"Training {f'from {inputs.start} ' if inputs.start else ''}for"
-    note(f"{start} {settings.budget}. If it is stopped, the same command resumes it.")
-    with progress_bar() as progress:
-        task = progress.add_task("Reading the images", total=1)
-        progress.update(task, completed=trainer.spent)
-
-        def show(scores: dict[str, float]) -> None:
-            state = f"{trainer.images:,} images, loss {trainer.progress.loss:.4f}"
-            progress.update(task, completed=trainer.spent, description=state if trainer.spent < 1 else "Scoring")
-            if scores:
-                figures = "; ".join(f"{name}: {value:.2f}" for name, value in scores.items())
-                note(f"{trainer.spent:.0%}: {state}. Held out: {figures}")
-
-        job.run(show)
+    note(f"{start} {inputs.config.budget}. If it is stopped, the same command resumes it.")
+    job.run(report=note)
 
 
 def _print_record(record: "TrainingRecord", folder: Path) -> None:
-    from unperturb.training.card import CARD, COMPARISON_CAVEAT, comparison_table
+    from unperturb.training.card import COMPARISON_CAVEAT, comparison_table
+    from unperturb.training.record import CARD
 
     result(f"Trained on {record.images:,} images in {duration(record.seconds)}.")
     if not record.finished:

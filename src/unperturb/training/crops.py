@@ -3,7 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
+from unperturb.data.labels import unless_unlabelled
 from unperturb.data.source import Source
 from unperturb.data.survey import readable
 from unperturb.errors import UnperturbError, warn
 
+LARGEST_CROP = 64
 _MEMORY_BYTES = 1 << 30
 _MOST_HELD_OUT = 1000
 _MOST_LAPS = 64
@@ -24,6 +27,22 @@ _MOST_LAPS = 64
 @functools.lru_cache(maxsize=8)
 def _order(count: int, *seed: int) -> NDArray[np.intp]:
     return np.random.default_rng(seed).permutation(count)
+
+
+class Subset(Source):
+    """`indices` ascend. `labels`, if there are any, has one for each image of the whole set."""
+
+    def __init__(self, source: Source, indices: Sequence[int], labels: Sequence[int | str] | None) -> None:
+        self._source, self._indices = source, indices
+        self.ids = [source.ids[index] for index in indices]
+        self.labels = labels and unless_unlabelled([labels[index] for index in indices])
+
+    def read(self, indices: Sequence[int]) -> Iterator[Tensor]:
+        return self._source.read([self._indices[index] for index in indices])
+
+
+def usual_side(shapes: Sequence[torch.Size], most: int = LARGEST_CROP) -> int:
+    return min(most, statistics.median_low(min(shape[1:]) for shape in shapes))
 
 
 def with_channels(image: Tensor, channels: int) -> Tensor:

@@ -1,35 +1,45 @@
-"""From a training's config to what it runs on. It imports no torch, so that a mistake is reported at once."""
+"""From a command's flags to all of a run's settings. It imports no torch, so a mistake is reported at once.
 
-import statistics
+A setting comes from the first of these that states it: the flags, the recipe, the model that training starts from,
+and the option's default.
+"""
+
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from unperturb._util.files import expand_home
+from unperturb._util.files import expand_home, read_table
+from unperturb._util.user_code import refuse_code
 from unperturb.attacks.budget import parse_budget
 from unperturb.data.specs import check_data_spec
 from unperturb.errors import UnperturbError, explained
-from unperturb.evaluation.runner.folder import Conventions, refuse_inside_data, stored_conventions
+from unperturb.evaluation.runner.folder import refuse_inside_data
 from unperturb.models.formats.bundled import ONE_STEP, is_bundled, pinned
 from unperturb.models.formats.pairs import by_size
 from unperturb.models.formats.registry import check_spec
-from unperturb.models.formats.specs import Repository, locate
-from unperturb.training.options import TrainConfig
-from unperturb.training.recipes import training_settings
-from unperturb.training.record import TrainingRecord, read_record
-from unperturb.training.settings import REMOVER_CONFIG, ClassifierSettings, DenoiserSettings, GuardSettings
+from unperturb.models.formats.specs import Repository, beside, locate
+from unperturb.training._migrate import upgraded_data_table
+from unperturb.training.options import NETWORK, PER_DATA_SET, REMOVER, TrainConfig, TrainDenoiserConfig
+from unperturb.training.record import (
+    CHECKPOINT,
+    MODEL_FILES,
+    RECORD,
+    RUN,
+    Run,
+    TrainingRecord,
+    read_record,
+    read_run,
+)
 
 if TYPE_CHECKING:
     from unperturb.keys import Key
 
-_NONE = "none"
-_SETTINGS = {
-    "train denoiser": DenoiserSettings,
-    "train classifier": ClassifierSettings,
-    "train guard": GuardSettings,
-}
-_NETWORK = ("architecture", "widths", "blocks", "preconditioning")
+C = TypeVar("C", bound=TrainConfig)
+
+RECIPE_VERSION = 1
+_USUAL_MINUTES = 10
 # As in the last stage of the bundled model's own training. Without attacks, it would unlearn what they taught it.
 _FINE_TUNING: dict[str, Any] = {
     "learning_rate": 0.005,
@@ -52,86 +62,176 @@ _PHOTO_CROP, _PHOTO_BATCH = 224, 4
 
 
 @dataclass(frozen=True)
-class TrainingInputs:
-    """All that a training run is given.
+class Inputs(Generic[C]):
+    """All that a run is given.
 
     Attributes:
-        conventions: Those of the folder `out`, which say what a bundled name means.
-        objects: The modules and images that a program passed, under the names that stand for them in `settings`.
-        snapshot: The record of the snapshot to continue from.
+        flags: The command's options.
+        objects: The modules and images that a program passed, under the names that stand for them in `flags`.
+        stored: What the folder's run began with.
+        sides: A usual image's, the shorter first. They are known only once torch has read the data.
     """
 
-    config: TrainConfig
-    settings: DenoiserSettings | ClassifierSettings
-    conventions: Conventions
-    objects: Mapping[str, Any]
-    snapshot: TrainingRecord | None
+    flags: C
+    objects: Mapping[str, Any] = field(default_factory=dict)
+    stored: Run = field(default_factory=Run)
+    sides: tuple[int, int] | None = None
+
+    @cached_property
+    def sets(self) -> list[C]:
+        """A whole config for each data set. They differ only in the options of `PER_DATA_SET`."""
+        stated = with_recipe(self.flags)
+        init, defaults = self._start(stated)
+        settled = {"init": init} | ({} if stated[0].minutes or stated[0].images else {"minutes": _USUAL_MINUTES})
+        sets = [type(each)(**{**defaults, **each.given, **settled}) for each in stated]
+        for each in sets:
+            each.check_settings(sets)
+        return sets
+
+    @property
+    def config(self) -> C:
+        """For the options that all data sets share."""
+        return self.sets[0]
 
     @property
     def out(self) -> Path:
-        return expand_home(self.config.out)
+        return expand_home(self.flags.out)
 
-    @property
-    def written(self) -> Path:
-        """The folder that will hold the model."""
-        return expand_home(self.config.snapshot or self.config.out)
+    @cached_property
+    def snapshot(self) -> TrainingRecord | None:
+        """The record of the snapshot to continue from."""
+        if (spec := self.flags.continue_from) is None:
+            return None
+        with explained(f"continue from {spec}"):
+            folder = locate_trained(spec).folder_with(RECORD)
+            if not (folder / RECORD).exists() or (record := read_record(folder)).finished:
+                raise UnperturbError(
+                    "it is not a snapshot of an unfinished run; to train it further, give it as --init"
+                )
+        return record
 
     @property
     def start(self) -> str | None:
         """The model that gives the first weights."""
-        return self.config.continue_from or (self.settings.init and self.model(self.settings.init))
+        return self.flags.continue_from or self.model(self.config.init)
 
-    def model(self, name: str) -> Any:
-        """What a model's name in the settings stands for: a module, or a spec with its version."""
-        return self.objects[name] if name in self.objects else pinned(name, self.conventions.bundled)
+    def model(self, name: str | None) -> Any:
+        """What a name in the settings stands for: an object, or a spec with its version."""
+        return self.objects.get(name or "", pinned(name, self.stored.bundled))
 
     def key(self, rows: Sequence[int] | None, *path: int | str) -> "Key":
-        """The noise for these rows. A run of format 1 keeps the generator that it began with."""
-        from unperturb.keys import FIRST_GENERATOR, GENERATOR, Key
+        """The noise for these rows."""
+        from unperturb.keys import Key
 
-        generator = FIRST_GENERATOR if self.conventions.version == 1 else GENERATOR
-        return Key(self.settings.seed, rows, path, generator=generator)
+        return Key(self.config.seed, rows, path, generator=self.stored.generator)
 
-    def fitted_to(self, shapes: Sequence[Sequence[int]]) -> "TrainingInputs":
-        """Which bundled model to start from depends on the images, which are read only once torch is loaded."""
-        shorter, longer = (statistics.median_low(map(side, shapes)) for side in (min, max))
-        return resolve_inputs(self.config, self.conventions, (shorter, longer))
+    def as_recipe(self) -> dict[str, Any]:
+        """The settings that have an effect."""
+        names = [name for name in self.config.setting_names() if name not in self.config.unused(self.sets)]
+        own = {name: PER_DATA_SET[name] for name in names if name in PER_DATA_SET}
+        data = [{key: getattr(each, name) for name, key in own.items()} for each in self.sets]
+        return {name: getattr(self.config, name) for name in names if name not in own} | {"data": data}
+
+    def _start(self, stated: Sequence[C]) -> tuple[str | None, dict[str, Any]]:
+        """The model to start from, and the defaults that follow from it."""
+        first, fine_tunes = stated[0], self._fine_tunes(stated)
+        init = pinned(ONE_STEP, self.stored.bundled) if fine_tunes else first.init
+        if init is None:
+            return None, {"learning_rate": _NEW_REMOVER_RATE} if getattr(first, "remover", None) else {}
+
+        defaults = dict(_FINE_TUNING) if fine_tunes else {}
+        if is_bundled(init) and (pair := by_size(locate_trained(self.model(init)))):
+            init = pair.name_for(self.sides and self.sides[1])
+            if fine_tunes and self.sides and self.sides[1] > pair.largest_small:
+                defaults |= {"size": max(4, min(_PHOTO_CROP, self.sides[0])), "batch": _PHOTO_BATCH}
+        # A snapshot has the same architecture, and the model that its run started from may be lost too.
+        theirs = trained_config(self.flags.continue_from or self.model(init), first.kind)
+        inherited = [*NETWORK, "size"]
+        if isinstance(first, TrainDenoiserConfig) and any(each.all_classifiers for each in stated):
+            inherited += ["sigma", "copies"] if fine_tunes or first.sigma is None else []
+            if theirs.get("remover") and _allows_remover(first):
+                defaults |= _WITH_REMOVER | _inherited_remover(theirs, stated)
+        return init, defaults | {
+            name: theirs[name] for name in inherited if name in theirs and hasattr(first, name)
+        }
+
+    def _fine_tunes(self, stated: Sequence[C]) -> bool:
+        """A denoiser for a classifier starts from the bundled one, unless another start is stated."""
+        if self.snapshot and not self.snapshot.identity.get("init"):
+            return False
+        named = {*stated[0].given, *self.stored.defaults} & {"init", *NETWORK}
+        return self.flags.kind == "denoiser" and any(each.all_classifiers for each in stated) and not named
 
 
-def resolve_inputs(
-    config: TrainConfig, conventions: Conventions | None = None, sides: tuple[int, int] | None = None
-) -> TrainingInputs:
-    """Raises for any mistake that shows without loading a model. `sides` are a usual image's, the shorter first."""
-    config.check()
-    conventions = conventions or stored_conventions(expand_home(config.out))
-    snapshot = _read_snapshot(config.continue_from) if config.continue_from else None
-    flags, objects = _named(config.given())
-    kind: Any = _SETTINGS[config.command]
-    settings = training_settings(
-        kind,
-        config.recipe,
-        flags,
-        trust_code=config.trust_code,
-        complete=lambda table: _with_init(table, config, conventions, snapshot, sides),
-    )
-    inputs = TrainingInputs(config, settings, conventions, objects, snapshot)
-    _check_paths(inputs)
-    if config.snapshot:
-        _check_snapshot_folders(inputs.out, inputs.written)
-    return inputs
+def _allows_remover(config: TrainDenoiserConfig) -> bool:
+    transfers = config.attack == "transfer" or "attack" not in config.given
+    declined = "remover" in config.given and not config.remover
+    return transfers and not (declined or config.teacher or config.class_weight)
+
+
+def _inherited_remover(theirs: Mapping[str, Any], sets: Sequence[TrainConfig]) -> dict[str, Any]:
+    """A limit under twice the attack's budget leaves much of the attack in, so it grows with the budget."""
+    inherited = {name: theirs[name] for name in REMOVER if name in theirs}
+    if isinstance(limit := inherited.get("remover_limit"), int | float):
+        budgets = (parse_budget(each.norm, each.eps) for each in sets)
+        levels = max((255 * eps for norm, eps in budgets if norm == "linf"), default=0)
+        inherited["remover_limit"] = max(limit, min(255, round(2 * levels)))
+    return inherited
+
+
+def with_recipe(flags: C) -> list[C]:
+    """A config for each data set of the recipe. Flags replace its values, in all of them."""
+    shared, sets = _read_recipe(expand_home(flags.recipe), flags) if flags.recipe else ({}, [{}])
+    if flags.data and len(sets) > 1:
+        raise UnperturbError(f"the recipe has {len(sets)} data sets, so --data cannot tell which to replace")
+    if flags.minutes or flags.images:
+        shared |= {"minutes": None, "images": None}
+    stated = [type(flags)(**{**shared, **each, **flags.given}) for each in sets]
+    if not all(each.data for each in stated):
+        raise UnperturbError("give the images to train on: --data PATH, or a path in each [[data]] of a recipe")
+    return stated
+
+
+def _read_recipe(path: Path, flags: TrainConfig) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The options that its data sets share, and those of each."""
+
+    def located(spec: Any) -> Any:
+        if isinstance(spec, list):
+            return list(map(located, spec))
+        refuse_code([spec], trusted=flags.trust_code)
+        return beside(path, spec) if isinstance(spec, str) else spec
+
+    def options(table: dict[str, Any], names: Mapping[str, str], place: str) -> dict[str, Any]:
+        if unknown := [key for key in table if names.get(key) not in flags.setting_names()]:
+            raise UnperturbError(f"{place} has no setting {unknown[0]!r}")
+        specs = ("path", "init", "teacher", "classifiers", "victims")
+        return {names[key]: located(value) if key in specs else value for key, value in table.items()}
+
+    with explained(f"read the recipe {path}"):
+        table, _ = read_table(path, RECIPE_VERSION)
+        sets = table.pop("data", {})
+        sets = [{"path": sets}] if isinstance(sets, str) else [sets] if isinstance(sets, dict) else sets
+        if not isinstance(sets, list) or not sets or not all(isinstance(each, dict) for each in sets):
+            raise UnperturbError("each data set is a [[data]] table with a path")
+        shared = {name: name for name in table if name not in PER_DATA_SET}
+        own = {key: name for name, key in PER_DATA_SET.items()}
+        return (
+            options(table, shared, f"a {flags.kind}'s training"),
+            [options(upgraded_data_table(each), own, f"a {flags.kind}'s [[data]] table") for each in sets],
+        )
 
 
 def locate_trained(spec: str) -> Repository:
     found = locate(spec)
     if isinstance(found, Repository):
-        if (stored := found.config("config.json")) is None and (found.folder / "checkpoint.pt").exists():
+        if (stored := found.config("config.json")) is None and (found.folder / CHECKPOINT).exists():
             raise UnperturbError("its training has not finished: finish it, or write it out with --snapshot")
         if (stored or {}).get("library") == "unperturb":
             return found
     raise UnperturbError("it was not made by unperturb train; to learn from it, give it as --teacher")
 
 
-def stored_config(spec: str, kind: str) -> dict[str, Any]:
+def trained_config(spec: str, kind: str) -> dict[str, Any]:
     """The config.json of a model to start from. Its values are checked when its weights are loaded."""
     with explained(f"start from {spec}"):
         stored = locate_trained(spec).config("config.json") or {}
@@ -140,112 +240,31 @@ def stored_config(spec: str, kind: str) -> dict[str, Any]:
     return stored
 
 
-def _named(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The flags with a name in place of each Python object, and the objects by those names."""
-    named, objects = dict(flags), {}
-
-    def name(value: Any, role: str) -> str:
-        if isinstance(value, str):
-            return value
-        if role != "data" and not callable(value):
-            raise UnperturbError(f"the {role} must be a spec, a module or a function, not {type(value).__name__}")
-        objects[f"<{role} in memory>"] = value
-        return f"<{role} in memory>"
-
-    for flag, role in (("path", "data"), ("teacher", "teacher")):
-        if flag in flags:
-            named[flag] = name(flags[flag], role)
-    if "classifiers" in flags:
-        named["classifiers"] = [name(each, f"classifier {n}") for n, each in enumerate(flags["classifiers"], 1)]
-    return named, objects
-
-
-def _with_init(
-    table: dict[str, Any],
-    config: TrainConfig,
-    conventions: Conventions,
-    snapshot: TrainingRecord | None,
-    sides: tuple[int, int] | None,
-) -> dict[str, Any]:
-    """Chooses the model to start from, and takes from it the settings that were not given."""
-    guided = config.kind == "denoiser" and any(each.get("classifiers") for each in table["data"])
-    # In format 1, a run without --init always started from random weights.
-    may_fine_tune = conventions.version > 1 and (snapshot is None or snapshot.identity.get("init"))
-    fine_tunes = may_fine_tune and guided and not table.keys() & {"init", *_NETWORK}
-    if fine_tunes:
-        table = table | {"init": pinned(ONE_STEP, conventions.bundled)}
-    table = table | {name: None for name in ("init", "attack", "remover") if table.get(name) == _NONE}
-    if table.get("remover") and not table.get("init"):
-        table = {"learning_rate": _NEW_REMOVER_RATE} | table
-    if conventions.version == 1 or not isinstance(table.get("init"), str):
-        return table
-    init, pair = pinned(table["init"], conventions.bundled), None
-    if is_bundled(init) and (pair := by_size(locate_trained(init))):
-        table = table | {"init": (init := pair.name_for(sides and sides[1]))}
-
-    # A snapshot has the same architecture, and the model that its run started from may be lost too.
-    stored = stored_config(config.continue_from or init, config.kind)
-    names = list(_NETWORK)
-    if fine_tunes or (guided and "sigma" not in table):
-        names += ["sigma", "copies"]
-    # What a remover cannot be trained with leaves it out.
-    plain = table.get("attack", "transfer") != "transfer" or table.get("teacher") or table.get("class_weight")
-    if guided and not plain and stored.get("remover") and table.get("remover", True):
-        table = _inherited_remover(stored, table["data"]) | _WITH_REMOVER | table
-    if fine_tunes:
-        table = _FINE_TUNING | table
-        if pair and sides and sides[1] > pair.largest_small:
-            crops = {"size": max(4, min(_PHOTO_CROP, sides[0])), "batch": _PHOTO_BATCH}
-            table = table | {"data": [crops | each for each in table["data"]]}
-    if config.kind == "classifier":
-        table = table | {"data": [{"size": stored.get("size")} | each for each in table["data"]]}
-    return {name: stored[name] for name in names if name in stored} | table
-
-
-def _inherited_remover(stored: Mapping[str, Any], data: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """A limit under twice the attack's budget leaves much of the attack in, so it grows with the budget."""
-    inherited = {name: stored[name] for name in REMOVER_CONFIG if name in stored}
-    if isinstance(limit := inherited.get("remover_limit"), int | float):
-        budgets = (parse_budget(each.get("norm", "linf"), each.get("eps")) for each in data)
-        levels = max((255 * eps for norm, eps in budgets if norm == "linf"), default=0)
-        inherited["remover_limit"] = max(limit, min(255, round(2 * levels)))
-    return inherited
-
-
-def _read_snapshot(spec: str) -> TrainingRecord:
-    with explained(f"continue from {spec}"):
-        path = locate_trained(spec).folder_with("training.json") / "training.json"
-        if not path.exists() or (record := read_record(path)).finished:
-            raise UnperturbError(
-                "it is not a snapshot of an unfinished run; to train it further, give it as --init"
-            )
-    return record
-
-
-def _check_paths(inputs: TrainingInputs) -> None:
-    settings, teacher = inputs.settings, getattr(inputs.settings, "teacher", None)
-    for data in settings.data:
-        if data.path not in inputs.objects:
-            check_data_spec(data.path)
-            refuse_inside_data(inputs.written, data.path)
-        for name in (*data.classifiers, *data.victims):
-            if name not in inputs.objects:
-                check_spec(inputs.model(name), "classifier", inputs.config.trust_code)
-    if teacher and teacher not in inputs.objects:
+def checked_inputs(flags: C, objects: Mapping[str, Any] = {}) -> Inputs[C]:
+    """Raises for any mistake that shows without loading a model."""
+    flags.check()
+    inputs = Inputs(flags, objects, read_run(expand_home(flags.out)))
+    _ = inputs.snapshot
+    for each in inputs.sets:
+        if each.data and each.data not in objects:
+            check_data_spec(each.data)
+            refuse_inside_data(flags.written, each.data)
+        for name in each.all_classifiers:
+            if name not in objects:
+                check_spec(inputs.model(name), "classifier", flags.trust_code)
+    if (teacher := getattr(inputs.config, "teacher", None)) and teacher not in objects:
         check_spec(inputs.model(teacher), "denoiser")
-    if inputs.start:
-        stored_config(inputs.start, inputs.config.kind)
+    if flags.snapshot:
+        _check_snapshot_folders(inputs.out, flags.written)
+    return inputs
 
 
 def _check_snapshot_folders(out: Path, snapshot: Path) -> None:
     """An earlier snapshot may be replaced, and nothing else."""
-    if not all((out / name).exists() for name in ("run.json", "checkpoint.pt")):
+    if not all((out / name).exists() for name in (RUN, CHECKPOINT)):
         if (out / "config.json").exists():
             raise UnperturbError(f"the training in {out} has finished, so that folder is the model itself")
         raise UnperturbError(f"{out} holds no run with a checkpoint to take a snapshot of")
-    record = snapshot / "training.json"
-    names = ["run.json"]
-    if not record.exists() or read_record(record).finished:
-        names += ["config.json", "model.safetensors", "README.md", record.name]
-    if taken := [name for name in names if (snapshot / name).exists()]:
+    is_snapshot = (snapshot / RECORD).exists() and not read_record(snapshot).finished
+    if taken := [name for name in (RUN, *(() if is_snapshot else MODEL_FILES)) if (snapshot / name).exists()]:
         raise UnperturbError(f"{snapshot / taken[0]} exists, and is not from a snapshot: choose another --snapshot")

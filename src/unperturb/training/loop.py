@@ -1,79 +1,162 @@
-"""The one training loop: a budget, a learning rate scheduled to it, averaged weights, and checkpoints."""
+"""The one training loop, alone or under torchrun: a budget, Muon and Adam, averaged weights and checkpoints."""
 
 import copy
 import io
+import os
 import time
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
-import pydantic
 import torch
-from pydantic import NonNegativeInt
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from unperturb._util.tensors import dtype_name
 from unperturb._util.words import plural
 from unperturb.errors import UnperturbError, foreign_code
 from unperturb.models.architectures.unet import WithRemover
 from unperturb.models.formats.trained import ClassifierConfig, DenoiserConfig
-from unperturb.runtime.devices import device_name
+from unperturb.runtime.devices import choose_device, device_name
 from unperturb.runtime.precision import tf32_off
 from unperturb.training.crops import CropSampler
-from unperturb.training.identity import ModelIdentity
-from unperturb.training.muon import Muon
-from unperturb.training.processes import ProcessGroup
-from unperturb.training.record import NonNegative, TrainingRecord
-from unperturb.training.settings import TrainingSettings
+from unperturb.training.inputs import C, Inputs
+from unperturb.training.networks import ModelIdentity
+from unperturb.training.record import Progress, TrainingRecord
+
+T = TypeVar("T")
 
 _WARM_UP = 0.02
 _HALF_LIFE = 0.02  # of the averaged weights, as a share of the steps so far
 _ADAM_SHARE = 0.25  # of Muon's learning rate
 _REMOVER_RATE = 2  # a remover is small, and learns faster at this multiple of the rate
 _NARROWEST = 16  # a matrix with a shorter side, such as a first or last layer, is left to Adam
-_PROGRESS_KEY = "tally"  # as the first release's checkpoints have it
+_MOMENTUM = 0.9
+_NEWTON_SCHULZ_STEPS, _QUINTIC = 5, (3.4445, -4.7750, 2.0315)
 
 
-class Objective(Protocol):
-    """What is trained, and on what."""
+@dataclass(frozen=True)
+class ProcessGroup:
+    """The processes that torchrun started, or this one alone. Each takes its rows of every batch."""
 
-    @property
-    def config(self) -> DenoiserConfig | ClassifierConfig: ...
-
-    @property
-    def network(self) -> nn.Module: ...
-
-    @property
-    def samplers(self) -> list[CropSampler]: ...
+    device: torch.device
+    rank: int = 0
+    size: int = 1
 
     @property
-    def frozen_models(self) -> Mapping[str, ModelIdentity]:
-        """Those that it learns from, by their names in the settings."""
+    def is_main(self) -> bool:
+        """Only the main process reads and writes the output folder, so hosts need not share one."""
+        return self.rank == 0
 
-    @property
-    def unlabelled(self) -> int:
-        """How many images are left out for want of a label."""
+    def rows(self, batch: int) -> range:
+        if batch < self.size:
+            raise UnperturbError(f"a batch of {batch} cannot be shared among {self.size} processes")
+        return range(self.rank, batch, self.size)
 
+    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
+        """Replaces each tensor with its sum over the processes."""
+        if self.size > 1:
+            flat = torch.cat([tensor.flatten() for tensor in tensors])
+            distributed.all_reduce(flat)
+            for tensor, total in zip(tensors, flat.split([each.numel() for each in tensors]), strict=True):
+                tensor.copy_(total.view(tensor.shape))
+
+    def broadcast(self, value: T) -> T:
+        """The main process's `value`, in every process."""
+        message = [value]
+        if self.size > 1:
+            distributed.broadcast_object_list(message, 0)
+        return message[0]
+
+
+@contextmanager
+def join_group(device: str | None) -> Iterator[ProcessGroup]:
+    chosen = choose_device(device)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield ProcessGroup(chosen)
+        return
+    if chosen.type == "cuda":
+        chosen = choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
+        torch.cuda.set_device(chosen)
+    distributed.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
+    try:
+        yield ProcessGroup(chosen, distributed.get_rank(), distributed.get_world_size())
+    finally:
+        distributed.destroy_process_group()
+
+
+class Objective(ABC, Generic[C]):
+    """What is trained, and on what.
+
+    Attributes:
+        dtype: That of the multiplications.
+        frozen_models: Those that it learns from, by their names in the settings.
+        scored: How many held-out images `score` takes.
+        unlabelled: How many images are left out for want of a label.
+    """
+
+    model_config: DenoiserConfig | ClassifierConfig
+    network: nn.Module
+    samplers: list[CropSampler]
+    scored: int
+    unlabelled = 0
+
+    def __init__(self, inputs: Inputs[C], group: ProcessGroup, dtype: torch.dtype) -> None:
+        self.inputs, self.config, self.group, self.dtype = inputs, inputs.config, group, dtype
+        self.frozen_models: dict[str, ModelIdentity] = {}
+
+    @abstractmethod
     def loss(self, step: int, spent: float) -> Tensor:
         """This process's part of the batch's mean loss. `spent` is the share of the budget that is gone."""
 
+    @abstractmethod
     def score(self, network: nn.Module) -> dict[str, float]:
         """Named figures on the held-out images."""
 
-    @property
-    def scored(self) -> int:
-        """How many images those are."""
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """The same singular vectors, with singular values near one, by five Newton–Schulz steps."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix
+    x = x / x.norm().clamp_min(1e-12)
+    a, b, c = _QUINTIC
+    if x.dtype == torch.float32 and x.shape[1] > 2 * len(x):
+        # The same steps on the small Gram matrix, at under half the cost. Half precision is too coarse for it.
+        gram, total = x @ x.T, None
+        for step in range(_NEWTON_SCHULZ_STEPS):
+            factor = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+            factor.diagonal().add_(a)
+            total = factor if total is None else factor @ total
+            gram = factor @ gram @ factor if step < _NEWTON_SCHULZ_STEPS - 1 else gram
+        x = total @ x
+    else:
+        for _ in range(_NEWTON_SCHULZ_STEPS):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.T if tall else x
 
 
-class TrainingProgress(pydantic.BaseModel):
-    """How far a run has got, and on what. The loss is a running mean."""
+class Muon(torch.optim.Optimizer):
+    """Momentum whose update is made orthogonal (Jordan et al. 2024).
 
-    steps: NonNegativeInt = 0
-    seconds: NonNegative = 0.0
-    loss: float = 0.0
-    continued_at: tuple[int, ...] = ()
-    hardware: str
-    precision: str
+    Torch's takes no convolutions, and always multiplies in bfloat16, which many CPUs only emulate.
+    """
+
+    def __init__(self, weights: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+        super().__init__(weights, {"lr": lr, "weight_decay": weight_decay})
+        self._dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if not self.state[weight]:
+                    self.state[weight]["momentum"] = torch.zeros_like(weight)
+                momentum = self.state[weight]["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)
+                ahead = weight.grad.lerp(momentum, _MOMENTUM).to(self._dtype)
+                update = orthogonalised(ahead.flatten(1)).reshape(weight.shape)
+                weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-group["lr"])
 
 
 def rate_factor(spent: float) -> float:
@@ -82,14 +165,14 @@ def rate_factor(spent: float) -> float:
 
 
 class Trainer:
-    def __init__(
-        self, objective: Objective, settings: TrainingSettings, group: ProcessGroup, dtype: torch.dtype
-    ) -> None:
-        self._objective, self._settings, self._group = objective, settings, group
+    def __init__(self, objective: Objective[Any]) -> None:
+        config, group, dtype = objective.config, objective.group, objective.dtype
+        self._objective, self._config, self._group = objective, config, group
+        self._batch: int = sum(each.batch for each in objective.inputs.sets)
         self._network = objective.network
         self.average = copy.deepcopy(self._network).eval().requires_grad_(False)
         self._platform = {"hardware": _hardware(group), "precision": dtype_name(dtype)}
-        self.progress = TrainingProgress.model_validate(self._platform)
+        self.progress = Progress.model_validate(self._platform)
         self._weights = list(self._network.parameters())
         self._optimisers: list[torch.optim.Optimizer] = []
         parts = [(self._network, 1)]
@@ -98,10 +181,10 @@ class Trainer:
         for part, factor in parts:
             hidden = [w for w in part.parameters() if w.ndim == 4 and min(w.shape[:2]) >= _NARROWEST]
             rest = [w for w in part.parameters() if not any(w is other for other in hidden)]
-            rate = factor * settings.learning_rate
+            rate = factor * config.learning_rate
             self._optimisers += [
                 torch.optim.Adam(rest, _ADAM_SHARE * rate, betas=(0.9, 0.99), fused=True),
-                *([Muon(hidden, rate, settings.weight_decay, dtype)] if hidden else []),
+                *([Muon(hidden, rate, config.weight_decay, dtype)] if hidden else []),
             ]
 
     @property
@@ -111,13 +194,13 @@ class Trainer:
 
     @property
     def images(self) -> int:
-        return self.progress.steps * self._settings.batch
+        return self.progress.steps * self._batch
 
     @property
     def spent(self) -> float:
-        if self._settings.minutes is not None:
-            return self.progress.seconds / (60 * self._settings.minutes)
-        return self.images / (self._settings.images or 1)
+        if self._config.minutes is not None:
+            return self.progress.seconds / (60 * self._config.minutes)
+        return self.images / self._config.images
 
     def run(self, after_step: Callable[[], None]) -> None:
         self.progress = self.progress.model_copy(update=self._platform)
@@ -170,14 +253,14 @@ class Trainer:
     def checkpoint(self) -> bytes:
         content = io.BytesIO()
         parts = [part.state_dict() for part in self._stateful()]
-        torch.save({_PROGRESS_KEY: self.progress.model_dump(), "parts": parts}, content)
+        torch.save({"tally": self.progress.model_dump(), "parts": parts}, content)
         return content.getvalue()
 
     def resume(self, checkpoint: bytes) -> None:
         try:
             with foreign_code():  # torch's reader and its `load_state_dict`
                 stored = torch.load(io.BytesIO(checkpoint), map_location="cpu", weights_only=True)
-                self.progress = TrainingProgress.model_validate(self._platform | stored[_PROGRESS_KEY])
+                self.progress = Progress.model_validate(self._platform | stored["tally"])
                 for part, state in zip(self._stateful(), stored["parts"], strict=True):
                     part.load_state_dict(state)
         except UnperturbError as error:  # torch's own text advises loading it unsafely
@@ -185,9 +268,9 @@ class Trainer:
 
     def continue_from(self, snapshot: TrainingRecord) -> None:
         """Takes up the schedule where the snapshot left it. The network already has the snapshot's weights."""
-        reached = snapshot.model_dump(include=set(TrainingProgress.model_fields))
+        reached = snapshot.model_dump(include=set(Progress.model_fields))
         reached["continued_at"] = (*snapshot.continued_at, snapshot.steps)
-        self.progress = TrainingProgress(**reached)
+        self.progress = Progress(**reached)
 
 
 def _hardware(group: ProcessGroup) -> str:
