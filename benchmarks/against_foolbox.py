@@ -18,8 +18,8 @@ from unperturb.attacks.target import Reading, Target
 from unperturb.attacks.threat import Threat
 from unperturb.data.sources import open_data
 from unperturb.evaluation.reports.tables import percent
-from unperturb.evaluation.runner.sample import draw_sample
-from unperturb.evaluation.scoring.statistics import interval, paired_interval
+from unperturb.evaluation.sample import draw_sample
+from unperturb.evaluation.statistics import interval, paired_interval
 from unperturb.runtime.devices import choose_device
 from unperturb.runtime.precision import Frozen, choose_dtype
 

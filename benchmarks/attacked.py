@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from unperturb import Key, attack
 from unperturb._util.tensors import device_of
 from unperturb.data.sources import open_data
-from unperturb.evaluation.runner.sample import Resize, usual_batch
-from unperturb.evaluation.scoring.statistics import interval
+from unperturb.evaluation.sample import Resize, usual_batch
+from unperturb.evaluation.statistics import interval
 from unperturb.identity import fingerprint
 
 Labelled = tuple[Tensor, Tensor]

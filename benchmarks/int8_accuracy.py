@@ -9,8 +9,8 @@ import torch
 
 from unperturb import Key, attack, load_classifier, load_purifier
 from unperturb.data.sources import open_data
-from unperturb.evaluation.runner.sample import draw_sample
-from unperturb.evaluation.scoring.statistics import paired_interval
+from unperturb.evaluation.sample import draw_sample
+from unperturb.evaluation.statistics import paired_interval
 
 _BATCH_PIXELS = 2**17
 

@@ -21,7 +21,7 @@ from unperturb.attacks.presets import PRESETS
 from unperturb.attacks.registry import ATTACKS
 from unperturb.cli.app import app, run
 from unperturb.defences.registry import METHODS
-from unperturb.evaluation.experiments.names import GROUPS, experiment_names
+from unperturb.evaluation.options import GROUPS, experiment_names
 from unperturb.models.formats.bundled import LATEST
 from unperturb.tasks.registry import TASKS
 

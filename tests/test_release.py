@@ -97,6 +97,29 @@ def test_an_interrupted_run_resumes_to_the_report_of_its_release(name, command):
 
 
 @pytest.mark.usefixtures("stored")
+@each_release
+def test_what_a_release_finished_is_not_computed_again_and_the_run_can_grow():
+    """Its stored answers are replaced with a class that no model gives, which the report must then show."""
+    kept = list(Path("evaluate/shards").glob("*.npz"))
+    marked = 0
+    for path in kept:
+        arrays = dict(np.load(path))
+        for name in (name for name in arrays if name.endswith("predictions")):
+            arrays[name] = np.ones_like(arrays[name]) * 7
+            marked += len(arrays[name])
+        np.savez(path, **arrays)
+    Path("evaluate/report.tex").write_text("mine")
+    before = Path("evaluate/run.json").read_text()
+    finish(commands.RUNS[FIRST]["evaluate"] + " --dry-run", "evaluate")
+    assert Path("evaluate/run.json").read_text() == before
+    for more in ("", " --method jpeg"):
+        finish(commands.RUNS[FIRST]["evaluate"] + more, "evaluate")
+        found = Path("evaluate/predictions.csv").read_text().count(",undecided")
+        assert found > 0.8 * marked  # the check with no budget is not in that file
+    assert (Path("evaluate/report.tex").read_text() == "mine") == ('"format_version": 1' in before)
+
+
+@pytest.mark.usefixtures("stored")
 @each_command(commands.TRAININGS)
 def test_an_interrupted_training_resumes_to_the_same_weights(name, command, capsys):
     finish(command, f"{name}-stopped")

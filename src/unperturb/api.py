@@ -20,10 +20,10 @@ from unperturb.data.in_memory import InMemory
 from unperturb.defences.adapter import as_module
 from unperturb.defences.registry import AUTO
 from unperturb.errors import UnperturbError
+from unperturb.evaluation.cost import Watcher
 from unperturb.evaluation.evaluate import Evaluation
 from unperturb.evaluation.options import AttackOptions, EvaluateConfig, TuneConfig
-from unperturb.evaluation.reports.result import Report
-from unperturb.evaluation.runner.pace import Watcher
+from unperturb.evaluation.reports.documents import Report
 from unperturb.evaluation.tune import Tuning
 from unperturb.models.formats.specs import Spec
 

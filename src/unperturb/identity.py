@@ -6,23 +6,35 @@ import functools
 import hashlib
 import inspect
 import json
+import math
+import random
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from unperturb._util.tensors import at_least_float32
+from unperturb.errors import UnperturbError, foreign_code, is_out_of_memory
+from unperturb.keys import Key
 
-# Hashes of tensors that depend on neither their device nor their layout in memory.
+
+def short_hash(data: Any, digits: int = 16) -> str:
+    """Of a text, or of anything else as JSON."""
+    text = data if isinstance(data, str) else json.dumps(data, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:digits]
+
+
+def image_fingerprint(image: Tensor) -> str:
+    return hashlib.sha256(image.contiguous().numpy().tobytes()).hexdigest()[:16]
 
 
 def digest(values: Iterable[Any], *, widened: bool = False) -> str:
-    """The hash of a state dict's values. With `widened`, half precision counts as the float32 that it equals."""
+    """Of tensors, on any device and in any layout. With `widened`, half precision counts as its float32."""
     total = hashlib.sha256()
     for tensor in _dense_tensors(values):
         tensor = at_least_float32(tensor) if widened and tensor.is_floating_point() else tensor
@@ -67,7 +79,7 @@ def fingerprint(module: nn.Module) -> str:
     # A state dict leaves out some buffers, and users often keep their normalisation in those.
     tensors = dict(module.state_dict()) | dict(module.named_buffers())
     hashes.append(digest(value for name, value in tensors.items() if not name.startswith(covered)))
-    return hashlib.sha256(json.dumps([settings, hashes], sort_keys=True).encode()).hexdigest()[:16]
+    return short_hash([settings, hashes])
 
 
 def _plain(value: Any) -> Any:
@@ -87,6 +99,18 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"fingerprint_settings must return plain data, not {type(value).__name__}")
 
 
+def as_data(part: Any) -> Any:
+    """A method's rounds, with the names of their parts' classes. A guide's network has its own fingerprint."""
+    if dataclasses.is_dataclass(part):
+        names = (field.name for field in dataclasses.fields(part) if field.name != "photo_factor")  # in the sigmas
+        return [type(part).__name__, {name: as_data(getattr(part, name)) for name in names}]
+    if isinstance(part, list | tuple):
+        return list(map(as_data, part))
+    if isinstance(part, nn.Module):
+        return None
+    return f"{part:.10g}" if type(part) in (int, float) else part
+
+
 # What tells one function of the user's from another without running it.
 
 
@@ -99,7 +123,7 @@ def code_digest(function: Any) -> str:
     """Covers its source, and the data and functions that it refers to. Another module's code counts by name."""
     inner = function.func if isinstance(function, functools.partial) else function
     parts = _parts(function, getattr(inner, "__module__", None), _DEEPEST)
-    return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:16]
+    return short_hash(repr(list(parts)))
 
 
 def _parts(value: Any, home: str | None, depth: int) -> Iterator[str]:
@@ -160,3 +184,87 @@ def _source(function: Any) -> Any:
         if function.__name__ != "<lambda>":
             return textwrap.dedent(inspect.getsource(function))
     return function.__code__
+
+
+# What a model answers, for code of which weights and settings say too little.
+
+
+_NUMBERS = 16
+_NOISE = 0.1
+_ROUNDING = 3e-3  # a GPU's float32 convolutions keep ten bits
+_GRADIENT_ROUNDING = 5e-2  # rounding also switches some ReLUs
+
+
+class Probe(NamedTuple):
+    """A few numbers from a pass forward and a pass backward. None where unseeded noise changes them."""
+
+    answer: list[float] | None
+    gradient: list[float] | None
+
+
+def same_answer(first: Sequence[float], second: Sequence[float], tolerance: float = _ROUNDING) -> bool:
+    return len(first) == len(second) and math.dist(first, second) <= tolerance * math.hypot(*first)
+
+
+def same_gradient(first: Sequence[float], second: Sequence[float]) -> bool:
+    return same_answer(first, second, _GRADIENT_ROUNDING)
+
+
+def name_of(given: Any) -> str:
+    """A spec as it was given, or else the name of a function or of an object's class."""
+    if isinstance(given, str) or hasattr(given, "__fspath__"):
+        return str(given)
+    inner = inspect.unwrap(given)
+    return getattr(inner, "__qualname__", type(inner).__qualname__)
+
+
+def probe(model: Callable[[Tensor, Key], Tensor], image: Tensor, *, backward: bool) -> Probe:
+    """On the image and on a noisy copy of it."""
+    images = torch.cat([image, (image + _NOISE * Key(0).normal(image)).clamp(0, 1)])
+    for seeded in (nullcontext, _other_generators_seeded):
+        passes = []
+        for _ in range(2):
+            with seeded():
+                passes.append(_one_pass(model, images, backward))
+        (answer, gradient), again = passes
+        if same_answer(answer, again[0]):
+            return Probe(answer, gradient if backward and same_gradient(gradient, again[1]) else None)
+    return Probe(None, None)
+
+
+def _one_pass(
+    model: Callable[[Tensor, Key], Tensor], images: Tensor, backward: bool
+) -> tuple[list[float], list[float]]:
+    """A model without a gradient gives an empty list for it."""
+    try:
+        with torch.set_grad_enabled(backward):
+            x = images.clone().requires_grad_(backward)
+            outputs = model(x, Key(0))
+            if not outputs.requires_grad or not backward:
+                return _sketch(outputs), []
+            with foreign_code():
+                (gradient,) = torch.autograd.grad(outputs, x, Key(0).normal(outputs))
+    except UnperturbError as error:
+        if not backward or is_out_of_memory(error):
+            raise
+        return _one_pass(model, images, backward=False)
+    return _sketch(outputs), _sketch(gradient.nan_to_num(1, 1, -1))
+
+
+def _sketch(values: Tensor) -> list[float]:
+    """A few random projections, which keep the distance between two tensors of any size."""
+    values = values.detach().cpu().double()
+    return [float((values * Key(number).fold("sketch").normal(values)).sum()) for number in range(_NUMBERS)]
+
+
+@contextmanager
+def _other_generators_seeded() -> Iterator[None]:
+    """Python's and NumPy's, for code that was seen to draw from outside torch. They are put back as they were."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(0)
+    np.random.seed(0)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -15,7 +15,7 @@ from unperturb.attacks.attack import make_attack
 from unperturb.attacks.registry import ATTACKS
 from unperturb.attacks.target import Target
 from unperturb.attacks.threat import Threat
-from unperturb.evaluation.scoring.views import seen_by, view_of
+from unperturb.evaluation.judge import seen_by, view_of
 from unperturb.parts import GaussianDenoiser
 from unperturb.tasks.losses import cross_entropy, dlr, log_odds
 

@@ -5,7 +5,7 @@ import torch
 
 from unperturb import Key, UnperturbError, load_defence, load_denoiser, load_purifier
 from unperturb.attacks.attack import make_attack
-from unperturb.evaluation.scoring.views import seen_by
+from unperturb.evaluation.judge import seen_by
 from unperturb.models.formats.denoisers import suited_settings
 from unperturb.parts import GaussianDenoiser
 

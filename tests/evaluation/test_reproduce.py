@@ -20,12 +20,11 @@ from toys import save_data
 
 from unperturb import evaluate
 from unperturb.cli.app import run
-from unperturb.evaluation.experiments.catalogue import read_experiment, with_papers_models
-from unperturb.evaluation.experiments.claims import FAILS, HOLDS, UNDECIDED, judge
-from unperturb.evaluation.experiments.names import experiment_names
-from unperturb.evaluation.experiments.spectrum import measure_spectrum
-from unperturb.evaluation.experiments.store import Store
-from unperturb.evaluation.options import ReproduceConfig
+from unperturb.evaluation.experiments.figures import measure_spectrum
+from unperturb.evaluation.experiments.files import read_experiment, with_papers_models
+from unperturb.evaluation.folder import Store
+from unperturb.evaluation.options import ReproduceConfig, experiment_names
+from unperturb.evaluation.statistics import FAILS, HOLDS, UNDECIDED, judge_claim
 from unperturb.models.formats.bundled import LATEST
 from unperturb.models.formats.denoisers import suited_settings
 
@@ -278,7 +277,7 @@ def test_a_file_can_start_from_a_bundled_experiment():
         (MINE, "--model madry=toys:linear", "has no model 'madry'"),
         (MINE, "--model madry", "takes NAME=SPEC"),
         (MINE, "--skip Squre", "no label has 'Squre'"),
-        (MINE, "--max-eot 0", "--max-eot must be at least 1"),
+        (MINE, "--max-eot 0", "max eot must be at least 1"),
         (MINE, "--draws 0", "draws must be at least 1"),
     ],
 )
@@ -375,7 +374,7 @@ def test_a_settings_file_keeps_its_denoiser():
 def test_verdicts(wins, losses, count, within, verdict):
     first, second = np.zeros(count), np.zeros(count)
     first[:wins], second[wins : wins + losses] = 1, 1
-    assert judge("", first, second, within)["verdict"] == verdict
+    assert judge_claim("", first, second, within)["verdict"] == verdict
 
 
 @pytest.mark.parametrize(("cycles", "band", "verdict"), [(1, 0, FAILS), (15, 7, HOLDS)])

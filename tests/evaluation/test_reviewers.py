@@ -12,8 +12,8 @@ from toys import DIRECTION, Function, Linear, at_distances, noise, save_data, sc
 from unperturb import UnperturbError, evaluate, load_defence, tune
 from unperturb.attacks.attack import make_attack
 from unperturb.cli.app import run
-from unperturb.evaluation.runner.models import LoadedModels
-from unperturb.evaluation.scoring.views import seen_by
+from unperturb.evaluation.judge import seen_by
+from unperturb.evaluation.models import LoadedModels
 from unperturb.runtime.devices import precision_of
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")

@@ -16,7 +16,7 @@ from toys import Linear, save_data, untimed
 
 import unperturb
 from unperturb.cli.app import run
-from unperturb.evaluation.runner.workers import Workers
+from unperturb.evaluation.workers import Workers
 from unperturb.parts import GaussianDenoiser
 
 COMMAND = (

@@ -6,8 +6,7 @@ import torch
 from toys import Function, Linear, at_distances, noise
 
 from unperturb import evaluate
-from unperturb.evaluation.runner.pace import Pace, Price
-from unperturb.evaluation.scoring.cost import Cost, _warm_seconds
+from unperturb.evaluation.cost import Cost, Pace, Price, _warm_seconds
 
 DISTANCES = [0.1, 0.2, 0.3, 1]  # 8/255 reaches 0.43
 

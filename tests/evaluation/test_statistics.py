@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.stats import binomtest, ttest_1samp
 
-from unperturb.evaluation.scoring.statistics import always_right, interval, mean_interval, paired_interval
+from unperturb.evaluation.statistics import always_right, interval, mean_interval, paired_interval
 from unperturb.tasks.classify import Classify
 
 

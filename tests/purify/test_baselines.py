@@ -12,7 +12,7 @@ from toys import Linear, at_distances
 
 from unperturb import Defended, Key, UnperturbError, evaluate, load_purifier
 from unperturb.attacks.attack import make_attack
-from unperturb.evaluation.scoring.views import seen_by
+from unperturb.evaluation.judge import seen_by
 from unperturb.parts import GaussianDenoiser, Round, ddpm_sigma
 from unperturb.purify.guides import Contrast, Proximity, ssim_gradient
 from unperturb.purify.schedules import ddpm_step

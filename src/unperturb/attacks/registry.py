@@ -8,8 +8,7 @@ from unperturb._util.registry import Entry, Registry
 
 View = Literal["exact", "surrogate", "bpda", "transfer", "black box"]
 AttackChoice = str | Callable[..., Any]
-CLEAN = "none"
-RESERVED = (CLEAN, "worst", "unbounded")  # the rows that a run makes for itself
+RESERVED = CLEAN, WORST, UNBOUNDED = "none", "worst", "unbounded"  # the rows that a run makes for itself
 
 _PGD, _MI_DI, _SPSA = (f"unperturb.attacks.{name}" for name in ("pgd:PGD", "mi_di:MomentumDiverse", "spsa:SPSA"))
 _APGD, _SQUARE, _STANDARD, _RANDOM = (

@@ -19,10 +19,9 @@ from unperturb._util.choices import parse_choice
 from unperturb._util.files import expand_home, read_table
 from unperturb._util.user_code import refuse_code
 from unperturb.cli.demo import demo
-from unperturb.cli.evaluation import attack, certify, evaluate, tune
+from unperturb.cli.evaluation import attack, certify, evaluate, reproduce, tune
 from unperturb.cli.export import export
 from unperturb.cli.purify import purify
-from unperturb.cli.reproduce import reproduce
 from unperturb.cli.screen import screen
 from unperturb.cli.serve import serve
 from unperturb.cli.terminal import note

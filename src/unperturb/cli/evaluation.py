@@ -1,13 +1,28 @@
-"""`unperturb evaluate`, `attack`, `tune` and `certify`."""
+"""`unperturb evaluate`, `attack`, `tune`, `certify` and `reproduce`."""
 
-from collections.abc import Mapping
-from typing import Any
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
 
-from unperturb._util.words import plural
-from unperturb.cli.running import carry_out, print_warnings, print_written
-from unperturb.cli.terminal import note, paragraphs, result, table
+from cyclopts import Parameter
+
+from unperturb._util.files import expand_home
+from unperturb._util.words import duration, plural
+from unperturb.cli.terminal import note, note_hardware, paragraphs, progress_bar, result, table
 from unperturb.defences.registry import BARE
-from unperturb.evaluation.options import AttackConfig, CertifyConfig, EvaluateConfig, TuneConfig
+from unperturb.errors import UnperturbError
+from unperturb.evaluation.options import (
+    GROUPS,
+    AttackConfig,
+    CertifyConfig,
+    DataOptions,
+    EvaluateConfig,
+    ReproduceConfig,
+    TuneConfig,
+    experiment_names,
+)
+from unperturb.options import Flag
 
 
 def evaluate(*, config: EvaluateConfig) -> None:
@@ -83,7 +98,7 @@ def _print_report(report: Mapping[str, Any]) -> None:
     """The verdict comes last, where a terminal leaves it in view."""
     from unperturb.evaluation.reports.tables import (
         UPPER_BOUND,
-        budget_rows,
+        budget_table,
         footnotes,
         measure,
         percent,
@@ -92,7 +107,9 @@ def _print_report(report: Mapping[str, Any]) -> None:
 
     print_warnings(report["warnings"], result)
     images = plural(report["data"]["count"], "image")
-    result(f"{measure(report).capitalize()} in % on {images} at {threat_text(report)}, with 95% intervals")
+    result(
+        f"{measure(report).capitalize()} in % on {images} at {threat_text(report['threat'])}, with 95% intervals"
+    )
     tries = max(row["worst_of"]["tries"] for row in report["results"])
     flagged = ["flagged"] * any("flagged" in row for row in report["results"])
     rows = [
@@ -113,8 +130,168 @@ def _print_report(report: Mapping[str, Any]) -> None:
         result(line)
     if report["budgets"]:
         result(f"{measure(report).capitalize()} in % in the worst case, by budget")
-        table(("eps", *report["methods"]), budget_rows(report), numbers=range(len(report["methods"]) + 1))
+        table(("eps", *report["methods"]), budget_table(report).rows, numbers=range(len(report["methods"]) + 1))
     if any(row["warnings"] for row in report["results"]):
         result("(!) marks a row that a warning concerns.")
     result(UPPER_BOUND)
     paragraphs(report["verdict"])
+
+
+# What a long run prints: its cost first, then its progress, then what it wrote.
+
+
+if TYPE_CHECKING:
+    from unperturb.evaluation.cost import Watcher
+    from unperturb.evaluation.job import Job
+
+_LONG_RUN = 3600
+_LOG_INTERVAL = 60
+
+
+def carry_out(job: "Job", command: str, *, hint: str) -> dict[str, Any] | None:
+    """The report, or None after a dry run."""
+    from unperturb.evaluation.cost import total
+
+    print_warnings((finding._asdict() for finding in job.findings), note)
+    note_hardware(job.setup.models.networks)
+    if job.setup.config.scheduler:
+        note("That is this process alone. The report says what the scheduler's workers ran on.")
+    prices = job.price()
+    cost = total(price.cost for price in prices.values())
+    resuming = "Left to do" if (job.folder.path / "run.json").exists() else "Cost"
+    note(
+        f"{resuming}: up to {plural(cost.calls, 'network call')} on {plural(len(job.setup.sample.ids), 'image')}, "
+        f"{cost.gradient_calls:,} with a gradient. About {duration(cost.seconds)} for one process here"
+        f"{', and less if attacks win early' if cost.gradient_calls else ''}."
+    )
+    if job.unpriced:
+        note(f"That leaves out the calls that {', '.join(job.unpriced)} will make.")
+    if cost.seconds > _LONG_RUN:
+        note(f"For a first answer sooner, pass {hint} or a lower --count. A stopped run resumes.")
+    if job.setup.config.dry_run:
+        return None
+    with _progress() as watcher:
+        return job.run(command, watcher, prices)
+
+
+def print_warnings(warnings: Iterable[Mapping[str, Any]], show: Callable[[str], None]) -> None:
+    from unperturb.evaluation.reports.tables import subject
+
+    for warning in warnings:
+        code = "" if warning["code"] == "input" else f" [{warning['code']}]"  # by which the manual lists it
+        show(f"Warning{f' ({subject(warning)})' if subject(warning) else ''}: {warning['message']}{code}")
+
+
+def print_written(config: DataOptions, names: Sequence[str]) -> None:
+    folder = expand_home(config.out or "")
+    result(f"Wrote {', '.join(name for name in names if (folder / name).exists())} in {folder}")
+
+
+@contextmanager
+def _progress() -> Iterator["Watcher"]:
+    """A bar on a terminal, and a line a minute in a log."""
+    logged = time.monotonic()
+    with progress_bar(time_left=False) as progress:
+        bar = progress.add_task("Starting", total=1)
+
+        def watcher(share: float, seconds_left: float) -> None:
+            nonlocal logged
+            left = f"about {duration(seconds_left)} left"
+            progress.update(bar, completed=min(share, 0.999), description=left)
+            if progress.disable and time.monotonic() - logged > _LOG_INTERVAL:
+                note(f"{share:.0%} done, {left}")
+                logged = time.monotonic()
+
+        yield watcher
+
+
+# `unperturb reproduce`.
+
+
+if TYPE_CHECKING:
+    from unperturb.evaluation.experiments.files import Experiment
+
+
+def reproduce(
+    name: Annotated[str | None, Parameter(completer=lambda _context: [*GROUPS, *experiment_names()])] = None,
+    /,
+    *,
+    listing: Annotated[Flag, Parameter(name="--list")] = False,
+    config: ReproduceConfig | None = None,
+) -> None:
+    """Make a table or figure of Purify++ or MANI-Pure, with the paper's figures beside ours.
+
+    By default it follows the paper's protocol with stand-in models, which at the paper's count is a job for a
+    GPU. The cost, and each departure from the paper, are stated first.
+
+    Args:
+        name: An experiment, such as purify++/table-4, or a .toml file of your own. The names papers, purify++,
+            mani-pure and findings run several, and take --data cifar10=SPEC,mnist=SPEC,imagenet=SPEC.
+        listing: Name the experiments, and stop.
+    """
+    if listing:
+        for each in experiment_names():
+            result(each)
+        return
+    if name is None or config is None:
+        raise UnperturbError("give an experiment from --list, with --data and --out")
+    if name.lower() in GROUPS:
+        _run_group(name.lower(), config)
+        return
+    from unperturb.evaluation.experiments.files import read_experiment
+
+    experiment = read_experiment(name, trust_code=config.trust_code)
+    _run(name, experiment, _checked(experiment, config))
+
+
+def _run_group(group: str, config: ReproduceConfig) -> None:
+    """One experiment's failure, such as a model that does not download, does not hold up the others."""
+    from unperturb.evaluation.experiments.files import plan_group
+
+    members, left_out = plan_group(group, config)
+    members = [member._replace(config=_checked(member.experiment, member.config)) for member in members]
+    if left_out:
+        note(f"Left out, since --data does not name their data: {', '.join(left_out)}.")
+    failed = []
+    for number, member in enumerate(members, start=1):
+        note(f"Experiment {number} of {len(members)}: {member.name}")
+        try:
+            _run(*member)
+        except UnperturbError as error:
+            note(f"Error: {error}")
+            failed.append(member.name)
+    if failed:
+        raise UnperturbError(f"these did not finish: {', '.join(failed)}. The same command resumes them")
+
+
+def _checked(experiment: "Experiment", config: ReproduceConfig) -> ReproduceConfig:
+    from unperturb.evaluation.experiments.files import check_given_models, with_papers_models
+
+    config = with_papers_models(experiment, config)
+    config.check()
+    check_given_models(experiment, config)
+    return config
+
+
+def _run(name: str, experiment: "Experiment", config: ReproduceConfig) -> None:
+    from unperturb.evaluation.experiments.job import Reproduction
+
+    job = Reproduction(name, experiment, config)
+    for line in (*(f"Departure: {text}" for text in job.departures), *job.left_out):
+        note(line)
+    if report := carry_out(job, config.command_line(name), hint="--draws 1, the --max options"):
+        _print(report)
+        print_written(config, job.outputs)
+
+
+def _print(report: Mapping[str, Any]) -> None:
+    from unperturb.evaluation.reports.tables import cautions, claim_rows, experiment_table
+
+    print_warnings(report["warnings"], result)
+    caption, headings, rows, _ = experiment_table(report)
+    result(f"{report['title']}. {caption}")
+    table(headings, rows, numbers=(1,))
+    for text, points, verdict in claim_rows(report):
+        result(f"{text}: {verdict}, {points} points.")
+    for line in cautions(report):
+        result(line)

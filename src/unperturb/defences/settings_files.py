@@ -103,7 +103,7 @@ def _tuning(tuning: Any) -> tuple[frozenset[str], Screened | None]:
 def write_settings(path: Path, file: SettingsFile) -> None:
     """Models are named so that the file works from any folder, and in any later release."""
     table = {
-        "format_version": file.defaults.version,
+        "format_version": file.defaults.settings_format,
         "method": file.method,
         "denoiser": file.denoiser,
     } | file.settings

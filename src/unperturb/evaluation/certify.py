@@ -1,27 +1,25 @@
 """Certificates for a sample of a data set, from the config to the report."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from unperturb._util.files import expand_home, write_csv, write_json
 from unperturb.attacks.target import Passes
 from unperturb.errors import UnperturbError, explained
+from unperturb.evaluation.folder import stored_start
+from unperturb.evaluation.job import Job, Unit
+from unperturb.evaluation.judge import Arrays, Batch, Defences
 from unperturb.evaluation.options import CertifyConfig
 from unperturb.evaluation.reports.figures import certified_figure, save_figure
 from unperturb.evaluation.reports.tables import reference_heading
-from unperturb.evaluation.runner.folder import stored_conventions
-from unperturb.evaluation.runner.job import Job, Phase, Unit
-from unperturb.evaluation.runner.models import LoadedModels
-from unperturb.evaluation.runner.setup import Sampling, Setup
-from unperturb.evaluation.scoring.cost import Work
-from unperturb.evaluation.scoring.judge import Arrays
-from unperturb.evaluation.scoring.plan import Shard
-from unperturb.evaluation.scoring.statistics import interval
+from unperturb.evaluation.setup import Sampling, Setup
 from unperturb.evaluation.smoothing import ABSTAIN, Smoothing
+from unperturb.evaluation.statistics import interval
 from unperturb.keys import Key
 from unperturb.tasks.base import Task
 
@@ -39,9 +37,11 @@ class Certification(Job):
         out, self._method = expand_home(config.out or ""), config.method
         self._smoothing = Smoothing(config.draws, config.guess_draws, config.alpha)
         self._radii = sorted(set(config.radius or _USUAL_RADII))
-        conventions = stored_conventions(out)
-        methods = {config.method: config.resolve(config.method, conventions.defaults)}
-        self.setup = Setup(config, config.classifier, methods, Sampling(_USUAL_COUNT), conventions, config.task)
+        defaults, earlier = stored_start(out)
+        methods = {config.method: config.resolve(config.method, defaults)}
+        self.setup = Setup(
+            config, config.classifier, methods, Sampling(_USUAL_COUNT, earlier=earlier), defaults, config.task
+        )
         self.findings, self._task = self.setup.findings, self.setup.sample.reference.task
         if not self._task.has_classes:
             raise UnperturbError(f"a certificate is for one class an image, so not for the task {self._task.name}")
@@ -49,22 +49,22 @@ class Certification(Job):
         self._sigma = max(map(self._defence.smoothing_sigma, set(self.setup.sample.shapes)))
         settings = {"job": "certify", **dataclasses.asdict(self._smoothing)}
         self.folder = self.setup.run_folder(out, settings, self.outputs)
+        self.check_folder()
 
-    def phases(self) -> Iterator[Phase]:
+    def steps(self) -> Iterator[Sequence[Unit]]:
         setup, smoothing = self.setup, self._smoothing
-        work = [Work(self._defence, Passes(smoothing.draws + smoothing.guess_draws, 0))]
-        key = Key(setup.seed, generator=setup.conventions.generator)
-        run = partial(_certify, smoothing, self._method, self._task, key, setup.batch)
-        units = [
-            Unit(name=f"{position:06}", kind="certify", shard=number, rows=[row], work=work, run=run)
+        passes = [(self._defence, Passes(smoothing.draws + smoothing.guess_draws, 0))]
+        run = partial(_certify, smoothing, self._method, self._task, setup.key, setup.batch)
+        unit = partial(Unit, setup=setup, folder=self.folder, kind="certify", passes=passes, run=run)
+        yield [
+            unit(name=f"{position:06}", batch=number, rows=[row])
             for number, batch in enumerate(setup.sample.batches)
             for row, position in enumerate(batch)
         ]
-        yield Phase(setup, self.folder, units)
 
     def report(self, command: str | None) -> dict[str, Any]:
         sample, out = self.setup.sample, self.folder.path
-        stored = [self.folder.load(unit.name) for unit in next(self.phases()).units]
+        stored = [self.folder.load(unit.name) for unit in self.units]
         classes, radii = (np.concatenate([arrays[name] for arrays in stored]) for name in ("classes", "radii"))
         certified = np.where(classes == sample.reference.values.numpy(), radii, -np.inf)
         report = {
@@ -94,10 +94,15 @@ class Certification(Job):
 
 
 def _certify(
-    smoothing: Smoothing, method: str, task: Task, key: Key, batch: int, shard: Shard, models: LoadedModels
+    smoothing: Smoothing,
+    method: str,
+    task: Task,
+    key: Key,
+    batch_size: int,
+    batch: Batch,
+    defences: Defences,
+    device: torch.device,
 ) -> Arrays:
     with explained(f"certify {method}"):
-        found = smoothing(
-            models.defences[method], task, shard.images.to(models.device), key.with_ids(shard.ids), batch
-        )
+        found = smoothing(defences[method], task, batch.images.to(device), key.with_ids(batch.ids), batch_size)
     return {name: values.numpy() for name, values in found._asdict().items()}

@@ -16,11 +16,9 @@ from unperturb.defences.adapter import as_module, try_on
 from unperturb.defences.base import Defence
 from unperturb.defences.defended import as_defence
 from unperturb.errors import UnperturbError, warn
-from unperturb.evaluation.runner.sample import usual_batch
-from unperturb.evaluation.scoring.checks import check_gradients, check_proposals
-from unperturb.evaluation.scoring.judge import attack_record
-from unperturb.evaluation.scoring.reference import with_clean_answers
-from unperturb.evaluation.scoring.views import seen_by
+from unperturb.evaluation.checks import check_gradients, check_proposals
+from unperturb.evaluation.judge import attack_record, seen_by, with_clean_answers
+from unperturb.evaluation.sample import usual_batch
 from unperturb.evaluation.smoothing import Certificates, Smoothing
 from unperturb.keys import Key
 from unperturb.tasks.base import Task

@@ -1,6 +1,7 @@
-"""The options of the commands that work through a data set into a run folder."""
+"""The options of `evaluate`, `attack`, `tune`, `certify` and `reproduce`, which load without torch."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -405,3 +406,25 @@ class ReproduceConfig(DataOptions):
                 raise UnperturbError(f"the model {name} is given twice")
             specs[name] = spec
         return specs
+
+
+# The names of the bundled experiments. Listing them does not wait for torch.
+
+
+_FOLDER = Path(__file__).parent / "experiments" / "bundled"
+# A name for several experiments, and the folders that they are in.
+GROUPS = {
+    "papers": ("purify++", "mani-pure"),
+    **{name: (name,) for name in ("purify++", "mani-pure", "findings")},
+}
+
+
+def experiment_names() -> list[str]:
+    """In natural order, with table-2 before table-10. The files in `setups` are parts of others."""
+    paths = (path.relative_to(_FOLDER) for path in _FOLDER.glob("*/*.toml") if path.parent.name != "setups")
+    names = [path.with_suffix("").as_posix() for path in paths]
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(3), name))
+
+
+def experiment_path(name: str) -> Path:
+    return _FOLDER / f"{name}.toml"

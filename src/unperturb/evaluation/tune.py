@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from unperturb._util.choices import parse_choice
 from unperturb.attacks.presets import Preset
-from unperturb.attacks.registry import CLEAN
+from unperturb.attacks.registry import CLEAN, WORST
 from unperturb.defences.building import Builder
 from unperturb.defences.methods import Method, with_auto_resolved
 from unperturb.defences.registry import BARE
@@ -20,9 +20,8 @@ from unperturb.evaluation.options import TuneConfig
 from unperturb.evaluation.reports.figures import save_figure, tradeoff_figure
 from unperturb.evaluation.reports.tables import measure
 from unperturb.evaluation.reports.verdict import verdict
-from unperturb.evaluation.runner.folder import Conventions
-from unperturb.evaluation.runner.setup import Sampling
-from unperturb.evaluation.scoring.summary import WORST
+from unperturb.evaluation.setup import Sampling
+from unperturb.migrate import Defaults
 
 SETTINGS_NAME, FIGURE_NAME = "settings.toml", "tradeoff.png"
 _USUAL_GRID: dict[str, list[Any]] = {"sigma": [0.15, 0.25, 0.35, 0.5], "steps": [2, 5], "lam": [0, 0.75]}
@@ -60,9 +59,9 @@ class Tuning(Evaluation):
         if all(attack.own_threat for attack in self.plan.attacks.values()):
             raise UnperturbError("tune chooses by the worst case at --eps, so add an attack that keeps to it")
 
-    def _methods(self, conventions: Conventions) -> Mapping[str, Method]:
+    def _methods(self, defaults: Defaults) -> Mapping[str, Method]:
         config = self.config
-        start = with_auto_resolved(config.resolve(config.method, conventions.defaults))
+        start = with_auto_resolved(config.resolve(config.method, defaults))
         fixed = config.settings() | parse_choice(str(config.method))[1]
         return {BARE: Method(BARE), **make_candidates(start, config.grid, fixed)}
 
@@ -70,7 +69,7 @@ class Tuning(Evaluation):
         return Sampling(suite.count, for_tuning=True)
 
     def _conclude(self, report: dict[str, Any]) -> list[str]:
-        chosen, remarks = choose(report, self.config.max_drop, always=self.setup.conventions.version == 1)
+        chosen, remarks = choose(report, self.config.max_drop, always=self.setup.defaults.always_chooses)
         report |= {"chosen": chosen, "settings": None}
         if self.config.out is not None:
             save_figure(tradeoff_figure(report, _candidates(report), chosen), self.folder.path / FIGURE_NAME)
@@ -134,7 +133,7 @@ def choose(report: Mapping[str, Any], max_drop: float, *, always: bool = False) 
 
     Where the attacks broke them all, the worst case cannot rank them, and clean accuracy alone would favour the
     weakest defence. They are then ranked by the attacks made on the bare model, if any holds against those.
-    With `always`, one is chosen even if none does, as a run of format 1 was promised a file.
+    With `always`, one is chosen even if none does.
     """
     bare = {row["attack"]: row["accuracy"] for row in report["results"] if row["method"] == BARE}
     attacked = bare.get(WORST, 0)  # an attack made for a defence does not run on the bare model

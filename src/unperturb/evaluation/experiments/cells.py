@@ -1,9 +1,11 @@
 """From an experiment's rows and columns to what each cell measures."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+
+from torch import Tensor, nn
 
 from unperturb._util.choices import parse_choice
 from unperturb._util.user_code import names_code
@@ -15,10 +17,12 @@ from unperturb.defences.methods import Method, parse_method, with_auto_resolved
 from unperturb.defences.registry import AUTO, BARE, METHODS
 from unperturb.defences.settings_files import is_settings_file, overridden
 from unperturb.errors import UnperturbError, explained
-from unperturb.evaluation.experiments.experiment import Column, Conditions, Experiment, Row
-from unperturb.evaluation.experiments.roles import Roles
+from unperturb.evaluation.experiments.files import SUITED, Column, Conditions, Experiment, Role, Row
 from unperturb.evaluation.options import ReproduceConfig
 from unperturb.migrate import Defaults
+from unperturb.models.architectures.zero_shot import ZeroShotClassifier
+from unperturb.models.formats.classifiers import load_classifier
+from unperturb.models.formats.denoisers import load_denoiser
 
 Place = tuple[str, str]  # a row's label and a column's
 
@@ -39,8 +43,71 @@ def spelled(method: Method) -> str:
     return ",".join([str(method.source), *(f"{name}={value}" for name, value in method.settings.items())])
 
 
-class Grid:
-    """The cells that can run with these models.
+_SIZE_TOLERANCE = 0.02  # loaders drop unused tensors, and keep running statistics
+
+
+class Roles:
+    """The models that fill an experiment's roles. `specs` has each, and lacks a role that nobody fills."""
+
+    def __init__(self, declared: Mapping[str, Role], given: Mapping[str, str], *, trust_code: bool = False) -> None:
+        if unknown := sorted(given.keys() - declared.keys()):
+            raise UnperturbError(f"this experiment has no model {unknown[0]!r}; it has {', '.join(declared)}")
+        self.declared, self.given, self._trust_code = declared, given, trust_code
+        own = {name: given.get(name, role.default) for name, role in declared.items()}
+        self.specs = {
+            name: spec for name, role in declared.items() if (spec := own[name] or own.get(role.like or ""))
+        }
+        self.clip: set[str] = set()
+        self._sizes: dict[str, int] = {}
+        self._image_sizes: dict[str, object] = {}
+
+    def check(self, names: Iterable[str]) -> None:
+        """Loads each model once, so that a missing one is named before anything is computed."""
+        for name in names:
+            role, spec = self.declared[name], self.specs[name]
+            if role.kind == "method" or spec == SUITED or spec in self._sizes:
+                continue
+            trusting = partial(load_classifier, trust_code=self._trust_code)
+            load = trusting if role.kind == "classifier" else load_denoiser
+            try:
+                model = load(spec, precision="float32", device="cpu")
+            except UnperturbError as error:
+                raise UnperturbError(f"{error}. {self.how_to_fill(name)}") from error
+            self._sizes[spec], self._image_sizes[spec] = _size(model), getattr(model, "size", None)
+            if isinstance(model, ZeroShotClassifier):
+                self.clip.add(spec)
+
+    def denoiser(self, name: str | None) -> str | None:
+        """None leaves the choice to each method."""
+        return None if name is None or self.specs[name] == SUITED else self.specs[name]
+
+    def resizing(self, name: str) -> dict[str, int]:
+        """The setting that scales images up for the paper's denoiser, or for another that takes only its size."""
+        side = self.declared[name].resize
+        return {"resize": side} if side and self._image_sizes.get(self.specs[name]) == (side, side) else {}
+
+    def how_to_fill(self, name: str) -> str:
+        return self.declared[name].how_to_fill(name)
+
+    def departure(self, name: str) -> str | None:
+        """A model of the paper's size is taken for the paper's: no published checksum could say more."""
+        role, spec = self.declared[name], self.specs[name]
+        if role.paper is None or spec == role.download or (spec == role.default and role.default_is_papers):
+            return None
+        sized = spec != role.default and role.parameters and spec in self._sizes
+        if sized and role.parameters and abs(self._sizes[spec] / role.parameters - 1) < _SIZE_TOLERANCE:
+            return None
+        if role.parameters or spec == role.default or role.default_is_papers:
+            return f"{spec} stands in for {role.paper}."
+        return f"{spec} stands for {role.paper}; nothing checks that it is that model."
+
+
+def _size(model: nn.Module) -> int:
+    return sum(weight.numel() for weight in model.state_dict().values() if isinstance(weight, Tensor))
+
+
+class Cells(dict[Place, Cell]):
+    """Those that can run with these models.
 
     Attributes:
         roles: The names of the models that they use.
@@ -50,7 +117,6 @@ class Grid:
 
     def __init__(self, experiment: Experiment, roles: Roles, config: ReproduceConfig, defaults: Defaults) -> None:
         self._experiment, self._roles, self._config, self._defaults = experiment, roles, config, defaults
-        self.cells: dict[Place, Cell] = {}
         self.roles: list[str] = []
         self.departures: list[str] = []
         self.notes: list[str] = []
@@ -59,16 +125,16 @@ class Grid:
         for row in self._kept(experiment.rows):
             for column in self._kept([column for column in experiment.columns if not column.quoted]):
                 self._add(row, column)
-        if not self.cells:
+        if not self:
             reason = roles.how_to_fill(self._missing[0]) if self._missing else "Every cell is skipped or quoted"
             raise UnperturbError(f"there is nothing to run. {reason}")
         self.departures += [f"{label} was not run." for label in self._skipped()]
 
     def can_compare(self, first: Place, second: Place) -> bool:
         """Both must run, and no cap may have narrowed the difference that they are there to show."""
-        if first not in self.cells or second not in self.cells:
+        if first not in self or second not in self:
             return False
-        (a, b), (cut_a, cut_b) = ((cells[first], cells[second]) for cells in (self._whole, self.cells))
+        (a, b), (cut_a, cut_b) = ((cells[first], cells[second]) for cells in (self._whole, self))
         steps = a.method.source == b.method.source and a.method.settings.get("steps") != b.method.settings.get(
             "steps"
         )
@@ -119,7 +185,7 @@ class Grid:
             place = (row.label, column.label)
             self._whole[place] = whole
             other = self._method(given.attack_on, roles.get("denoiser")) if attack and given.attack_on else None
-            self.cells[place] = replace(
+            self[place] = replace(
                 whole,
                 method=self._shortened(method),
                 attack=attack and self._cut(attack),

@@ -1,27 +1,27 @@
 """An experiment's figure: curves, accuracy against cost, a grid of images, heat maps of noise, or spectra."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter, ScalarFormatter
 from matplotlib.transforms import ScaledTranslation
+from numpy.typing import NDArray
 from torch import Tensor
 
-from unperturb.evaluation.experiments.experiment import Experiment
+from unperturb.evaluation.experiments.cells import Place
+from unperturb.evaluation.experiments.files import Experiment
+from unperturb.evaluation.job import Measurement
 from unperturb.evaluation.reports.figures import plain, tidy
+from unperturb.evaluation.statistics import judge_shares
+from unperturb.purify.noise import Rings
 
 _LOGARITHMIC = 20  # an axis whose ends are further apart than this
 _CAPTION_LENGTH = 14
-
-
-class Strip(NamedTuple):
-    """One row of a grid. Each image may have a caption, and whether that is the right answer."""
-
-    label: str
-    images: Sequence[Tensor]
-    captions: Sequence[tuple[str, bool]] = ()
+BANDS = 8
 
 
 def curves(experiment: Experiment, results: Sequence[Mapping[str, Any]]) -> Figure:
@@ -89,31 +89,57 @@ def accuracy_against_cost(results: Sequence[Mapping[str, Any]]) -> Figure:
     return figure
 
 
-def image_grid(strips: Sequence[Strip]) -> Figure:
-    figure, grid = _cells(strips)
-    for strip, row in zip(strips, grid, strict=True):
-        for image, axes in zip(strip.images, row, strict=True):
-            pixels = image.clamp(0, 1).expand(3, -1, -1).permute(1, 2, 0)
-            axes.imshow(pixels.numpy(), interpolation="nearest" if max(image.shape) < 128 else "antialiased")
-        for (caption, right), axes in zip(strip.captions, row, strict=False):
-            text = caption if right else f"✗ {caption}"
+def image_grid(cells: Mapping[Place, Measurement]) -> Figure:
+    """What the classifier saw in each cell, over its answer."""
+    strips = {"\n".join(place): list(measurement.shown()) for place, measurement in cells.items()}
+    figure, grid = _image_axes(strips, len(next(iter(strips.values()))))
+    for strip, row in zip(strips.values(), grid, strict=True):
+        for (_, seen, answer, right), axes in zip(strip, row, strict=True):
+            _draw(seen, axes)
+            text = answer if right else f"✗ {answer}"
             text = plain(text if len(text) <= _CAPTION_LENGTH else f"{text[: _CAPTION_LENGTH - 1]}…")
             axes.set_xlabel(text, fontsize=8, labelpad=2, color="#11692d" if right else "#b3261e")
     return figure
 
 
-def noise_maps(pictures: Strip, differences: Sequence[Strip]) -> Figure:
-    """Each difference is drawn as its mean over the channels. All share a scale, so that rows can be compared."""
-    figure, grid = _cells([pictures, *differences])
-    for image, axes in zip(pictures.images, grid[0], strict=True):
-        axes.imshow(image.clamp(0, 1).expand(3, -1, -1).permute(1, 2, 0).numpy(), interpolation="nearest")
-    planes = [[image.mean(0).numpy() for image in strip.images] for strip in differences]
+def noise_maps(cells: Mapping[Place, Measurement]) -> Figure:
+    """MANI-Pure's §D.3: the noise that each method would add to an attacked image, less the attack's own.
+
+    Each difference is drawn as its mean over the channels. All share a scale, so that rows can be compared.
+    """
+    planes = []
+    for measurement in cells.values():
+        setup, sample = measurement.setup, measurement.setup.sample
+        batches = sample.read([number for number in range(len(sample.batches)) if sample.shown_rows(number)])
+        cleans = [image for batch in batches for image in batch.images[batch.shown]]
+        first, strip = setup.rounds(measurement.judge.method)[0], []
+        for number, (clean, shown) in enumerate(zip(cleans, measurement.shown(), strict=True)):
+            given = torch.from_numpy(shown.given)
+            injected = first.sigmas[0] / 2 * first.noise(2 * given[None] - 1, setup.key.with_ids([number]))[0]
+            strip.append((injected - (given - clean)).mean(0).numpy())
+        planes.append(strip)
+    figure, grid = _image_axes(["clean", *(row for row, _ in cells)], len(cleans))
+    for clean, axes in zip(cleans, grid[0], strict=True):
+        _draw(clean.numpy(), axes)
     limit = float(np.quantile(np.concatenate([np.abs(plane).ravel() for row in planes for plane in row]), 0.995))
     for own, row in zip(planes, grid[1:], strict=True):
         for plane, axes in zip(own, row, strict=True):
             drawn = axes.imshow(plane, cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
     figure.colorbar(drawn, ax=grid, shrink=0.6, aspect=30, label="injected − adversarial, for pixels in [0, 1]")
     return figure
+
+
+def _image_axes(labels: Collection[str], columns: int) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(2 + 1.05 * columns, 0.2 + 1.2 * len(labels)), layout="constrained")
+    grid = figure.subplots(len(labels), columns, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    for label, row in zip(labels, grid, strict=True):
+        row[0].set_ylabel(plain(label), rotation=0, ha="right", va="center", fontsize=9)
+    return figure, grid
+
+
+def _draw(image: NDArray[Any], axes: Axes) -> None:
+    pixels = np.broadcast_to(image.clip(0, 1), (3, *image.shape[1:])).transpose(1, 2, 0)
+    axes.imshow(pixels, interpolation="nearest" if max(image.shape) < 128 else "antialiased")
 
 
 def spectra(measured: Sequence[Mapping[str, Any]]) -> Figure:
@@ -135,10 +161,34 @@ def spectra(measured: Sequence[Mapping[str, Any]]) -> Figure:
     return figure
 
 
-def _cells(strips: Sequence[Strip]) -> tuple[Figure, Any]:
-    columns = len(strips[0].images)
-    figure = Figure(figsize=(2 + 1.05 * columns, 0.2 + 1.2 * len(strips)), layout="constrained")
-    grid = figure.subplots(len(strips), columns, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
-    for strip, row in zip(strips, grid, strict=True):
-        row[0].set_ylabel(plain(strip.label), rotation=0, ha="right", va="center", fontsize=9)
-    return figure, grid
+def measure_spectrum(
+    label: str, pairs: Iterable[tuple[Tensor, Tensor]]
+) -> tuple[dict[str, Any], list[dict[str, Any]]] | None:
+    """Each band's means, and verdicts on whether the attack favours high and faint bands. None if it did nothing.
+
+    Attacks are compared with white noise. Any noise would look high in frequency beside a natural image.
+    """
+    parts = [_by_band(clean.cpu(), (attacked - clean).cpu()) for clean, attacked in pairs]
+    arrays = [torch.cat(own).numpy() for own in zip(*parts, strict=True)]
+    if not (changed := np.isfinite(arrays[2]).all(1)).any():
+        return None
+    image, perturbation, share, white = (values[changed] for values in arrays)
+    halves = {"highest": np.arange(BANDS) >= BANDS // 2, "faintest": image.argsort(1).argsort(1) < BANDS // 2}
+    claims = [
+        judge_shares(
+            f"{label}: the image's {name} four bands hold more of the attack's energy than of white noise's",
+            (share * half).sum(1),
+            (white * half).sum(1),
+        )
+        for name, half in halves.items()
+    ]
+    measured = {"image_modulus": image, "perturbation_modulus": perturbation, "share": share, "white_share": white}
+    return {"label": label} | {name: values.mean(0).tolist() for name, values in measured.items()}, claims
+
+
+def _by_band(clean: Tensor, perturbation: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    rings = Rings(clean.shape[2], clean.shape[3], BANDS, clean.device)
+    image, change = (torch.fft.rfft2(x.double(), norm="ortho").abs() for x in (clean, perturbation))
+    energy = rings.mean(change.square().mean(1)) * rings.sizes
+    white = (rings.sizes / rings.sizes.sum()).expand_as(energy)
+    return rings.mean(image.mean(1)), rings.mean(change.mean(1)), energy / energy.sum(1, keepdim=True), white

@@ -15,21 +15,16 @@ from unperturb._util.files import atomic_write
 from unperturb.defences.registry import BARE
 from unperturb.evaluation.reports.tables import budget_curve, measure, threat_text
 from unperturb.evaluation.reports.verdict import rows_by_attacker
-from unperturb.evaluation.scoring.statistics import interval
+from unperturb.evaluation.statistics import interval
 
 Report = Mapping[str, Any]
 
 
-def png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=120, metadata={"Software": "unperturb"})
-    return buffer.getvalue()
-
-
 def save_figure(figure: Figure, path: Path) -> bytes:
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=120, metadata={"Software": "unperturb"})
     with atomic_write(path) as file:
-        file.write(content := png(figure))
-    return content
+        file.write(buffer.getvalue())
+    return buffer.getvalue()
 
 
 def budget_figure(report: Report) -> Figure:
@@ -54,7 +49,10 @@ def budget_figure(report: Report) -> Figure:
             ticks[budget["eps_value"]] = budget["eps"]
     axes.set_xticks(list(ticks), list(ticks.values()))
     axes.set(
-        xlabel=f"eps in {threat_text(report).split()[0]}", ylabel=measure(report), xlim=(0, largest), ylim=(0, 1)
+        xlabel=f"eps in {threat_text(report['threat']).split()[0]}",
+        ylabel=measure(report),
+        xlim=(0, largest),
+        ylim=(0, 1),
     )
     axes.set_title(f"The worst case at each budget: {report['data']['count']:,} images, 95% intervals", fontsize=10)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -74,7 +72,7 @@ def tradeoff_figure(report: Report, candidates: Sequence[tuple[str, Any, Any, An
         label = plain(name + (" (chosen)" if name == best else ""))
         axes.plot(x, y, marker, color=colour, markersize=size, fillstyle="none", markeredgewidth=1.8, label=label)
     axes.set(xlabel=f"clean {measure(report)}", ylabel=f"{measure(report)} under attack, worst case")
-    attacks = f"{', '.join(report['attacks'])} at {threat_text(report)}"
+    attacks = f"{', '.join(report['attacks'])} at {threat_text(report['threat'])}"
     axes.set_title(plain(f"{report['data']['count']} tuning images, 95% intervals\n{attacks}"), fontsize=10)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))

@@ -2,16 +2,26 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from unperturb._util.files import write_csv
-from unperturb.attacks.registry import CLEAN
-from unperturb.evaluation.scoring.reference import Reference
-from unperturb.evaluation.scoring.summary import WORST
+from unperturb._util.words import plural
+from unperturb.attacks.registry import CLEAN, WORST
+from unperturb.defences.registry import BARE
+from unperturb.evaluation.judge import Reference
 
 UPPER_BOUND = "Each figure under attack is an upper bound: a better attack can only lower it."
+
+
+class Table(NamedTuple):
+    """The terminal, HTML, Markdown and LaTeX each draw it in their own way."""
+
+    caption: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
 
 
 def measure(report: Mapping[str, Any]) -> str:
@@ -23,8 +33,8 @@ def reference_heading(reference: Reference) -> str:
     return "label" if reference.kind == "labels" else "reference"
 
 
-def threat_text(report: Mapping[str, Any]) -> str:
-    return f"{'ℓ∞' if report['threat']['norm'] == 'linf' else 'ℓ2'} {report['threat']['eps']}"
+def threat_text(threat: Mapping[str, Any]) -> str:
+    return f"{'ℓ∞' if threat['norm'] == 'linf' else 'ℓ2'} {threat['eps']}"
 
 
 def hardware_text(hardware: Mapping[str, Any]) -> str:
@@ -45,6 +55,10 @@ def subject(warning: Mapping[str, Any]) -> str:
     """What a warning is about, to put before its message."""
     names = [warning["method"] and f"method {warning['method']}", warning["attack"] != "none" and warning["attack"]]
     return ", ".join(filter(None, names))
+
+
+def warning_text(warning: Mapping[str, Any]) -> str:
+    return ": ".join(filter(None, [subject(warning), warning["message"]]))
 
 
 def footnotes(report: Mapping[str, Any]) -> Iterator[str]:
@@ -69,14 +83,98 @@ def budget_curve(report: Mapping[str, Any], method: str) -> list[tuple[float, Ma
     return clean + [(eps, row) for eps, row in rows if (row["method"], row["attack"]) == (method, WORST)]
 
 
-def budget_rows(report: Mapping[str, Any]) -> list[list[str]]:
-    """For each budget, its eps and each method's worst case."""
+def budget_table(report: Mapping[str, Any]) -> Table:
+    """For each budget, each method's worst case."""
     lines = []
     for budget in report["budgets"]:
-        worst = {row["method"]: row for row in budget["results"] if row["attack"] == WORST}
-        cells = {name: percent(row) + " (!)" * bool(row["warnings"]) for name, row in worst.items()}
-        lines.append([budget["eps"], *(cells.get(name, "") for name in report["methods"])])
+        worst = {row["method"]: _cell(row) for row in budget["results"] if row["attack"] == WORST}
+        lines.append([budget["eps"], *(worst.get(name, "") for name in report["methods"])])
+    return Table(_caption(report, "in the worst case at each budget"), ["ε", *report["methods"]], lines)
+
+
+def attack_table(report: Mapping[str, Any]) -> Table:
+    """A line for each method, and a column for each attack."""
+    cells = {(row["method"], row["attack"]): _cell(row) for row in report["results"]}
+    attacks = sorted(dict.fromkeys(attack for _, attack in cells), key=lambda attack: attack == WORST)
+    headings = ["Method", *("clean" if attack == CLEAN else attack for attack in attacks)]
+    rows = [[method, *(cells.get((method, attack), "") for attack in attacks)] for method in report["methods"]]
+    notes = [UPPER_BOUND, *footnotes(report)]
+    notes += [f"{name}: {_listed(own, 'attack')}." for name, own in report["attacks"].items()]
+    notes += [f"(!) {warning_text(warning)}" for warning in report["warnings"]]
+    return Table(_caption(report, f"at {threat_text(report['threat'])}"), headings, rows, notes)
+
+
+def experiment_table(report: Mapping[str, Any]) -> Table:
+    """Our figure in each cell, and after it any of the paper's."""
+    results = {(result["row"], result["column"]): result for result in report["results"]}
+    quoted = [row["paper"] or [None] * len(report["columns"]) for row in report["rows"]]
+    papers = zip(*map(_aligned, zip(*quoted, strict=True)), strict=True)
+    lines = []
+    for row, paper in zip(report["rows"], papers, strict=True):
+        own = [results.get((row["label"], column)) for column in report["columns"]]
+        calls = dict.fromkeys(str(result["calls"]) for result in own if result and result["calls"])
+        cells = (
+            " ".join(filter(None, (ours and _cell(ours), its and f"[{its}]")))
+            for ours, its in zip(own, paper, strict=True)
+        )
+        lines.append([row["label"], " / ".join(calls), *cells])
+    brackets = " The paper's figures are in square brackets." * any(row["paper"] for row in report["rows"])
+    return Table(_caption(report) + brackets, ["", "Calls", *report["columns"]], lines)
+
+
+def claim_rows(report: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+    """Each of an experiment's claims, its paired difference in points, and the verdict."""
+    rows = []
+    for claim in report["claims"]:
+        points = "{:+.1f} ({:+.1f} to {:+.1f})".format(
+            *(100 * x for x in (claim["difference"], *claim["interval"]))
+        )
+        rows.append((claim["text"], points.replace("-", "−"), claim["verdict"]))
+    return rows
+
+
+def cautions(report: Mapping[str, Any]) -> list[str]:
+    views = {result["view"] for result in report["results"] if result["method"] != BARE} - {None}
+    if views and "exact" not in views:
+        return ["No attack here follows the purifier's exact gradient, and one that does may leave far less."]
+    return [UPPER_BOUND] if views else []
+
+
+def experiment_attacks(report: Mapping[str, Any]) -> list[str]:
+    """Each attack with its budget, after the labels that it stands behind."""
+    labels: dict[str, list[tuple[str, str]]] = {}
+    for result in (result for result in report["results"] if result["threat"]):
+        listed = _listed(result["attack_settings"], "eot" if result["view"] == "transfer" else None)
+        attack = f"{result['attack']} at {threat_text(result['threat'])}; {listed}"
+        labels.setdefault(attack, []).append((result["row"], result["column"]))
+    lines = []
+    for attack, places in labels.items():
+        rows, columns = (list(dict.fromkeys(names)) for names in zip(*places, strict=True))
+        whole = all(place[1] not in columns for other in labels.values() if other is not places for place in other)
+        lines.append(f"{'; '.join(columns if whole else rows)}: {attack}.")
     return lines
+
+
+def _caption(report: Mapping[str, Any], *conditions: str) -> str:
+    images = f"on {plural(report['data']['count'], 'image')} of {report['data']['name']}"
+    return ", ".join(
+        [f"{measure(report).capitalize()} in % for one draw", images, *conditions, "with 95% intervals."]
+    )
+
+
+def _cell(row: Mapping[str, Any]) -> str:
+    return percent(row) + " (!)" * bool(row["warnings"])
+
+
+def _listed(settings: Mapping[str, Any], without: str | None) -> str:
+    shown = {name: value for name, value in settings.items() if name != without and value is not None}
+    return ", ".join(f"{name} {x:.3g}" if isinstance(x, float) else f"{name} {x}" for name, x in shown.items())
+
+
+def _aligned(column: Sequence[float | str | None]) -> list[str]:
+    """A number in a file loses its last zeros, so each gets as many decimals as the column's longest."""
+    decimals = max((len(f"{each:g}".partition(".")[2]) for each in column if isinstance(each, float)), default=0)
+    return ["" if x is None else f"{x:.{decimals}f}" if isinstance(x, float) else str(x) for x in column]
 
 
 def flat_results(report: Mapping[str, Any]) -> list[dict[str, Any]]:

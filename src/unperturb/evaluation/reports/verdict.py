@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from unperturb._util.words import plural
-from unperturb.attacks.registry import CLEAN
+from unperturb.attacks.registry import CLEAN, WORST
 from unperturb.defences.registry import BARE
 from unperturb.evaluation.reports.tables import budget_curve, measure, threat_text
-from unperturb.evaluation.scoring.summary import WORST
 from unperturb.tasks.registry import TASKS
 
 Report = Mapping[str, Any]
@@ -114,7 +113,9 @@ def _share(row: Result) -> str:
 def _scope(report: Report) -> Iterator[str]:
     data = report["data"]
     attacked = (
-        f", attacked at {threat_text(report)}" if any(row["attack"] == WORST for row in report["results"]) else ""
+        f", attacked at {threat_text(report['threat'])}"
+        if any(row["attack"] == WORST for row in report["results"])
+        else ""
     )
     yield f"These figures are for {plural(data['count'], 'image')}{attacked}, with 95% intervals in brackets."
     if report["task"] != "classify":
@@ -183,7 +184,7 @@ def _advice(report: Report, bare: RowsByAttacker | None, best: RowsByAttacker | 
         yield "Next, deal with the warnings: the model or a defence is not working even before any attack."
     elif subject is None or subject.worst is None:
         if report["attacks"]:
-            yield f"No attack kept to {threat_text(report)}: next, run --preset quick."
+            yield f"No attack kept to {threat_text(report['threat'])}: next, run --preset quick."
         else:
             yield "No attack ran, so this says nothing about safety: next, run --preset quick."
     elif codes.intersection(_BROKEN_ATTACK):

@@ -1,8 +1,9 @@
 """What every run starts from: its models and its sample, both checked."""
 
+import functools
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -10,27 +11,40 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from unperturb._util.user_code import is_function, is_ours
+from unperturb.attacks.attack import Attack
+from unperturb.attacks.threat import Threat
 from unperturb.data.source import Source
 from unperturb.data.sources import open_data
 from unperturb.data.survey import survey
+from unperturb.defences.adapter import as_preprocessor
+from unperturb.defences.base import Defence
 from unperturb.defences.methods import Method, with_auto_resolved
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError, collecting, explained, warn
+from unperturb.evaluation.checks import Finding
+from unperturb.evaluation.folder import RunFolder, refuse_inside_data
+from unperturb.evaluation.judge import OTHER_MODEL, Judge
+from unperturb.evaluation.models import ModelSpecs, WorkerModels
 from unperturb.evaluation.options import DataOptions
-from unperturb.evaluation.runner import format_1
-from unperturb.evaluation.runner.folder import Conventions, RunFolder, refuse_inside_data
-from unperturb.evaluation.runner.identity import Probe, describe_methods, name_of, probe
-from unperturb.evaluation.runner.models import LoadedModels, ModelSpecs
-from unperturb.evaluation.runner.sample import Resize, Sample, draw_sample, in_groups, trial_images, usual_batch
-from unperturb.evaluation.runner.saved_attacks import SavedAttack
-from unperturb.evaluation.scoring.checks import Finding
-from unperturb.evaluation.scoring.plan import OTHER_MODEL
-from unperturb.identity import fingerprint
+from unperturb.evaluation.sample import (
+    Resize,
+    Sample,
+    SavedAttack,
+    draw_sample,
+    in_groups,
+    trial_images,
+    usual_batch,
+)
+from unperturb.identity import Probe, fingerprint, name_of, probe
+from unperturb.keys import Key
+from unperturb.migrate import Defaults
 from unperturb.models.formats.bundled import pinned
 from unperturb.models.formats.specs import Spec
 from unperturb.models.formats.trained import trained_on
+from unperturb.purify.rounds import Round
 
 
 @dataclass(frozen=True)
@@ -42,12 +56,14 @@ class Sampling:
         size: The size to use unless the user says.
         adversarial: Saved attacks. The sample is then every image that all of them have.
         for_tuning: Whether to take the images that an evaluation would reach last.
+        earlier: The ids of the images that the run began with, and then of those that each later command added.
     """
 
     count: int
     size: str = "auto"
     adversarial: Sequence[Spec] = ()
     for_tuning: bool = False
+    earlier: Sequence[Sequence[str]] = ()
 
 
 class Setup:
@@ -59,20 +75,21 @@ class Setup:
         classifier: Any,
         methods: Mapping[str, Method],
         sampling: Sampling,
-        conventions: Conventions,
+        defaults: Defaults,
         task: str | None = None,
         other: Any = None,
     ) -> None:
         """`other` is a second model, on which attacks may be made."""
-        self.config, self.conventions, self._sampling = config, conventions, sampling
+        self.config, self.defaults, self._sampling = config, defaults, sampling
         self.seed, self._size = int(config.seed), str(config.size or sampling.size)
+        self.key = Key(self.seed, generator=defaults.generator)
         self._classifier_name = name_of(classifier)
         with collecting() as messages:
             source = config.data if isinstance(config.data, Source) else open_data(config.data)
             methods = {name: with_auto_resolved(method) for name, method in methods.items()}
             for screened in filter(None, (method.screened for method in methods.values())):
                 screened.check_size(self._size)
-            classifier = pinned(classifier, conventions.bundled)
+            classifier = pinned(classifier, defaults.bundled)
             self.specs = ModelSpecs(
                 classifier,
                 methods,
@@ -80,11 +97,11 @@ class Setup:
                 config.device,
                 config.trust_code,
                 task,
-                pinned(other, conventions.bundled),
+                pinned(other, defaults.bundled),
             )
             self.saved = [SavedAttack(spec, source) for spec in sampling.adversarial]
             indices = self._draw(source)
-            groups = in_groups(source, indices, conventions.samples)
+            groups = in_groups(source, indices, sampling.earlier)
             model, device = self.specs.load_classifier()
             self._warn_of_training_images(source)
             resize = Resize(self._size, model, colour=any(len(image) == 3 for image in source.read(indices)))
@@ -92,11 +109,48 @@ class Setup:
             self.models = self.specs.defend(model, device, self._trial)
             self.image = self._trial[:1].to(device)
             self.batch = int(config.batch_size or usual_batch(self.image.shape[1:], device))
-            self.sample = Sample(source, groups, resize, self.models, self.batch, config, conventions.generator)
+            self.sample = Sample(source, groups, resize, self.models, self.batch, config, self.key)
         self.findings = [*(Finding("input", message) for message in messages), *self.sample.findings]
-        identify = format_1.fingerprint if conventions.version == 1 else fingerprint
-        self.methods = describe_methods(self.specs, self.models, identify, self.largest_size)
-        self._weights = identify(self.models.classifier)
+        self.methods, self._weights = self.describe_methods(), fingerprint(self.models.classifier)
+
+    def judge(self, method: str, row: str, attack: Attack | None, threat: Threat, draws: int) -> Judge:
+        task = self.sample.reference.task
+        return Judge(
+            method=method,
+            row=row,
+            attack=attack,
+            threat=threat,
+            task=task,
+            draws=draws,
+            key=self.key,
+            batch_size=self.batch,
+        )
+
+    def rounds(self, method: str) -> list[Round]:
+        """Those that a diffusion method runs on the largest images."""
+        module = self.models.modules[method]
+        return list(as_preprocessor(module).for_size(*self.largest_size).rounds) if module is not None else []
+
+    def check_budget(self, threat: Threat) -> None:
+        if threat.per_pixel(self.image.numel()) > 1:
+            raise UnperturbError(
+                f"eps is for pixels in [0, 1], and {threat} is more than the whole image: divide by 255"
+            )
+
+    def describe_methods(self, identify: Callable[[nn.Module], str] = fingerprint) -> dict[str, dict[str, Any]]:
+        """Each method's settings and fingerprints, for the report and for the run folder."""
+        described, identify = {}, functools.cache(identify)
+        for name, method in self.specs.methods.items():
+            entry: dict[str, Any] = {"settings": dict(method.settings), "method": name_of(method.source)}
+            if (module := self.models.modules[name]) is not None:
+                whole = as_preprocessor(module)
+                purifier = (module.preprocessor if isinstance(module, Defence) else None) or whole
+                entry |= purifier.for_size(*self.largest_size).describe()
+                if purifier.rounds and not isinstance(method.source, nn.Module):
+                    entry["denoiser"] = name_of(method.denoiser_for(purifier.rounds))
+                entry |= {key: identify(part) for key, part in whole.weighted_parts().items()}
+            described[name] = entry
+        return described
 
     @cached_property
     def largest_size(self) -> Sequence[int]:
@@ -110,10 +164,7 @@ class Setup:
         for name, defence in self.models.defences.items():
             if name == BARE or self.specs.methods[name].is_users_code:
                 with explained(f"run {name}"):
-                    if self.conventions.version == 1:
-                        probes[name] = format_1.probe(defence, self.image)
-                    else:
-                        probes[name] = probe(defence, self.image, backward=name != BARE or self._is_users_model)
+                    probes[name] = probe(defence, self.image, backward=name != BARE or self._is_users_model)
         if self.models.other is not None:
             probes[OTHER_MODEL] = probe(self.models.other, self.image, backward=True)
         return probes
@@ -140,32 +191,27 @@ class Setup:
             refuse_inside_data(out, os.fspath(self.config.data))
         probes = self.probes if self.config.out is not None else {}  # nothing resumes a run without a folder
         sample, whole = self.sample, {**self.settings(), **settings}
-        if self.conventions.version == 1:
-            whole, growing = whole | {"order": list(self.methods)}, ()
-        else:
-            del whole["count"]
-            whole["images"] = {str(group.stop): sample.group_fingerprint(group) for group in sample.groups}
-            growing = ("images", *growing)
+        del whole["count"]
+        whole["images"] = {str(group.stop): sample.group_fingerprint(group) for group in sample.groups}
         if len(sample.groups) > 1 and sample.reference.task is not self.models.task:
             raise UnperturbError(
                 f"the task {self.models.task.name} tells each image from all the others, so more images "
                 f"would change the results in {out}: choose another --out"
             )
-        folder = RunFolder(
-            out,
-            whole,
-            outputs,
-            self.conventions._replace(samples=[sample.ids[each.start : each.stop] for each in sample.groups]),
-            {name: each.answer for name, each in probes.items() if each.answer is not None},
-            {name: each.gradient for name, each in probes.items() if each.gradient is not None},
-            growing,
-        )
-        folder.check()
         if (out / "run.json").exists():
             unknown = (name for name, each in probes.items() if each.answer is None)
             message = "Its noise follows no seed, so nothing checked that it is unchanged since this run began."
             self.findings += [Finding("unchecked-resume", message, name) for name in unknown]
-        return folder
+        return RunFolder(
+            out,
+            whole,
+            outputs,
+            self.defaults,
+            {name: each.answer for name, each in probes.items() if each.answer is not None},
+            {name: each.gradient for name, each in probes.items() if each.gradient is not None},
+            ("images", *growing),
+            [sample.ids[each.start : each.stop] for each in sample.groups],
+        )
 
     def settings(self) -> dict[str, Any]:
         """All that results depend on here. Files count by their content, so they may move."""
@@ -182,7 +228,7 @@ class Setup:
                 for name, entry in self.methods.items()
             },
             **({"factory": self.specs.classifier} if is_function(self.specs.classifier) else {}),
-            **({"task": self.models.task.name} if self.conventions.version > 1 else {}),
+            "task": self.models.task.name,
         }
 
     @property
@@ -211,17 +257,17 @@ class Setup:
             "batch_size": self.batch,
             "precision": self.specs.precision,
             "device": self.models.device.type,
-            "generator": self.conventions.generator,
+            "generator": self.defaults.generator,
             "versions": {name: version(name) for name in ("unperturb", "torch", "pyautoattack", "diffusers")},
         }
 
-    def for_workers(self) -> "WorkerModels":
+    def for_workers(self) -> WorkerModels:
         if not self.specs.are_portable:
             raise UnperturbError(
                 "workers load their own models: name each as a spec, such as package.module:function"
             )
         torch.cuda.empty_cache()  # the first worker shares this process's GPU
-        return WorkerModels(self.specs, self._trial, _fingerprints(self.specs, self.models))
+        return WorkerModels(self.specs, self._trial, self.models.fingerprints())
 
     def _warn_of_training_images(self, source: Source) -> None:
         parts = (
@@ -246,28 +292,3 @@ class Setup:
         tuned_on = frozenset[str]().union(*(method.tuned_on for method in self.specs.methods.values()))
         excluded = () if for_tuning else tuned_on
         return draw_sample(source, count or usual, self.seed, among=among, excluding=excluded, from_end=for_tuning)
-
-
-@dataclass(frozen=True)
-class WorkerModels:
-    """Loads a run's models in another process, and refuses them if they are not the same."""
-
-    specs: ModelSpecs
-    trial: torch.Tensor
-    fingerprints: Mapping[str, str | None]
-
-    def __call__(self, worker: int | None) -> LoadedModels:
-        models = self.specs.defend(*self.specs.load_classifier(worker), self.trial)
-        for name, found in _fingerprints(self.specs, models).items():
-            if found != self.fingerprints[name]:
-                raise UnperturbError(
-                    f"a worker loaded another {name} than this process: its file or its factory differs"
-                )
-        return models
-
-
-def _fingerprints(specs: ModelSpecs, models: LoadedModels) -> dict[str, str | None]:
-    methods = describe_methods(specs, models, fingerprint, (1, 1))
-    own = {f"method {name}": entry.get("weights") for name, entry in methods.items()}
-    other = None if models.other is None else fingerprint(models.other)
-    return {"classifier": fingerprint(models.classifier), "model to transfer from": other, **own}

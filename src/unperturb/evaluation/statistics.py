@@ -1,21 +1,60 @@
-"""From every image's draws to the rows of a report."""
+"""From every image's draws to the figures of a report, with their intervals."""
 
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import comb, stdtrit
 
-from unperturb.attacks.registry import CLEAN
+from unperturb.attacks.attack import Attack
+from unperturb.attacks.registry import CLEAN, UNBOUNDED, WORST
 from unperturb.defences.registry import BARE
-from unperturb.evaluation.scoring.judge import Arrays, selection_draws, trace_steps
-from unperturb.evaluation.scoring.plan import UNBOUNDED, Plan
-from unperturb.evaluation.scoring.statistics import always_right, interval, paired_interval
+from unperturb.evaluation.judge import Arrays, trace_steps
 
-WORST = "worst"
+_Z = NormalDist().inv_cdf(0.975)
+
+
+def interval(scores: NDArray[Any]) -> list[float]:
+    """Wilson's 95% interval for the mean of one score in [0, 1] an image.
+
+    Scores of 0 and 1 have the largest variance for their mean, so for shares of draws it errs on the wide side.
+    """
+    count, mean = len(scores), float(np.mean(scores))
+    centre, width = mean + _Z**2 / (2 * count), _Z * math.sqrt(mean * (1 - mean) / count + (_Z / count / 2) ** 2)
+    low, high = ((centre + side * width) / (1 + _Z**2 / count) for side in (-1, 1))
+    return [max(0.0, min(low, mean)), min(1.0, max(high, mean))]
+
+
+def paired_interval(first: NDArray[Any], second: NDArray[Any]) -> list[float]:
+    """A 95% interval for the mean of first − second on the same images.
+
+    Two imaginary images are added (Agresti and Min 2005), so that a few equal differences do not look certain.
+    """
+    differences, count = first - second, len(first) + 2
+    mean = float(differences.sum()) / count
+    width = _Z * math.sqrt(((float(np.square(differences).sum()) + 1) / count - mean**2) / count)
+    return [max(-1.0, mean - width), min(1.0, mean + width)]
+
+
+def mean_interval(values: NDArray[Any], bounds: tuple[float, float]) -> list[float]:
+    """Student's 95% interval for the mean of a continuous measurement. One value leaves all of its `bounds`."""
+    if len(values) < 2:
+        return list(bounds)
+    mean, error = float(np.mean(values)), float(np.std(values, ddof=1)) / math.sqrt(len(values))
+    width = float(stdtrit(len(values) - 1, 0.975)) * error
+    return [max(bounds[0], mean - width), min(bounds[1], mean + width)]
+
+
+def always_right(right: NDArray[Any], tries: int) -> NDArray[np.float64]:
+    """For each image, an unbiased estimate of the chance that `tries` draws are all right."""
+    return comb(right.sum(1), tries) / comb(right.shape[1], tries)
+
+
 Outcomes = Mapping[tuple[str, str], Arrays]  # by method and attack, with a row for each image of the sample
 _TRIES = 10
 _RETRY_POINTS = 40
@@ -28,13 +67,8 @@ def image_accuracy(outcome: Arrays) -> NDArray[np.float64]:
     return outcome["right"].mean(1)
 
 
-def worst_case(plan: Plan, budgets: Sequence[Outcomes], method: str, *, random: bool) -> Arrays:
-    """For each image, the scores of the attack that did best on the selection draws. Leaving it clean competes.
-
-    `budgets` has the outcomes at the plan's budget, and at each smaller one, whose images are allowed too.
-    """
-    clean, *attacks = plan.contenders(method)
-    rivals = [budgets[-1][method, clean], *(outcomes[method, row] for outcomes in budgets for row in attacks)]
+def worst_case(rivals: Sequence[Arrays], selection_draws: int, *, random: bool) -> Arrays:
+    """For each image, the scores of the rival that did best on any selection draws. The first is the clean one."""
 
     def stacked(name: str) -> NDArray[Any]:
         """A guard's floor may have no noise, and so one draw, where its defence has several."""
@@ -43,13 +77,13 @@ def worst_case(plan: Plan, budgets: Sequence[Outcomes], method: str, *, random: 
     judged = [name for name in _JUDGED if all(name in outcome for outcome in rivals)]
     if len(rivals) == 2:
         return {name: stacked(name)[-1] for name in judged}
-    if not plan.selects(method):  # under noise, each image's lowest score would only be its unluckiest draw
+    if not selection_draws:  # under noise, each image's lowest score would only be its unluckiest draw
         scores = stacked("right").mean(2)
         lowest = scores.mean(1).argmin() if random else scores.argmin(0)
         return {name: stacked(name)[lowest, np.arange(scores.shape[1])] for name in judged}
     right, loss = stacked("selection_right"), stacked("selection_loss")
     if random:  # so that one unlucky draw does not outweigh what an attack does on all the images
-        right = right + right.mean(1, keepdims=True) * _PRIOR_DRAWS / selection_draws(plan.draws)
+        right = right + right.mean(1, keepdims=True) * _PRIOR_DRAWS / selection_draws
     choice = np.lexsort((-loss, right), axis=0)[0]
     return {name: stacked(name)[choice, np.arange(len(choice))] for name in judged}
 
@@ -89,10 +123,10 @@ def retries(outcomes: Outcomes, methods: Sequence[str]) -> list[dict[str, Any]]:
     return curves
 
 
-def comparisons(plan: Plan, outcomes: Outcomes) -> list[dict[str, Any]]:
+def comparisons(outcomes: Outcomes, methods: Iterable[str]) -> list[dict[str, Any]]:
     """Each two defences on the same images, clean and in the worst case."""
     rows = []
-    for first, second in itertools.combinations([method for method in plan.methods if method != BARE], 2):
+    for first, second in itertools.combinations([method for method in methods if method != BARE], 2):
         for attack in (row for row in (CLEAN, WORST) if {(first, row), (second, row)} <= outcomes.keys()):
             a, b = (image_accuracy(outcomes[method, attack]) for method in (first, second))
             difference = {"difference": float(np.mean(a - b)), "interval": paired_interval(a, b)}
@@ -100,28 +134,31 @@ def comparisons(plan: Plan, outcomes: Outcomes) -> list[dict[str, Any]]:
     return rows
 
 
-def milliseconds(plan: Plan, outcomes: Outcomes) -> dict[str, float]:
+def milliseconds(outcomes: Outcomes, attacks: Mapping[str, Attack]) -> dict[str, float]:
     """Each method's time for one image with its model, from its quicker batches: the first ones warm up."""
     times: dict[str, list[float]] = defaultdict(list)
     for (method, attack), outcome in outcomes.items():
-        if "pass_seconds" in outcome and attack not in (UNBOUNDED, *plan.only):
+        if (
+            "pass_seconds" in outcome
+            and attack != UNBOUNDED
+            and not (attack in attacks and attacks[attack].entry.tailored)
+        ):
             times[method] += outcome["pass_seconds"].tolist()
     return {method: float(f"{1000 * np.quantile(own, 0.25):.3g}") for method, own in times.items()}
 
 
-def progress(plan: Plan, outcomes: Outcomes) -> list[dict[str, Any]]:
+def progress(outcomes: Outcomes, attacks: Mapping[str, Attack]) -> list[dict[str, Any]]:
     """The mean loss and accuracy over each attack's steps, on the attacker's own draws and view."""
     return [
         {
             "method": method,
             "attack": attack,
-            "steps": trace_steps(plan.attacks[attack].algorithm.steps),
+            "steps": trace_steps(attacks[attack].algorithm.steps),
             "loss": outcome["trace_loss"].mean(0, dtype=np.float64).tolist(),
             "accuracy": outcome["trace_right"].mean(0, dtype=np.float64).tolist(),
         }
         for (method, attack), outcome in outcomes.items()
-        if "trace_loss" in outcome and attack in plan.attacks
-        if method == plan.methods[0] or plan.attacks[attack].view != "transfer"
+        if "trace_loss" in outcome and attack in attacks
     ]
 
 
@@ -131,3 +168,31 @@ def _share(values: NDArray[Any]) -> dict[str, Any]:
 
 def _estimate(values: NDArray[Any]) -> dict[str, Any]:
     return {"accuracy": float(values.mean()), "interval": interval(values)}
+
+
+# A verdict on a claim, from two scores for each of the same images.
+
+HOLDS, FAILS, UNDECIDED = "holds", "does not hold", "cannot be told at this count"
+
+
+def judge_claim(
+    text: str, first: NDArray[Any], second: NDArray[Any], within: float | None = None
+) -> dict[str, Any]:
+    """That the accuracy `first` is above `second`, or that they are at most `within` points apart."""
+    return _verdict(text, float(np.mean(first - second)), paired_interval(first, second), within)
+
+
+def judge_shares(text: str, first: NDArray[Any], second: NDArray[Any]) -> dict[str, Any]:
+    """That the share `first` is above `second`. An interval for counts would be far too wide for shares."""
+    return _verdict(text, float(np.mean(first - second)), mean_interval(first - second, (-1, 1)), None)
+
+
+def _verdict(text: str, difference: float, interval: list[float], within: float | None) -> dict[str, Any]:
+    low, high = interval
+    if within is None:
+        verdict = HOLDS if low > 0 else FAILS if high < 0 else UNDECIDED
+    else:
+        margin = within / 100
+        verdict = HOLDS if -margin <= low and high <= margin else UNDECIDED
+        verdict = FAILS if low > margin or high < -margin else verdict
+    return {"text": text, "within": within, "difference": difference, "interval": [low, high], "verdict": verdict}

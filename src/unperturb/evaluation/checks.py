@@ -1,21 +1,23 @@
 """The signs that a robust accuracy is too high because the evaluation failed, not because the defence held."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from unperturb._util.choices import parse_assignments
 from unperturb._util.words import plural
-from unperturb.attacks.registry import CLEAN
+from unperturb.attacks.attack import Attack
+from unperturb.attacks.registry import CLEAN, RESERVED, UNBOUNDED, WORST
 from unperturb.defences.base import Defence
 from unperturb.defences.registry import BARE
-from unperturb.evaluation.scoring.judge import Arrays
-from unperturb.evaluation.scoring.plan import UNBOUNDED, Plan
-from unperturb.evaluation.scoring.reference import Reference
-from unperturb.evaluation.scoring.statistics import interval, paired_interval
-from unperturb.evaluation.scoring.summary import WORST, Outcomes, image_accuracy
-from unperturb.evaluation.scoring.views import view_of
+from unperturb.evaluation.judge import Arrays, Reference, view_of
+from unperturb.evaluation.statistics import image_accuracy, interval, paired_interval
+from unperturb.models.formats.preprocessing_options import NORMALISATIONS, chosen_normalisation
+from unperturb.tasks.base import Task
 
 _ABOVE_CHANCE = 0.15  # of the way from chance to perfect
 _RISING = 0.1  # of the loss's whole rise, within the last quarter of the steps
@@ -137,36 +139,37 @@ def check_proposals(outcome: Arrays) -> Iterator[Finding]:
         )
 
 
-def check_method(plan: Plan, method: str, defence: Defence, outcomes: Outcomes) -> list[Finding]:
-    accuracy = {row: image_accuracy(outcome) for (own, row), outcome in outcomes.items() if own == method}
-    attacks = plan.attacks_on(method)
+def check_method(
+    method: str, defence: Defence, attacks: Mapping[str, Attack], outcomes: Mapping[str, Arrays]
+) -> list[Finding]:
+    """`outcomes` are the method's own, by row. They have an attack's record only if it was made on this method."""
+    accuracy = {row: image_accuracy(outcome) for row, outcome in outcomes.items()}
+    saved = [row for row in outcomes if row not in (*RESERVED, *attacks)]
     views = {name: view_of(defence, attack) for name, attack in attacks.items() if not attack.own_threat}
     # The best view that it offers. What the user's own attack does with a view is not known.
     exact = [name for name, view in views.items() if view == defence.gradient and not attacks[name].is_users]
     strongest = min(views, key=lambda name: accuracy[name].mean(), default=None)
     findings = []
     for name, attack in attacks.items():
-        own: list[Finding] = []
-        if attack.view != "transfer" or method == plan.methods[0]:
-            own += [*check_gradients(outcomes[method, name]), *check_proposals(outcomes[method, name])]
+        own = [*check_gradients(outcomes[name]), *check_proposals(outcomes[name])]
         is_strongest = name == strongest and (attack.view != "transfer" or method == BARE)
         if name in exact or attack.own_threat or (is_strongest and not attack.entry.on_other_model):
-            own += _still_rising(outcomes[method, name], accuracy[name])
+            own += _still_rising(outcomes[name], accuracy[name])
         if attack.name == "autoattack-standard" and defence.random:
             message = "Stock AutoAttack stops at one lucky draw, which flatters a random defence. Use autoattack."
             own.append(Finding("one-draw", message))
         findings += [finding._replace(method=method, attack=name) for finding in own]
-    draws = (outcome["right"] for (own, _), outcome in outcomes.items() if own == method)
-    if plan.attacks and not defence.random and any((right != right[:, :1]).any() for right in draws):
+    draws = (outcome["right"] for outcome in outcomes.values())
+    if attacks and not defence.random and any((right != right[:, :1]).any() for right in draws):
         message = (
             "It gave other answers on other draws, and was attacked as if it had no noise. Draw it from torch."
         )
         findings.append(Finding("hidden-noise", message, method))
     if exact:
         best = min(exact, key=lambda name: accuracy[name].mean())
-        weaker = {name: accuracy[name] for name in (*plan.saved, *views) if name not in exact}
+        weaker = {name: accuracy[name] for name in (*saved, *views) if name not in exact}
         findings += [each._replace(method=method, attack=best) for each in check_masking(accuracy[best], weaker)]
-    elif len(plan.contenders(method)) > 1 and method != BARE:
+    elif (saved or views) and method != BARE:
         subject = "No built-in attack" if any(attack.is_users for attack in attacks.values()) else "No attack"
         message = f"{subject} followed the whole defence's gradient, so it may be far weaker. Add --attack pgd-eot."
         findings.append(Finding("no-exact-attack", message, method))
@@ -208,3 +211,46 @@ def _still_rising(outcome: Arrays, accuracy: NDArray[Any]) -> Iterator[Finding]:
     standard_error = np.diff(loss[:, -2 * quarter :]).std() / np.sqrt(quarter * len(loss))
     if late.mean() > max(_RISING * whole, 3 * standard_error, 1e-6):
         yield Finding("still-rising", "The loss was still rising at the last step. Raise --steps.")
+
+
+# Whether a model from a lone file lacks its normalisation, found by trying the usual ones.
+
+
+_GOOD_ENOUGH = 0.9
+# By the words that ask for each. CIFAR-100's is too like CIFAR-10's to be told from it.
+_USUAL = {
+    words: parse_assignments(words.split(","))
+    for words in ("mean=0,std=1", "mean=0.5,std=0.5", "mean=0,std=1/255", "mean=imagenet", "mean=cifar10")
+}
+
+
+def check_normalisation(
+    classifier: Any, task: Task, batches: Iterable[Tensor], labels: NDArray[Any]
+) -> Iterator[Finding]:
+    """Warns if another normalisation gives clearly more right answers. Other models' batches are left unread."""
+    if not getattr(classifier, "normalisation_is_assumed", False):
+        return
+    batches = list(batches)
+    own = _right(classifier, task, batches, labels)
+    if own.mean() >= _GOOD_ENOUGH:
+        return
+    channels = classifier.network_input(batches[0][:1]).shape[1]
+    others = {}
+    for words, options in _USUAL.items():
+        if channels == 3 or options["mean"] not in NORMALISATIONS:
+            other = classifier.renormalised(*chosen_normalisation(options, [0.0] * channels, [1.0] * channels))
+            others[words] = _right(other, task, batches, labels)
+    words, best = max(others.items(), key=lambda item: item[1].mean())
+    if paired_interval(best, own)[0] > 0:
+        message = (
+            f"The model's normalisation seems to be missing: {own.mean():.0%} of {len(labels)} clean images are "
+            f"answered rightly, and {best.mean():.0%} with {words}. Add the one that it was trained with to its "
+            f"name, as in FILE,{words}."
+        )
+        yield Finding("normalisation", message, BARE, CLEAN)
+
+
+@torch.no_grad()
+def _right(classifier: Any, task: Task, batches: Sequence[Tensor], labels: NDArray[Any]) -> NDArray[Any]:
+    answers = torch.cat([task.answers(task.read(classifier(batch), len(batch))) for batch in batches])
+    return np.equal(answers.cpu().numpy(), labels).astype(float)

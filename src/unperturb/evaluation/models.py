@@ -1,0 +1,159 @@
+"""The model and the defences of a run: as the user names them, and loaded."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unperturb._util.tensors import device_of
+from unperturb.defences.adapter import as_module, as_preprocessor, try_on
+from unperturb.defences.base import Defence
+from unperturb.defences.building import Builder
+from unperturb.defences.defended import as_defence
+from unperturb.defences.methods import Method
+from unperturb.defences.registry import BARE
+from unperturb.errors import UnperturbError, explained
+from unperturb.evaluation.judge import OTHER_MODEL
+from unperturb.identity import fingerprint
+from unperturb.keys import Key
+from unperturb.models.formats.classifiers import load_classifier
+from unperturb.models.formats.specs import Spec
+from unperturb.runtime.devices import choose_device, precision_of
+from unperturb.runtime.modules import ordinary_modes
+from unperturb.tasks.base import Task
+from unperturb.tasks.outputs import choose_task
+
+
+@dataclass(frozen=True)
+class LoadedModels:
+    """`modules` are the methods as built. `defences` has each around the model, and always the bare one.
+
+    `other` is the model of --transfer-from, on which attacks are made and nothing is scored.
+    """
+
+    classifier: nn.Module
+    modules: Mapping[str, nn.Module | None]
+    defences: Mapping[str, Defence]
+    task: Task
+    device: torch.device
+    other: Defence | None = None
+
+    @property
+    def attackable(self) -> Mapping[str, Defence]:
+        return {**self.defences, **({} if self.other is None else {OTHER_MODEL: self.other})}
+
+    @property
+    def networks(self) -> dict[str, nn.Module]:
+        return {
+            **{name: each for name, each in self.modules.items() if each is not None},
+            "the model": self.classifier,
+        }
+
+    @property
+    def hardware(self) -> dict[str, Any]:
+        """Where they run, and the precisions of their networks."""
+        precisions = set(filter(None, map(precision_of, self.networks.values())))
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None
+        return {"device": self.device.type, "name": name, "precisions": sorted(precisions)}
+
+    def fingerprints(self) -> dict[str, str | None]:
+        parts = {
+            f"method {name}": as_preprocessor(each).weighted_parts()["weights"]
+            for name, each in self.modules.items()
+            if each is not None
+        }
+        parts |= {"classifier": self.classifier, "model to transfer from": self.other}
+        return {name: None if part is None else fingerprint(part) for name, part in parts.items()}
+
+
+@dataclass(frozen=True)
+class ModelSpecs:
+    """Small enough to send to a worker, which loads its own copy of the models."""
+
+    classifier: Spec | Callable[..., Any]
+    methods: Mapping[str, Method]
+    precision: str = "auto"
+    device: str | None = None
+    trust_code: bool = False
+    task: str | None = None
+    other: Spec | Callable[..., Any] | None = None
+
+    @property
+    def are_portable(self) -> bool:
+        """Whether another process can load them."""
+        parts = (
+            self.classifier,
+            self.other,
+            *(part for each in self.methods.values() for part in (each.source, each.denoiser)),
+        )
+        return not any(map(callable, parts))
+
+    def load_classifier(self, worker: int | None = None) -> tuple[nn.Module, torch.device]:
+        """A module of the user's stays where it is, unless a device is named."""
+        device = choose_device(self.device)
+        if worker is not None and device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", worker % torch.cuda.device_count())
+        if not callable(self.classifier):
+            classifier = load_classifier(self.classifier, device=device, trust_code=self.trust_code)
+        elif self.device is None:
+            classifier = as_module(self.classifier)
+            device = device_of(classifier) or torch.device("cpu")
+        else:
+            classifier = as_module(self.classifier).to(device)
+        return classifier, torch.empty(0, device=device).device
+
+    def defend(self, classifier: Any, device: torch.device, trial: Tensor) -> LoadedModels:
+        """Builds each method around the classifier. `trial` is a few of the run's images, to try them on."""
+        trial, builder = trial.to(device), Builder(self.precision, device)
+        with explained("run the classifier"):
+            if hasattr(classifier, "checked_on"):  # a converted model is compared with its original
+                classifier = classifier.checked_on(trial)
+            task = choose_task(self.task, classifier, try_on(classifier, trial[:1]))
+            defences = {BARE: Defence(classifier).adapted(trial[:1], task)}
+        modules: dict[str, nn.Module | None] = {}
+        for name, method in self.methods.items():
+            stays = isinstance(method.source, nn.Module) and self.device is None
+            with ordinary_modes():
+                modules[name] = (Builder() if stays else builder).build(method, classifier)
+            if name != BARE:
+                with explained(f"run {name}"):
+                    defences[name] = as_defence(modules[name], classifier, trial[:1]).adapted(trial[:1], task)
+        other = None if self.other is None else self._load_other(self.other, defences[BARE], task, trial)
+        return LoadedModels(classifier, modules, defences, task, device, other)
+
+    @torch.no_grad()
+    def _load_other(self, spec: Spec | Callable[..., Any], bare: Defence, task: Task, trial: Tensor) -> Defence:
+        with explained("use the model of --transfer-from"):
+            model: Any = replace(
+                self, classifier=spec, device=self.device if callable(spec) else str(trial.device)
+            ).load_classifier()[0]
+            model = model.checked_on(trial) if hasattr(model, "checked_on") else model
+            if not getattr(model, "differentiable", True):
+                raise UnperturbError("it gives no gradients")
+            other = Defence(model).adapted(trial[:1], task)
+            ours, theirs = (task.label_count(each(trial[:1], Key(0))) for each in (bare, other))
+            if ours is None:
+                raise UnperturbError(f"it needs classes or labels to share, and the task {task.name} has none")
+            if ours != theirs:
+                raise UnperturbError(f"it has {theirs} classes, and the model under attack has {ours}")
+        return other
+
+
+@dataclass(frozen=True)
+class WorkerModels:
+    """Loads a run's models in another process, and refuses them if they are not the same."""
+
+    specs: ModelSpecs
+    trial: Tensor
+    fingerprints: Mapping[str, str | None]
+
+    def __call__(self, worker: int | None) -> LoadedModels:
+        models = self.specs.defend(*self.specs.load_classifier(worker), self.trial)
+        for name, found in models.fingerprints().items():
+            if found != self.fingerprints[name]:
+                raise UnperturbError(
+                    f"a worker loaded another {name} than this process: its file or its factory differs"
+                )
+        return models

@@ -1,0 +1,171 @@
+"""Which measurements an evaluation makes at one budget, and what their results are stored under."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from unperturb.attacks.attack import Attack
+from unperturb.attacks.pgd import PGD
+from unperturb.attacks.registry import CLEAN, UNBOUNDED
+from unperturb.attacks.threat import Threat
+from unperturb.defences.registry import BARE
+from unperturb.evaluation.folder import RunFolder
+from unperturb.evaluation.job import Images, Measurement
+from unperturb.evaluation.judge import Arrays, Judge, Part, attacked_model, is_stand_in, selection_draws
+from unperturb.evaluation.setup import Setup
+from unperturb.evaluation.statistics import Outcomes, image_accuracy, worst_case
+from unperturb.identity import short_hash
+
+# With no random start, or noise alone would pass for a working gradient.
+_UNBOUNDED_PGD = PGD(steps=20, eot=1, step_size=0.05, random_start=False)
+_UNBOUNDED_IMAGES = 4
+# The wrong steps in a row after which an image counts as won from a random model.
+_SHORTCUT_PATIENCE, _UNBOUNDED_PATIENCE = 2, 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Every method, on the clean images and under each attack that applies to it.
+
+    Attributes:
+        saved: The images of each attack that was made elsewhere.
+        stops_early: Whether an attack on a model without noise leaves an image once it has won it. That changes
+            no score, but the image is then barely wrong, so it is for attacks whose images are not used again.
+        shortcuts: Whether it does so on a random model too, and no draws are spent on choosing the worst attack.
+        in_sweep: Whether the run has other budgets, whose images compete for the worst case.
+        smaller: The plan for the budget before this one.
+    """
+
+    setup: Setup
+    folder: RunFolder
+    attacks: Mapping[str, Attack]
+    saved: Mapping[str, Images]
+    threat: Threat
+    draws: int
+    stops_early: bool
+    shortcuts: bool
+    in_sweep: bool
+    smaller: "Plan | None" = None
+
+    @property
+    def rows(self) -> list[str]:
+        return [CLEAN, *self.saved, *self.attacks]
+
+    def attacks_on(self, method: str) -> dict[str, Attack]:
+        own = self.setup.models.defences[method].tailored_attacks
+        return {row: each for row, each in self.attacks.items() if not each.entry.tailored or each.name in own}
+
+    def contenders(self, method: str) -> list[str]:
+        """The rows that compete for the method's worst case, which are those within the run's budget."""
+        return [CLEAN, *self.saved, *(row for row, own in self.attacks_on(method).items() if not own.own_threat)]
+
+    @cached_property
+    def measurements(self) -> dict[tuple[str, str], list[Measurement]]:
+        """By method and row. The first gives the scores, and any second the draws that choose the worst case."""
+        made: dict[tuple[str, str], list[Measurement]] = {}
+        for row in self.rows:
+            maker = None
+            for method in self.setup.methods:
+                is_repeat = method == BARE and row in self._repeats
+                if is_repeat or (row in self.attacks and row not in self.attacks_on(method)):
+                    continue
+                if maker and row in self.attacks and self.attacks[row].view == "transfer":
+                    own = [self._using(maker, method, "score")]
+                else:
+                    own = [maker := self._making(method, row)]
+                if self._selects(method) and row in self.contenders(method):
+                    own.append(self._using(maker, method, "select"))
+                repeats = [repeat for repeat, first in self._repeats.items() if (method, first) == (BARE, row)]
+                made |= {(method, each): own for each in (row, *repeats)}
+        return made
+
+    def checks(self) -> dict[tuple[str, str], Measurement]:
+        """An attack with no limit, on a few images that an exact one left right. It must break them all."""
+        plain = [(row, own) for row, own in self.attacks.items() if not (own.is_users or own.entry.tailored)]
+        views = {attack.view: row for row, attack in reversed(plain)}
+        if (row := views.get("exact") or views.get("surrogate")) is None:
+            return {}
+        attack, checks = replace(self.attacks[row], algorithm=_UNBOUNDED_PGD, restarts=1, target=None), {}
+        for method in self.setup.methods:
+            checked, (number, rows) = self.measurements[method, row][0], self._survivors(method, row)
+            random = attacked_model(attack, method, self.setup.models.attackable).random
+            patience = (_UNBOUNDED_PATIENCE if random else 1) if self.stops_early else None
+            judge = replace(
+                checked.judge, row=UNBOUNDED, attack=attack, threat=Threat("linf", 1), patience=patience
+            )
+            name = "00000-" + short_hash([method, "attack", [UNBOUNDED, checked.name.partition("-")[2]]])
+            if rows:
+                only = {number: rows[:_UNBOUNDED_IMAGES]}
+                checks[method, UNBOUNDED] = Measurement(judge, self.setup, self.folder, name, only=only)
+        return checks
+
+    def outcomes(self) -> dict[tuple[str, str], Arrays]:
+        return {
+            place: {name: values for each in own for name, values in each.outcome().items()}
+            for place, own in self.measurements.items()
+        }
+
+    def worst_case(self, budgets: Sequence[Outcomes], method: str) -> Arrays:
+        """`budgets` has the outcomes at each smaller budget, whose images are allowed too, and then its own."""
+        clean, *attacks = self.contenders(method)
+        rivals = [budgets[-1][method, clean], *(outcomes[method, row] for outcomes in budgets for row in attacks)]
+        draws = selection_draws(self.draws) if self._selects(method) else 0
+        return worst_case(rivals, draws, random=self.setup.models.defences[method].random)
+
+    def _selects(self, method: str) -> bool:
+        return len(self.contenders(method)) > (1 if self.in_sweep else 2) and not self.shortcuts
+
+    def _making(self, method: str, row: str) -> Measurement:
+        attack, given = self.attacks.get(row), self.saved.get(row)
+        patience = self._patience(attack, method) if attack else None
+        if patience and self.smaller:
+            given = self.smaller.measurements[method, row][0].attacked
+        judge = self.setup.judge(method, row, attack, self.threat, self.draws)
+        return self._measurement(replace(judge, patience=patience), given)
+
+    def _using(self, maker: Measurement, method: str, part: Part) -> Measurement:
+        given = maker.attacked if maker.judge.attack else maker.given
+        return self._measurement(replace(maker.judge, method=method, part=part), given)
+
+    def _measurement(self, judge: Judge, given: Images | None) -> Measurement:
+        """It is named by what its result depends on, beside the settings that the folder holds fixed."""
+        images: list[object] = [judge.row]
+        if attack := judge.attack:
+            images = [attack.name, attack.settings, str(attack.own_threat or self.threat), judge.patience]
+        name = "{batch:05}-" + short_hash([judge.method, judge.part, images])
+        return Measurement(judge, self.setup, self.folder, name, given)
+
+    def _patience(self, attack: Attack, method: str) -> int | None:
+        """An attack that is transferred, or made on a stand-in, goes on: it has only beaten another model."""
+        defences = self.setup.models.attackable
+        is_transferred = attack.view == "transfer" and [*self.setup.methods] != [BARE]
+        if not self.stops_early or is_transferred or attack.entry.on_other_model:
+            return None
+        if attack.entry.tailored or attack.own_threat or is_stand_in(defences[method], attack):
+            return None
+        if attacked_model(attack, method, defences).random:
+            return _SHORTCUT_PATIENCE if self.shortcuts else None
+        return 1
+
+    @cached_property
+    def _repeats(self) -> dict[str, str]:
+        """The attacks that repeat another on a bare model without noise, which looks the same in any view."""
+        if not self.stops_early or self.setup.models.defences[BARE].random:
+            return {}
+        first: dict[object, str] = {}
+        for row, attack in sorted(self.attacks.items(), key=lambda item: item[1].view != "transfer"):
+            first.setdefault(attack.on_a_bare_model, row)
+        own = {row: each for row, each in self.attacks_on(BARE).items() if each.view != "transfer"}
+        return {row: same for row, each in own.items() if (same := first[each.on_a_bare_model]) != row}
+
+    def _survivors(self, method: str, row: str) -> tuple[int, Sequence[int]]:
+        """The first batch that has any, and their rows. Until the attack has run, any image may be one."""
+        measurement = self.measurements[method, row][0]
+        for unit in measurement.units:
+            if not (self.setup.defaults.saves_work and unit.is_done):
+                return unit.batch, range(len(unit.positions))
+            if rows := np.flatnonzero(image_accuracy(measurement.result(unit)) > 0.5).tolist():
+                return unit.batch, rows
+        return 0, []

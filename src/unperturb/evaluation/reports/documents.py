@@ -1,0 +1,198 @@
+"""Reports as HTML, Markdown and LaTeX. Every value is escaped, since labels and paths are users' text."""
+
+import base64
+import io
+import re
+import unicodedata
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+from PIL import Image
+
+from unperturb._util.files import atomic_write
+from unperturb._util.words import duration
+from unperturb.attacks.registry import CLEAN
+from unperturb.defences.registry import BARE
+from unperturb.errors import require_extra
+from unperturb.evaluation.judge import Shown
+from unperturb.evaluation.reports import tables
+from unperturb.evaluation.reports.figures import save_figure
+from unperturb.evaluation.reports.verdict import rows_by_attacker
+
+_THUMBNAIL = 112
+
+
+class Report(dict[str, Any]):
+    """The contents of report.json. In a notebook it displays as its verdict and a table."""
+
+    def to_dataframe(self) -> Any:
+        """The results as a pandas DataFrame, with the rows and columns of results.csv."""
+        require_extra("pandas", "pandas", feature="to_dataframe")
+        import pandas
+
+        return pandas.DataFrame(tables.flat_results(self))
+
+    def _repr_html_(self) -> str:
+        return _evaluation_html("summary", self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a mapping that loads anywhere, even by `torch.load`, which trusts no class of ours."""
+        return OrderedDict, (), None, None, iter(self.items())
+
+
+def write_page(
+    path: Path,
+    report: Mapping[str, Any],
+    headings: Sequence[str],
+    shown: Mapping[tuple[str, str], Iterable[Shown]],
+    seconds: float,
+    chart: bytes | None,
+) -> None:
+    """One file that needs nothing else. `headings` has the right answer of each image that is `shown`."""
+    gallery: dict[str, dict[str, list[dict[str, Any]]]] = {}
+    for (method, attack), images in shown.items():
+        gallery.setdefault(method, {})[attack] = [_thumbnails(each) for each in images]
+    bars = {method: _bars(report, method) for method in report["methods"]}
+    more = {"bars": bars, "headings": headings, "gallery": gallery, "time": duration(seconds)}
+    _write(path, _evaluation_html("report", report, chart=chart and _data_url(chart), **more))
+
+
+def write_latex(path: Path, report: Mapping[str, Any]) -> None:
+    shown = [tables.attack_table(report), *([tables.budget_table(report)] if report["budgets"] else [])]
+    _write(path, render(__package__, "report.tex", {"tables": shown, "figure": None}))
+
+
+def write_experiment(folder: Path, report: Mapping[str, Any], figure: Figure | None) -> None:
+    if figure is None:
+        (folder / "figure.png").unlink(missing_ok=True)  # an earlier report's
+    table, claims = tables.experiment_table(report), tables.claim_rows(report)
+    sections = {
+        "Warnings": [tables.warning_text(warning) for warning in report["warnings"]],
+        "Departures from the protocol": report["departures"],
+        "Attacks": tables.experiment_attacks(report),
+        "Notes": [*report["notes"], *tables.cautions(report)],
+    }
+    picture = figure and _data_url(save_figure(figure, folder / "figure.png"))
+    contents = {"report": report, "table": table, "claims": claims, "sections": sections, "figure": picture}
+    for suffix in ("html", "md"):
+        _write(folder / f"report.{suffix}", render(__package__, f"experiment.{suffix}", contents))
+    title = report["title"] + (f" ({report['source']})" if report["source"] else "")
+    notes = [f"{text}: {verdict}, {points} points." for text, points, verdict in claims]
+    notes += [" ".join([f"{heading}.", *items]) for heading, items in sections.items() if items]
+    table = table._replace(caption=f"{title}. {table.caption}", notes=[*notes, report["command"] or ""])
+    latex = render(__package__, "report.tex", {"tables": [table], "figure": figure and report["title"]})
+    _write(folder / "report.tex", latex)
+
+
+def _evaluation_html(name: str, report: Mapping[str, Any], **more: Any) -> str:
+    contents = {
+        "report": report,
+        "threat": tables.threat_text(report["threat"]),
+        "measure": tables.measure(report),
+        "upper_bound": tables.UPPER_BOUND,
+        "footnotes": list(tables.footnotes(report)),
+        "budget_rows": tables.budget_table(report).rows,
+    }
+    filters: dict[str, Any] = {
+        "percent": tables.percent,
+        "subject": tables.subject,
+        "hardware": tables.hardware_text,
+    }
+    return render(__package__, f"{name}.html", contents | more, filters)
+
+
+def _bars(report: Mapping[str, Any], method: str) -> list[tuple[str, str, Any]]:
+    """The chart's bars for one method: each one's colour class, its caption and its row."""
+    own = rows_by_attacker(report, method)
+    attacked = [
+        ("unaware", "Attacker does not know it", own.unaware),
+        ("unaware", "Attacker queries it", own.querying),
+        ("aware", "Attacker knows it", own.aware),
+        ("unaware", "Saved attack", own.saved),
+    ]
+    bars = [
+        (CLEAN, "Clean images", own.clean),
+        *([("aware", "Attacked", own.worst)] if method == BARE else attacked),
+    ]
+    return [bar for bar in bars if bar[2]]
+
+
+def _thumbnails(shown: Shown) -> dict[str, Any]:
+    """What the model saw is drawn only if it differs."""
+    given, seen, *_ = shown
+    changed = seen.ndim == 3 and len(seen) in (1, 3) and not np.array_equal(given, seen)
+    return shown._asdict() | {"given": _thumbnail(given), "seen": _thumbnail(seen) if changed else None}
+
+
+def _thumbnail(image: NDArray[Any]) -> str:
+    levels = np.rint(255 * image.clip(0, 1)).astype(np.uint8)
+    picture = Image.fromarray(levels[0] if len(levels) == 1 else levels[:3].transpose(1, 2, 0))
+    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    picture.save(buffer := io.BytesIO(), "PNG")
+    return _data_url(buffer.getvalue())
+
+
+def _data_url(content: bytes) -> str:
+    return "data:image/png;base64," + base64.b64encode(content).decode()
+
+
+def _write(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+# Filling templates.
+
+_MARKDOWN = re.compile(r"[\\`*_<>|&#~$]|\](?=[(\[:])")  # other brackets make no link
+_GREEK = {letter: unicodedata.name(letter).split()[-1].lower() for letter in "αβγδεζηθκμνξπρστφχψω"}
+_SYMBOLS = {"λ": "lambda", "ℓ": "ell", "∞": "infty", "×": "times", "±": "pm", "≤": "le", "≥": "ge", "≈": "approx"}
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {character: f"$\\{name}$" for character, name in (_GREEK | _SYMBOLS).items()}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "-": "-{}"}
+    | {"−": "$-$", "–": "--", "§": r"\S{}", "′": "$'$", '"': r"\texttt{\char34}"}
+)
+
+
+def render(
+    package: str, name: str, contents: Mapping[str, Any], filters: Mapping[str, Callable[..., Any]] = {}
+) -> str:
+    """Fills the package's `templates/<name>.jinja`. The name's suffix gives the language."""
+    escape = {"md": _markdown, "tex": _latex}.get(name.rpartition(".")[2])
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(package, "templates"),
+        autoescape=escape is None,
+        finalize=escape,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= filters
+    if escape is _latex:  # which is full of Jinja's usual braces
+        environment = environment.overlay("<%", "%>", "<<", ">>", "<#", "#>")
+    return environment.get_template(f"{name}.jinja").render(contents)
+
+
+def _markdown(value: object) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", _one_line(value))
+
+
+def _latex(value: object) -> str:
+    return (
+        _one_line(value)
+        .translate(_LATEX)
+        .replace(r"$\ell$$\infty$", r"$\ell_\infty$")
+        .replace(r"$\ell$2", r"$\ell_2$")
+    )
+
+
+def _one_line(value: object) -> str:
+    return "".join(character if character.isprintable() else " " for character in str(value))
