@@ -13,7 +13,7 @@ from plain import HUB_DENOISER, PlainPurifier, seconds
 from torch import Tensor, nn
 
 from unperturb import Defended, Key, attack, load_classifier, load_purifier
-from unperturb.attacks.pgd import PGD
+from unperturb.attacks.ascent import PGD
 from unperturb.attacks.target import Reading, Target
 from unperturb.attacks.threat import Threat
 from unperturb.data.sources import open_data

@@ -19,7 +19,7 @@ from torch.nn import functional
 from unperturb import Key, attack, load_classifier, load_defence
 from unperturb.defences.guarded import Guarded
 from unperturb.evaluation.reports.figures import save_figure, tidy
-from unperturb.tasks.losses import margin
+from unperturb.tasks.classify import margin
 
 BONUSES = (0, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 3)
 LEVELS = 8

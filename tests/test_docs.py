@@ -17,8 +17,7 @@ import unperturb
 from unperturb import integrations
 from unperturb._util.choices import parse_choice
 from unperturb.attacks.attack import make_attack
-from unperturb.attacks.presets import PRESETS
-from unperturb.attacks.registry import ATTACKS
+from unperturb.attacks.registry import ATTACKS, PRESETS
 from unperturb.cli.app import app, run
 from unperturb.defences.registry import METHODS
 from unperturb.evaluation.options import GROUPS, experiment_names

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from unperturb.api import evaluate, tune
-    from unperturb.defences.defended import Defended
-    from unperturb.defences.loading import load_defence, load_purifier
+    from unperturb.defences.base import Defended
+    from unperturb.defences.building import load_defence, load_purifier
     from unperturb.deploy.screening.api import screen
     from unperturb.errors import UnperturbError
     from unperturb.evaluation.on_tensors import attack, certify

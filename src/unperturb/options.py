@@ -35,20 +35,8 @@ def group(title: str, place: int) -> Parameter:
 
 
 DEFENCE = group("Defence", 2)
-
-
-def _within(least: float, most: float) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, str) or least <= value <= most
-
-
-# What no diffusion method takes is refused before torch loads. Each method then checks its own settings in full.
-_POSSIBLE = {
-    "sigma": (_within(1e-9, 1e3), "above 0, such as 0.25"),
-    "t": (_within(1, 1000), "from 1 to 1000"),
-    "steps": (_within(1, 10_000), "from 1 to 10,000"),
-    "lam": (_within(0, 1e9), "0 or more"),
-    "noise": (lambda value: value in ("white", "mani"), "white or mani"),
-}
+LARGEST_SIDE = 4096
+_NOISES = ("white", "mani")
 
 
 def completing(names: Iterable[str]) -> Parameter:
@@ -147,6 +135,12 @@ class Config:
         return shlex.join([*words, "--out", "DIR"])
 
 
+def check_size(size: object) -> None:
+    is_side = str(size).isdecimal() and 0 < float(str(size)) <= LARGEST_SIDE  # int raises on long numerals
+    if not is_side and size not in (None, "auto", "native"):
+        raise UnperturbError(f"size must be auto, native or a side of up to {LARGEST_SIDE}, not {size!r}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Config):
     precision: Annotated[str, DEFENCE, completing(PRECISIONS)] = "auto"
@@ -181,16 +175,16 @@ class MethodOptions(ModelOptions):
         ),
     ] = None
 
-    sigma: Annotated[float | None, DEFENCE] = None
+    sigma: Annotated[float | None, Range(gt=0, le=1000), DEFENCE] = None
     "The noise to add, for pixels that span -1 to 1. Usual values are 0.1 to 0.5."
 
-    t: Annotated[int | None, DEFENCE] = None
+    t: Annotated[int | None, Range(ge=1, le=1000), DEFENCE] = None
     "The noise to add, as a DDPM step from 1 to 1000. Step 100 is sigma 0.339."
 
-    lam: Annotated[float | None, DEFENCE] = None
+    lam: Annotated[float | None, Range(ge=0), DEFENCE] = None
     "The randomness of each step, from 0 for the ODE to 1 for the SDE. It is for a --method of several steps."
 
-    noise: Annotated[str | None, DEFENCE, completing(("white", "mani"))] = None
+    noise: Annotated[str | None, OR_OBJECT, DEFENCE, completing(_NOISES)] = None
     "white, or mani for MANI-Pure's adaptive noise in any method."
 
     set: Annotated[Repeated, DEFENCE] = ()
@@ -213,12 +207,10 @@ class MethodOptions(ModelOptions):
         return parse_method(choice, self.settings(), self.denoiser, trust_code=self.trust_code, defaults=defaults)
 
     def check_method(self, choice: MethodChoice | None) -> None:
-        method = self.resolve(choice)
-        self.check_model(method.denoiser, "denoiser")
-        if method.source == AUTO or (method.entry and method.entry.denoises):
-            for name, (is_possible, possible) in _POSSIBLE.items():
-                if isinstance(value := method.settings.get(name), int | float | str) and not is_possible(value):
-                    raise UnperturbError(f"setting {name} = {value!r}: it must be {possible}")
+        """The method's own function checks its settings against its annotations, once torch has loaded."""
+        if isinstance(self.noise, str) and self.noise not in _NOISES:
+            raise UnperturbError(f"noise must be {' or '.join(_NOISES)}, not {self.noise!r}")
+        self.check_model(self.resolve(choice).denoiser, "denoiser")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,7 +225,7 @@ class PurifierOptions(MethodOptions):
         Parameter(alias="--settings", help=METHOD_HELP),
     ] = None
 
-    steps: Annotated[int | None, DEFENCE] = None
+    steps: Annotated[int | None, Range(ge=1, le=10_000), DEFENCE] = None
     "The steps back to zero noise. It is for a --method of several steps, such as purify++."
 
     setting_flags = ("sigma", "t", "steps", "lam", "noise")

@@ -17,7 +17,7 @@ from unperturb.attacks.target import Target
 from unperturb.attacks.threat import Threat
 from unperturb.evaluation.judge import seen_by, view_of
 from unperturb.parts import GaussianDenoiser
-from unperturb.tasks.losses import cross_entropy, dlr, log_odds
+from unperturb.tasks.classify import cross_entropy, dlr, log_odds
 
 EPS = {"linf": 0.4 / 192**0.5, "l2": 0.4}  # each can move the toy's score by 0.4
 

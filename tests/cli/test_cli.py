@@ -175,7 +175,7 @@ def test_linked_folders_are_followed_but_not_round_in_circles():
         ("a.png --out out --format gif", "gif"),
         ("a.png --out out --task binary", "needs a --classifier"),
         ("a.png --out out --method best", "there is no method 'best'"),
-        ("a.png --out out --method ddpm --steps 0", "steps = 0"),
+        ("a.png --out out --method ddpm --steps 0", "steps must be at least 1"),
         ("a.png --out out --steps many", "many"),
         ("a.png --out out --set gamma", "NAME=VALUE"),
         ("a.png --out out --set device=cpu", "--device"),

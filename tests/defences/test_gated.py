@@ -161,7 +161,7 @@ def test_thresholds_for_one_task_are_not_used_for_another():
 
 
 def test_it_is_not_certified_and_its_thresholds_are_part_of_its_identity():
-    with pytest.raises(UnperturbError, match="also sees the image without noise"):
+    with pytest.raises(UnperturbError, match="model sees the image without noise"):
         certify(gate(), CLEAN)
     assert len({fingerprint(each) for each in (gate(), gate(), gate(share=0.1), gate(max_collapse=2))}) == 3
 

@@ -6,6 +6,7 @@ import torch
 from unperturb import Key, UnperturbError, load_defence, load_denoiser, load_purifier
 from unperturb.attacks.attack import make_attack
 from unperturb.evaluation.judge import seen_by
+from unperturb.evaluation.smoothing import pixel_sigma
 from unperturb.models.formats.denoisers import suited_settings
 from unperturb.parts import GaussianDenoiser
 
@@ -95,8 +96,8 @@ def test_a_method_with_a_remover_needs_one_and_cannot_be_certified():
     with pytest.raises(UnperturbError, match="has no remover"):
         load_purifier("one-shot,remover=1", GaussianDenoiser())
     with pytest.raises(UnperturbError, match="remover sees the image"):
-        load_purifier("auto").smoothing_sigma((3, 8, 8))
-    assert load_purifier("one-shot", sigma=0.5).smoothing_sigma((3, 8, 8)) == 0.25
+        pixel_sigma(load_defence("auto", torch.flatten), (3, 8, 8))
+    assert pixel_sigma(load_defence("one-shot", torch.flatten, sigma=0.5), (3, 8, 8)) == 0.25
 
 
 @pytest.mark.parametrize(("shape", "name"), [((3, 64, 20), "small"), ((3, 20, 65), "photo"), ((1, 9, 9), "small")])

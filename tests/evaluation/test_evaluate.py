@@ -14,7 +14,7 @@ from toys import Function, Linear, at_distances, save_data
 
 from unperturb import Defended, UnperturbError, evaluate, load_purifier
 from unperturb.attacks.attack import choose_attacks
-from unperturb.attacks.presets import PRESETS
+from unperturb.attacks.registry import PRESETS
 from unperturb.cli.app import run
 from unperturb.evaluation.evaluate import Evaluation
 from unperturb.evaluation.options import EvaluateConfig

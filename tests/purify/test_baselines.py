@@ -13,6 +13,7 @@ from toys import Linear, at_distances
 from unperturb import Defended, Key, UnperturbError, evaluate, load_purifier
 from unperturb.attacks.attack import make_attack
 from unperturb.evaluation.judge import seen_by
+from unperturb.evaluation.smoothing import pixel_sigma
 from unperturb.parts import GaussianDenoiser, Round, ddpm_sigma
 from unperturb.purify.guides import Contrast, Proximity, ssim_gradient
 from unperturb.purify.schedules import ddpm_step
@@ -206,7 +207,7 @@ def test_adp_ends_where_no_noise_is_left():
 
 def test_only_those_that_see_white_noise_alone_are_certified():
     def noise(method):
-        return load_purifier(method, GaussianDenoiser()).smoothing_sigma((3, 8, 8))
+        return pixel_sigma(Defended(load_purifier(method, GaussianDenoiser()), Linear()), (3, 8, 8))
 
     assert (noise("reap"), noise("adp")) == (ddpm_sigma(30) / 2, 0.25)
     for method in ("gdmp", "cgdm"):

@@ -11,15 +11,13 @@ from torch import Tensor
 
 from unperturb._util.choices import choice_name, parse_choice
 from unperturb._util.user_code import names_code
-from unperturb.attacks.presets import Preset
-from unperturb.attacks.registry import ATTACKS, CLEAN, RESERVED, USERS, AttackChoice, AttackEntry, View
+from unperturb.attacks.registry import ATTACKS, CLEAN, RESERVED, USERS, AttackChoice, AttackEntry, Preset, View
 from unperturb.attacks.target import Algorithm, Passes, Target
 from unperturb.attacks.threat import Threat
 from unperturb.attacks.users_attack import UsersAttack, opened
 from unperturb.errors import UnperturbError, explained
 from unperturb.keys import Key
-from unperturb.tasks.base import Names, Task
-from unperturb.tasks.losses import LossName
+from unperturb.tasks.base import LossName, Names, Task
 
 Aim = Literal["random"] | int
 _MOST_RESTARTS = 1000

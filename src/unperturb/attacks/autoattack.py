@@ -25,7 +25,7 @@ from unperturb.attacks.target import Count, Metrics, Passes, Target
 from unperturb.attacks.threat import Threat, unit_rms
 from unperturb.errors import UnperturbError
 from unperturb.keys import Key, batch_seed
-from unperturb.tasks.losses import LossName
+from unperturb.tasks.base import LossName
 
 # Gives pyautoattack a generator of its own. It would otherwise reseed and draw from its host's, in any thread.
 

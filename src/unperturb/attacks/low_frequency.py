@@ -17,7 +17,7 @@ from unperturb.attacks.target import Count, Passes, Positive, Target
 from unperturb.attacks.threat import Threat, unit_rms, whole_levels
 from unperturb.errors import UnperturbError, foreign_code
 from unperturb.keys import Key
-from unperturb.tasks.losses import LossName
+from unperturb.tasks.base import LossName
 
 # A budget on how different an image looks, in place of one on a norm.
 

@@ -1,26 +1,30 @@
-"""The attacks by name. Each is an optimiser, and the view of the defence that it works on."""
+"""What a user can ask for: attacks by name, suites of them, and budgets. It loads no torch."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from unperturb._util.registry import Entry, Registry
+from unperturb.errors import UnperturbError
 
 View = Literal["exact", "surrogate", "bpda", "transfer", "black box"]
 AttackChoice = str | Callable[..., Any]
 RESERVED = CLEAN, WORST, UNBOUNDED = "none", "worst", "unbounded"  # the rows that a run makes for itself
 
-_PGD, _MI_DI, _SPSA = (f"unperturb.attacks.{name}" for name in ("pgd:PGD", "mi_di:MomentumDiverse", "spsa:SPSA"))
+_PGD, _MI_DI, _SPSA = (f"unperturb.attacks.ascent:{name}" for name in ("PGD", "MomentumDiverse", "SPSA"))
 _APGD, _SQUARE, _STANDARD, _RANDOM = (
     f"unperturb.attacks.autoattack:{name}" for name in ("APGD", "Square", "StandardAutoAttack", "AutoAttack")
 )
+_EVADE, _TRIP, _GUARD = (f"unperturb.attacks.tailored:{name}" for name in ("GateEvade", "GateTrip", "GuardMargin"))
 _LOW_FREQUENCY = "unperturb.attacks.low_frequency:LowFrequency"
-_GATE, _GUARD = "unperturb.attacks.gate_attacks", "unperturb.attacks.guard_attacks:GuardMargin"
 
 
 @dataclass(frozen=True)
 class AttackEntry(Entry):
-    """Its target is a dataclass of the optimiser's settings, of which `settings` replaces some defaults.
+    """An optimiser, and the view of the defence that it works on.
+
+    Its target is a dataclass of the optimiser's settings, of which `settings` replaces some defaults.
 
     Attributes:
         on_other_model: Whether it is made on the model of --transfer-from.
@@ -59,11 +63,143 @@ ATTACKS = Registry(
         "square": AttackEntry("a random search on scores", _SQUARE, "black box", needs_gradient=False),
         "spsa": AttackEntry("a gradient estimated from scores", _SPSA, "black box", needs_gradient=False),
         "low-frequency": AttackEntry("learned filters, within a perceptual budget", _LOW_FREQUENCY, "exact"),
-        "gate-evade": AttackEntry("stays under a gate's threshold", f"{_GATE}:GateEvade", "exact", tailored=True),
-        "gate-trip": AttackEntry("trips a gate on purpose", f"{_GATE}:GateTrip", "exact", tailored=True),
+        "gate-evade": AttackEntry("stays under a gate's threshold", _EVADE, "exact", tailored=True),
+        "gate-trip": AttackEntry("trips a gate on purpose", _TRIP, "exact", tailored=True),
         "guard-margin": AttackEntry(
             "lowers a guard's margin", _GUARD, "exact", needs_gradient=False, needs_classes=True, tailored=True
         ),
     },
     others=f"a package.module:function of your own, or {CLEAN}",
 )
+
+
+# Suites of attacks with their budgets: ours, and the papers' protocols. See docs/evaluating.md.
+
+
+Suite = Mapping[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A suite of attacks, and the size of a run.
+
+    Attributes:
+        count: The images to sample.
+        draws: The draws on which each is scored.
+        attacks: The settings of each attack, by its name or by a word with settings.
+        black_box: The attacks to run in their place, on a model that has no gradient.
+        shortcuts: Whether to save time in two ways that can change a random defence's figures a little. An attack
+            leaves an image after a few wrong steps in a row, and the worst attack is chosen once for all images.
+        tailored: The settings of the attacks that a defence brings with it. With None, those are left out.
+    """
+
+    count: int
+    draws: int
+    attacks: Suite
+    black_box: Suite = field(default_factory=lambda: {"square-transfer": {}, "square": {}, "spsa": {}})
+    shortcuts: bool = False
+    tailored: Mapping[str, Any] | None = None
+
+    def without_gradients(self) -> "Preset":
+        return replace(self, attacks=self.black_box)
+
+
+_DIFFPURE_BPDA = {"steps": 50, "eot": 15, "loss": "ce", "step_size": 2 / 255, "random_start": False}
+_MANI_PGD = {"steps": 10, "eot": 10, "loss": "ce", "step_size": 0.007}
+_REAP_PGD = {"steps": 200, "eot": 20, "loss": "ce", "step_size": 0.007, "random_start": False}
+
+PRESETS = {
+    "standard": Preset(
+        count=256,
+        draws=10,
+        attacks={
+            "pgd-transfer": {},
+            "bpda-eot": {"steps": 20, "eot": 4},
+            "pgd-surrogate": {},
+            "pgd-eot": {},
+            "apgd-eot": {},
+            "square": {"steps": 500},
+        },
+        tailored={},
+    ),
+    "quick": Preset(
+        count=16,
+        draws=1,
+        attacks={"pgd-transfer": {"steps": 10}, "pgd-surrogate": {"steps": 10, "eot": 1, "surrogate_steps": 1}},
+        black_box={"square-transfer": {"steps": 200}, "square": {"steps": 40}},
+        shortcuts=True,
+        tailored={"steps": 10, "eot": 1},
+    ),
+    "unaware": Preset(
+        count=256,
+        draws=4,
+        attacks={
+            "pgd-transfer": {},
+            "mi-di-transfer": {},
+            "pgd-transfer,target=random": {},
+            "mi-di-transfer,target=random": {},
+            "pgd-transfer,loss=margin": {},
+        },
+        black_box={"square-transfer": {}},
+    ),
+    "purify++": Preset(
+        count=512,
+        draws=5,
+        attacks={
+            "pgd-transfer": {"steps": 40, "loss": "ce", "step_size": 2 / 255},
+            "autoattack-transfer": {},
+            "bpda-eot": _DIFFPURE_BPDA,
+            "square": {"paired": False},
+            "spsa": {"paired": False},
+        },
+    ),
+    "mani-pure": Preset(512, 10, {"pgd-eot": _MANI_PGD, "bpda-eot": _MANI_PGD, "autoattack-standard": {}}),
+    "diffpure": Preset(512, 10, {"autoattack-standard": {}, "autoattack": {}, "bpda-eot": _DIFFPURE_BPDA}),
+    "reap": Preset(512, 10, {"pgd-surrogate": _REAP_PGD | {"surrogate_steps": 7}, "bpda-eot": _REAP_PGD}),
+}
+TUNING = Preset(
+    count=64,
+    draws=4,
+    attacks={"pgd-transfer": {}, "pgd-eot": {"steps": 20, "eot": 1}},
+    black_box={"square-transfer": {"steps": 500}, "square": {"steps": 100}},
+    tailored={"steps": 20, "eot": 1},
+)
+
+
+def find_preset(name: str) -> Preset:
+    if name not in PRESETS:
+        raise UnperturbError(f"there is no preset {name!r}: use {', '.join(PRESETS)}")
+    return PRESETS[name]
+
+
+# An attack's norm and budget.
+
+
+USUAL_EPS = {"linf": "8/255", "l2": "0.5"}
+_MOST_BUDGETS = 50
+
+
+def parse_budget(norm: str, eps: str | float | None) -> tuple[str, float]:
+    norm = str(norm).lower()
+    if norm not in USUAL_EPS:
+        raise UnperturbError(f"norm must be linf or l2, not {norm!r}")
+    text = USUAL_EPS[norm] if eps is None else str(eps).strip()
+    numerator, slash, denominator = text.partition("/")
+    try:
+        value = float(numerator) / float(denominator if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise UnperturbError(f"eps must be a number or a fraction from 0 up, such as 8/255, not {text!r}")
+    if norm == "linf" and value > 1:
+        raise UnperturbError(f"eps is for pixels in [0, 1]: for {text} grey levels, pass {text}/255")
+    return norm, value
+
+
+def parse_budgets(norm: str, eps: str | float | Sequence[str | float] | None) -> list[tuple[str, float]]:
+    """One budget or several, as a list or with commas between them, from the smallest up."""
+    given: Any = eps.split(",") if isinstance(eps, str) else eps
+    several = list(given) if isinstance(given, list | tuple) or getattr(given, "ndim", 0) > 0 else [given]
+    if not 1 <= len(several) <= _MOST_BUDGETS:
+        raise UnperturbError(f"eps takes from 1 to {_MOST_BUDGETS} budgets, not {len(several)}")
+    return sorted({parse_budget(norm, each) for each in several})

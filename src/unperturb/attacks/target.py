@@ -12,9 +12,8 @@ from torch import Tensor
 from unperturb.attacks.threat import Threat, unit_rms
 from unperturb.errors import foreign_code
 from unperturb.keys import Key, key_for_rows
-from unperturb.tasks.base import Task
+from unperturb.tasks.base import LossName, Task
 from unperturb.tasks.classify import Classify
-from unperturb.tasks.losses import LossName
 
 Model = Callable[[Tensor, Key], Tensor]
 # From images, a key and their right answers to the model's outputs, and what to raise in place of the task's loss.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from unperturb._util.tensors import widest_float
-from unperturb.attacks.budget import parse_budget
+from unperturb.attacks.registry import parse_budget
 from unperturb.keys import Key
 
 _ROUNDING = 1 + 1e-6  # so that projecting twice changes nothing

@@ -71,11 +71,12 @@ def call(model: Callable[..., Any], images: Tensor, key: Key) -> Any:
         with foreign_code():
             return model(x, key=key) if takes_key(model) else model(x)
     except UnperturbError as error:
-        if not (images.requires_grad and "numpy()" in str(error)):
+        if not images.requires_grad:
             raise
+        call(model, images.detach(), key)  # which fails too, unless it was the gradient that it could not take
         raise UnperturbError(
-            "it leaves torch, so it has no gradient. Use the attacks bpda-eot and pgd-transfer if only the defence "
-            "does, and otherwise square-transfer, square and spsa"
+            f"it leaves torch, so it has no gradient. Use the attacks bpda-eot and pgd-transfer if only the "
+            f"defence does, and otherwise square-transfer, square and spsa. It raised: {error}"
         ) from error
 
 

@@ -1,7 +1,7 @@
 """A gate: the bare model answers, unless the image looks attacked."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -11,16 +11,14 @@ from torch import Tensor
 from unperturb._util.checked import checked
 from unperturb._util.tensors import at_least_float32, check_images
 from unperturb.defences.adapter import takes
-from unperturb.defences.base import Decision, Defence, Timer
-from unperturb.defences.defended import Defended
+from unperturb.defences.base import Decision, Defence, Defended, Timer
 from unperturb.errors import UnperturbError, warn
 from unperturb.keys import Key, key_for_rows
-from unperturb.purify.preprocessor import Preprocessor, not_certifiable
+from unperturb.purify.preprocessor import Preprocessor
 from unperturb.purify.removal import correction_size
 from unperturb.tasks.base import Task
-from unperturb.tasks.outputs import choose_task
+from unperturb.tasks.outputs import choose_task, where_rows, with_rows
 from unperturb.tasks.registry import TASKS
-from unperturb.tasks.rows import where_rows, with_rows
 
 Limit = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] | None
 Share = Annotated[float, Field(ge=0, lt=1, strict=True)] | None
@@ -65,6 +63,7 @@ class Gated(Defended):
 
     screens = True
     tailored_attacks = ("gate-evade", "gate-trip")
+    unprotected_part = "model"
 
     def __init__(
         self,
@@ -181,9 +180,6 @@ class Gated(Defended):
     def adapted(self, image: Tensor, task: Task) -> Defence:
         plain = self._plain().adapted(image, task)
         return self._with(purifier=plain.purifier, classifier=plain.classifier, _task=self._checked(task))
-
-    def smoothing_sigma(self, shape: Sequence[int]) -> float:
-        raise not_certifiable("its model also sees the image without noise")
 
     def seconds(self, timed: Timer, gradient: bool) -> float:
         return self._plain().seconds(timed, gradient) + timed(self.bare(), gradient)

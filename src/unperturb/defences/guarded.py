@@ -9,13 +9,12 @@ from torch import Tensor
 
 from unperturb._util.tensors import at_least_float32, check_images, device_of
 from unperturb.defences.adapter import as_module, is_random
-from unperturb.defences.base import Decision, Defence, Timer, adapted_model
-from unperturb.defences.defended import Defended
+from unperturb.defences.base import Decision, Defence, Defended, Timer, adapted_model
 from unperturb.errors import UnperturbError, warn
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier, class_names
 from unperturb.models.formats.classifiers import load_classifier
-from unperturb.purify.preprocessor import Preprocessor, not_certifiable, with_identity_gradient
+from unperturb.purify.preprocessor import Preprocessor, with_identity_gradient
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
 from unperturb.tasks.registry import TASKS
@@ -45,6 +44,7 @@ class Guarded(Defended):
     """
 
     tailored_attacks = ("guard-margin",)
+    unprotected_part = "guard"
 
     def __init__(
         self,
@@ -113,9 +113,6 @@ class Guarded(Defended):
     @property
     def random(self) -> bool:
         return super().random or is_random(self.guard)
-
-    def smoothing_sigma(self, shape: Sequence[int]) -> float:
-        raise not_certifiable("its guard sees the image without noise")
 
     def calls(self, shape: Sequence[int]) -> tuple[int, int]:
         calls, with_gradient = super().calls(shape)

@@ -1,4 +1,4 @@
-"""JPEG compression as a defence (Dziugaite et al. 2016): the baseline that a purifier has to beat."""
+"""The baselines that a purifier has to beat: JPEG compression (Dziugaite et al. 2016), and fewer grey levels."""
 
 import io
 from typing import Annotated
@@ -42,3 +42,21 @@ class Jpeg(StraightThrough):
 
 def jpeg(*, quality: Annotated[int, Field(ge=1, le=100)] = 50) -> Jpeg:
     return Jpeg(quality)
+
+
+class BitDepth(StraightThrough):
+    """Rounds each value to the nearest of 2^bits even levels (Xu et al. 2018, "Feature Squeezing")."""
+
+    def __init__(self, bits: int) -> None:
+        super().__init__()
+        self.bits = bits
+
+    def fingerprint_settings(self) -> dict[str, int]:
+        return {"bits": self.bits}
+
+    def transform(self, images: Tensor) -> Tensor:
+        return (images * (2**self.bits - 1)).round() / (2**self.bits - 1)
+
+
+def bit_depth(*, bits: Annotated[int, Field(ge=1, le=8)] = 3) -> BitDepth:
+    return BitDepth(bits)

@@ -53,9 +53,7 @@ METHODS = Registry(
         "cgdm": MethodEntry("DiffPure guided by contrast", _RECIPE + "cgdm", models={"features": "cifar10-wrn@1"}),
         "adp": MethodEntry("ascent on the score, with adaptive steps", _RECIPE + "adp"),
         "jpeg": MethodEntry("JPEG compression", "unperturb.defences.jpeg:jpeg", {"quality": [10, 20, 35, 50, 75]}),
-        "bit-depth": MethodEntry(
-            "fewer grey levels", "unperturb.defences.bit_depth:bit_depth", {"bits": [2, 3, 4, 5]}
-        ),
+        "bit-depth": MethodEntry("fewer grey levels", "unperturb.defences.jpeg:bit_depth", {"bits": [2, 3, 4, 5]}),
         "clipure": MethodEntry(
             "CLIPure, inside a CLIP classifier",
             "unperturb.defences.clipure:clipure",

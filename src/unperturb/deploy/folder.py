@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self, SupportsIndex
+from typing import Any, NamedTuple, Self, SupportsIndex, cast
 
 import numpy as np
 import torch
@@ -228,9 +228,10 @@ def purified_strips(
         # Its sigma is chosen once, from a few bands. Chosen for each strip, it would show as stripes.
         bands = [each[:_SAMPLED_ROWS] for each in rows[:: math.ceil(len(rows) / _SAMPLED_BANDS)]]
         found: list[Any] = [preprocessor.correction(read(band)) for band in bands]
-        sigma = float(adapted_sigma(only.sigmas[0], preprocessor.denoiser, 2 * torch.cat(found, 2)).max())
+        attack, factors = 2 * torch.cat(found, 2), cast(Any, preprocessor).abilities.sigma_factors
+        sigma = float(adapted_sigma(only.sigmas[0], factors(attack), attack).max())
         preprocessor = with_attributes(preprocessor, rounds=(replace(only, sigmas=(sigma, 0), adaptive=False),))
-        del found
+        del found, attack
     fade, shared = ((torch.arange(_OVERLAP) + 0.5) / _OVERLAP)[:, None], None
     for each in rows:
         strip = preprocess(preprocessor, read(each), _StripKey(key, each))

@@ -23,11 +23,13 @@ from unperturb.options import (
     CLASSIFIER_HELP,
     COUNT,
     DEFENCE,
+    LARGEST_SIDE,
     OR_OBJECT,
     Flag,
     MethodOptions,
     PurifierOptions,
     Range,
+    check_size,
     completing,
     group,
 )
@@ -40,7 +42,6 @@ GATED = "gated"
 TABLE_NAME, PAGE_NAME, SETTINGS_NAME = SCREEN_OUTPUTS = ("screen.csv", "screen.html", "settings.toml")
 KEY_VARIABLE = "UNPERTURB_API_KEY"
 PRODUCER = "unperturb"  # the name by which an ONNX file is known to be ours
-LARGEST_SIDE = 4096
 
 _OUTPUT, _SERVER, _MODEL = group("Output", 0), group("Server", 0), group("Model", 1)
 _DATA, _GATE, _RUN = group("Model and data", 1), group("Thresholds", 3), group("Run", 5)
@@ -242,9 +243,7 @@ class ScreenConfig(MethodOptions):
             TASKS.find(self.task)
         self.check_model(self.classifier, "classifier")
         self.check_method(self.method)
-        size = self.screening_size
-        if size not in ("auto", "native") and not (size.isdecimal() and 0 < float(size) <= LARGEST_SIDE):
-            raise UnperturbError(f"size must be auto, native or a side of up to {LARGEST_SIDE}, not {size!r}")
+        check_size(self.screening_size)
         if isinstance(self.clean, str | os.PathLike):
             check_data_spec(self.clean)
         if self.clean is not None:

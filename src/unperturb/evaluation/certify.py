@@ -18,7 +18,7 @@ from unperturb.evaluation.options import CertifyConfig
 from unperturb.evaluation.reports.figures import certified_figure, save_figure
 from unperturb.evaluation.reports.tables import reference_heading
 from unperturb.evaluation.setup import Sampling, Setup
-from unperturb.evaluation.smoothing import ABSTAIN, Smoothing
+from unperturb.evaluation.smoothing import ABSTAIN, Smoothing, pixel_sigma
 from unperturb.evaluation.statistics import interval
 from unperturb.keys import Key
 from unperturb.tasks.base import Task
@@ -46,7 +46,7 @@ class Certification(Job):
         if not self._task.has_classes:
             raise UnperturbError(f"a certificate is for one class an image, so not for the task {self._task.name}")
         self._defence = self.setup.models.defences[config.method]
-        self._sigma = max(map(self._defence.smoothing_sigma, set(self.setup.sample.shapes)))
+        self._sigma = max(pixel_sigma(self._defence, shape) for shape in set(self.setup.sample.shapes))
         settings = {"job": "certify", **dataclasses.asdict(self._smoothing)}
         self.folder = self.setup.run_folder(out, settings, self.outputs)
         self.check_folder()

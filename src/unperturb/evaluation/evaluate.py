@@ -11,8 +11,7 @@ import torch
 
 from unperturb._util.files import expand_home, write_json
 from unperturb.attacks.attack import Attack, choose_attacks, make_attack
-from unperturb.attacks.presets import Preset
-from unperturb.attacks.registry import ATTACKS, CLEAN, UNBOUNDED, WORST
+from unperturb.attacks.registry import ATTACKS, CLEAN, UNBOUNDED, WORST, Preset
 from unperturb.attacks.threat import Threat
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import BARE

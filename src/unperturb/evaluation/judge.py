@@ -21,8 +21,6 @@ from unperturb.data.source import NO_LABEL
 from unperturb.defences.base import Defence
 from unperturb.defences.registry import BARE
 from unperturb.keys import Key
-from unperturb.purify.purifier import Purifier
-from unperturb.runtime.modules import with_parts
 from unperturb.runtime.precision import float_twin
 from unperturb.tasks.base import Names, Task
 
@@ -220,9 +218,7 @@ def attacked_model(attack: Attack, method: str, defences: Defences) -> Defence:
 def seen_by(defence: Defence, attack: Attack) -> Defence:
     """A gradient that rounding to int8 or a remover's limit hides is no defence, so attacks are given it."""
     view = defence.judged_under(attack.name) if attack.entry.tailored else _part_seen(defence, attack)
-    if attack.view == "black box":
-        return view
-    return with_parts(float_twin(view), lambda part: part.unmasked() if isinstance(part, Purifier) else None)
+    return view if attack.view == "black box" else view.unmasked()
 
 
 def is_stand_in(defence: Defence, attack: Attack) -> bool:

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from unperturb._util.tensors import device_of
 from unperturb.defences.adapter import as_module, as_preprocessor, try_on
-from unperturb.defences.base import Defence
+from unperturb.defences.base import Defence, as_defence
 from unperturb.defences.building import Builder
-from unperturb.defences.defended import as_defence
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError, explained

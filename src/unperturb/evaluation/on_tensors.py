@@ -13,8 +13,7 @@ from unperturb.attacks.threat import Threat
 from unperturb.data.in_memory import checked_labels
 from unperturb.data.source import NO_LABEL
 from unperturb.defences.adapter import as_module, try_on
-from unperturb.defences.base import Defence
-from unperturb.defences.defended import as_defence
+from unperturb.defences.base import Defence, as_defence
 from unperturb.errors import UnperturbError, warn
 from unperturb.evaluation.checks import check_gradients, check_proposals
 from unperturb.evaluation.judge import attack_record, seen_by, with_clean_answers

@@ -12,9 +12,18 @@ from cyclopts import Parameter
 from unperturb._util.choices import choice_name, parse_choice, parse_value
 from unperturb._util.files import check_writable, expand_home
 from unperturb._util.user_code import names_code
-from unperturb.attacks.budget import USUAL_EPS, parse_budgets
-from unperturb.attacks.presets import PRESETS, TUNING, Preset, find_preset
-from unperturb.attacks.registry import ATTACKS, CLEAN, RESERVED, AttackChoice
+from unperturb.attacks.registry import (
+    ATTACKS,
+    CLEAN,
+    PRESETS,
+    RESERVED,
+    TUNING,
+    USUAL_EPS,
+    AttackChoice,
+    Preset,
+    find_preset,
+    parse_budgets,
+)
 from unperturb.data.specs import check_data_spec
 from unperturb.defences.methods import MethodChoice
 from unperturb.defences.registry import AUTO, BARE, METHODS
@@ -31,13 +40,13 @@ from unperturb.options import (
     PurifierOptions,
     Range,
     Repeated,
+    check_size,
     completing,
     group,
 )
 from unperturb.tasks.registry import TASKS
 
 DATA, ATTACK, RUN = group("Model and data", 1), group("Attack", 3), group("Run", 5)
-LARGEST_SIDE = 4096
 ON_OTHER_MODEL = "mi-di-other-model"
 
 
@@ -83,10 +92,7 @@ class DataOptions(ModelOptions):
 
     def check(self) -> None:
         super().check()
-        size = "auto" if self.size is None else str(self.size)
-        is_side = size.isdecimal() and 0 < float(size) <= LARGEST_SIDE  # int raises on long numerals
-        if not is_side and size not in ("auto", "native"):
-            raise UnperturbError(f"size must be auto, native or a side of up to {LARGEST_SIDE}, not {self.size!r}")
+        check_size(self.size)
         if self.workers is not None and self.scheduler is not None:
             raise UnperturbError("give --workers or --scheduler, not both")
         if self.workers or self.scheduler:

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
+from unperturb.attacks.ascent import PGD
 from unperturb.attacks.attack import Attack
-from unperturb.attacks.pgd import PGD
 from unperturb.attacks.registry import CLEAN, UNBOUNDED
 from unperturb.attacks.threat import Threat
 from unperturb.defences.registry import BARE

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from unperturb._util.choices import parse_choice
-from unperturb.attacks.presets import Preset
-from unperturb.attacks.registry import CLEAN, WORST
+from unperturb.attacks.registry import CLEAN, WORST, Preset
 from unperturb.defences.building import Builder
 from unperturb.defences.methods import Method, with_auto_resolved
 from unperturb.defences.registry import BARE

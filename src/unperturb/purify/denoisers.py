@@ -1,8 +1,8 @@
-"""Networks of each training convention as `(x, sigma) -> estimate`, and a denoiser that is exact."""
+"""What a denoiser is, networks of each training convention as denoisers, and one that is exact."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,6 +13,34 @@ from unperturb.errors import UnperturbError
 from unperturb.purify.schedules import VP
 
 Prediction = Literal["epsilon", "v_prediction", "sample"]
+
+
+class Denoiser(Protocol):
+    """The estimate of a clean image in [-1, 1] from `x`, which is that image plus `sigma` times noise."""
+
+    def __call__(self, x: Tensor, sigma: Any, /) -> Tensor: ...
+
+
+class Abilities(NamedTuple):
+    """The optional attributes of a `Denoiser`, each with what holds for one that lacks it.
+
+    Attributes:
+        channels: A grey image is widened to this many before noise is added, and averaged back at the end.
+        remover: Estimates the attack in `x`.
+        remover_limit: The most grey levels to subtract from `x`.
+        sigma_factors: An adaptive round's factors: where the remover finds nothing, and where it finds an attack.
+        tile_count: Its network's calls for an image of so many channels, and such a height and width.
+    """
+
+    channels: int = 1
+    remover: Callable[[Tensor], Tensor] | None = None
+    remover_limit: Callable[[Tensor], float | None] | None = None
+    sigma_factors: Callable[[Tensor], tuple[float, float]] | None = None
+    tile_count: Callable[[int, int, int], int] = lambda *_: 1
+
+    @classmethod
+    def of(cls, denoiser: Denoiser) -> "Abilities":
+        return cls(**{name: getattr(denoiser, name) for name in cls._fields if hasattr(denoiser, name)})
 
 
 def sigma_per_image(sigma: float | Tensor, x: Tensor) -> Tensor:

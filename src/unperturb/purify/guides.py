@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from operator import attrgetter
 from typing import Annotated, Literal, NamedTuple
 
 import torch
@@ -61,11 +63,14 @@ class Recombination:
         height, width = step.x.shape[2:]
         return self.displacement(step.estimate, step.image, self.disc(height, width, step.x.device))
 
+    def for_size(self, height: int, width: int) -> "Recombination":
+        """With both radii spelled out, as they are on such an image."""
+        usual = (_PHOTO_RADIUS, _PHOTO_RADIUS) if is_photo(height, width) else (_AMPLITUDE_RADIUS, _PHASE_RADIUS)
+        given = {"amplitude_radius": self.amplitude_radius, "phase_radius": self.phase_radius}
+        return replace(self, **{name: x for name, x in zip(given, usual, strict=True) if given[name] is None})
+
     def disc(self, height: int, width: int, device: torch.device) -> Disc:
-        amplitude, phase = (
-            given if given is not None else _PHOTO_RADIUS if is_photo(height, width) else usual
-            for given, usual in ((self.amplitude_radius, _AMPLITUDE_RADIUS), (self.phase_radius, _PHASE_RADIUS))
-        )
+        amplitude, phase = attrgetter("amplitude_radius", "phase_radius")(self.for_size(height, width))
         reach = max(amplitude, phase)
         span = min(math.ceil(reach * width / _RADIUS_PIXELS), width // 2) + 1
         radius = frequency_radius(height, width, span) * (_RADIUS_PIXELS * (1 - _ON_EDGE))

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from unperturb._util.tensors import at_least_float32, check_images
-from unperturb.errors import UnperturbError
 from unperturb.keys import Key
 
 
@@ -58,9 +57,9 @@ class Preprocessor(nn.Module):
         """A cheaper version for an attacker to differentiate, or itself if there is none."""
         return self
 
-    def smoothing_sigma(self, shape: Sequence[int]) -> float:
-        """The white noise through which alone it sees an image of this shape, for pixels in [0, 1]."""
-        raise not_certifiable("it is not a purifier of unperturb's, whose noise is known")
+    def unmasked(self) -> "Preprocessor | None":
+        """A version whose gradient hides less, if there is one."""
+        return None
 
     def describe(self) -> dict[str, Any]:
         """What a report says of it, beside its settings."""
@@ -70,18 +69,8 @@ class Preprocessor(nn.Module):
         """The modules whose fingerprints a report gives, by their keys there."""
         return {"weights": self}
 
-    def caption(self, name: str) -> str:
-        return name
-
     def check_exportable(self) -> None:
         """Raises if it is known not to fit an ONNX graph."""
-
-
-def not_certifiable(cause: str) -> UnperturbError:
-    return UnperturbError(
-        f"this method cannot be certified: {cause}, and the proof holds only if the image is seen through "
-        "white noise alone. Use one-shot, ddpm, diffpure or purify++"
-    )
 
 
 class StraightThrough(Preprocessor):

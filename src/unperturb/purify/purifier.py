@@ -1,11 +1,10 @@
 """The one purification loop."""
 
 import inspect
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,29 +14,17 @@ from unperturb._util.tensors import at_least_float32, check_images, device_of
 from unperturb._util.user_code import is_ours
 from unperturb.errors import UnperturbError
 from unperturb.keys import Key
-from unperturb.purify.denoisers import per_image
-from unperturb.purify.guides import Contrast
-from unperturb.purify.noise import WhiteNoise
-from unperturb.purify.preprocessor import Preprocessor, not_certifiable
+from unperturb.purify.denoisers import Abilities, Denoiser, per_image
+from unperturb.purify.preprocessor import Preprocessor
 from unperturb.purify.recompute import Tensors, recomputed
 from unperturb.purify.removal import adapted_sigma, without_attack
 from unperturb.purify.rounds import ConstantNoise, Round, shortened
 from unperturb.purify.solvers import (
-    AdaptiveAscent,
-    Denoiser,
-    EulerMaruyama,
-    Exponential,
-    ExponentialHeun,
-    Heun,
     Step,
-    VPEulerMaruyama,
 )
-from unperturb.purify.tiling import LARGEST_THUMBNAIL, Tiled
+from unperturb.purify.tiling import Tiled
 from unperturb.runtime.modules import with_attributes
 from unperturb.runtime.precision import Frozen, float_twin, input_dtype
-
-# Any other could read `step.image`.
-_BLIND_SOLVERS = (AdaptiveAscent, EulerMaruyama, Exponential, ExponentialHeun, Heun, VPEulerMaruyama)
 
 
 class Purifier(Preprocessor):
@@ -59,9 +46,9 @@ class Purifier(Preprocessor):
         super().__init__()
         if not (isinstance(rounds, Sequence) and rounds and all(isinstance(r, Round) for r in rounds)):
             raise UnperturbError(f"a purifier needs a list of one or more Rounds, not {rounds!r}")
-        if any(each.remover for each in rounds) and getattr(denoiser, "remover", None) is None:
+        if any(each.remover for each in rounds) and Abilities.of(denoiser).remover is None:
             raise UnperturbError("this denoiser has no remover: use one that has, such as default")
-        if any(each.adaptive for each in rounds) and not hasattr(denoiser, "sigma_factors"):
+        if any(each.adaptive for each in rounds) and Abilities.of(denoiser).sigma_factors is None:
             raise UnperturbError("adaptive needs a denoiser with sigma_factors, such as default")
         self.denoiser = denoiser
         self.rounds = tuple(rounds)
@@ -83,6 +70,10 @@ class Purifier(Preprocessor):
             round_.copies * ((len(round_.sigmas) - 2) * getattr(round_.solver, "calls", 1) + 1)
             for round_ in self.rounds
         )
+
+    @property
+    def abilities(self) -> Abilities:
+        return Abilities.of(self.denoiser)
 
     @property
     def network(self) -> Any:
@@ -107,7 +98,7 @@ class Purifier(Preprocessor):
     def tile_calls(self, shape: Sequence[int]) -> int:
         if side := self.rounds[0].resize:
             shape = (shape[0], side, side)
-        return self.calls * getattr(self.denoiser, "tile_count", lambda *_: 1)(*shape)
+        return self.calls * self.abilities.tile_count(*shape)
 
     def one_call(self) -> "Purifier":
         return Purifier(self.denoiser, [replace(self.rounds[0], sigmas=(0.3, 0), copies=1)])
@@ -121,27 +112,8 @@ class Purifier(Preprocessor):
 
     def unmasked(self) -> "Purifier":
         """It gives the same images, and a gradient that the remover's limit does not cut off."""
-        is_limited = any(each.remover for each in self.rounds) and hasattr(self.denoiser, "remover_limit")
+        is_limited = any(each.remover for each in self.rounds) and self.abilities.remover_limit is not None
         return with_attributes(self, _secant=True) if is_limited else self
-
-    def smoothing_sigma(self, shape: Sequence[int]) -> float:
-        if type(self) is not Purifier:
-            return super().smoothing_sigma(shape)
-        if type(self.rounds[0].noise) is not WhiteNoise:
-            raise not_certifiable("its noise may depend on the image")
-        if self.rounds[0].resize:
-            raise not_certifiable("it resizes the image before the noise")
-        if self.rounds[0].remover:
-            raise not_certifiable("its remover sees the image without noise")
-        if any(round_.copies > 1 for round_ in self.rounds):
-            raise not_certifiable("its noisy copies together give the image away")
-        if any(round_.guides for round_ in self.rounds):
-            raise not_certifiable("its guides see the image without noise")
-        if any(type(round_.solver) not in _BLIND_SOLVERS for round_ in self.rounds):
-            raise not_certifiable("a solver of your own may see the image without noise")
-        # A grey image gets independent noise in each of the denoiser's channels, which averages out.
-        copies = getattr(self.denoiser, "channels", 1) if shape[0] == 1 else 1
-        return self.rounds[0].for_size(*shape[1:]).sigmas[0] / 2 / math.sqrt(copies)
 
     def describe(self) -> dict[str, Any]:
         frozen = next((part for part in self.modules() if isinstance(part, Frozen)), None)
@@ -152,32 +124,12 @@ class Purifier(Preprocessor):
         guides = {"guide_weights": self.guide_models} if self.guide_models else {}
         return guides | {"weights": self.denoiser if isinstance(self.denoiser, nn.Module) else self}
 
-    def caption(self, name: str) -> str:
-        copies, removal = self.rounds[-1].copies, " after the remover" if self.rounds[0].remover else ""
-        level = "around" if self.rounds[0].adaptive else "at"
-        on_photos = self.for_size(LARGEST_THUMBNAIL + 1, 1).sigma
-        photos = "" if on_photos == self.sigma else f", or {on_photos:.3g} above {LARGEST_THUMBNAIL} pixels"
-        return f"{name} {level} sigma {self.sigma:.3g}{photos}{removal}" + (
-            f", as the mean of {copies} copies" if copies > 1 else ""
-        )
-
-    def check_exportable(self) -> None:
-        if self.rounds[0].resize:
-            raise UnperturbError("a method with resize cannot be exported: leave that setting out")
-        if len(self.rounds) > 1 and any(each.adaptive for each in self.rounds):
-            raise UnperturbError("an adaptive round can be exported only as the method's one round")
-        if any(isinstance(guide, Contrast) for each in self.rounds for guide in each.guides):
-            raise UnperturbError(
-                "cgdm cannot be exported: each step differentiates a classifier, and ONNX Runtime takes no "
-                "gradients. diffpure is the same method without that guide"
-            )
-
     def extra_repr(self) -> str:
         return f"sigma={self.sigma:.4g}, calls={self.calls}"
 
     def correction(self, images: Tensor) -> Tensor | None:
         """The attack that the denoiser's remover finds in images in [0, 1], in those units. None without one."""
-        if (remover := getattr(self.denoiser, "remover", None)) is None:
+        if (remover := self.abilities.remover) is None:
             return None
         check_images(images)
         return (remover(2 * at_least_float32(images) - 1) / 2).to(images)
@@ -197,7 +149,7 @@ class Purifier(Preprocessor):
         grey = images.shape[1] == 1
         image = at_least_float32(images).to(device_of(self)).contiguous()
         if grey:
-            image = image.expand(-1, getattr(self.denoiser, "channels", 1), -1, -1)
+            image = image.expand(-1, self.abilities.channels, -1, -1)
 
         if side := self.rounds[0].resize:
             image, correction = functional.interpolate(image, (side, side), mode="bilinear"), None
@@ -251,13 +203,13 @@ class Purifier(Preprocessor):
 
     def _removed(self, round_: Round, x: Tensor, correction: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """`x` less its attack and, if the round is adaptive, the sigma of each image."""
+        _, remover, limit, factors, _ = self.abilities
+        assert remover is not None
         attack = (
-            cast(Any, self.denoiser).remover(x.clone() if self._has_users_denoiser else x)
-            if correction is None
-            else 2 * correction.to(x)
+            remover(x.clone() if self._has_users_denoiser else x) if correction is None else 2 * correction.to(x)
         )
-        levels = adapted_sigma(round_.sigmas[0], self.denoiser, attack) if round_.adaptive else None
-        return without_attack(x, attack, round_.remover, self.denoiser, secant=self._secant), levels
+        levels = adapted_sigma(round_.sigmas[0], factors(attack), attack) if factors and round_.adaptive else None
+        return without_attack(x, attack, round_.remover, limit(x) if limit else None, secant=self._secant), levels
 
     def _add_noise(self, round_: Round, levels: Tensor | None, key: Key, sign: int, x: Tensor) -> Tensors:
         if levels is None:

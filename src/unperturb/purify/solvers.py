@@ -17,12 +17,10 @@ from torch import Tensor
 from unperturb._util.checked import checked
 from unperturb.errors import UnperturbError
 from unperturb.keys import Key
+from unperturb.purify.denoisers import Denoiser
 from unperturb.purify.schedules import VP
 
 # What a solver or a guide is given.
-
-
-Denoiser = Callable[[Tensor, float], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)

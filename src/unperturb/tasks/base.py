@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
 
 from unperturb.errors import UnperturbError
-from unperturb.tasks.losses import LossName
 
+LossName = Literal["log-odds", "ce", "margin", "dlr"]
 Names = Sequence[str] | None
 
 

@@ -10,8 +10,7 @@ from torch.nn import functional
 from torchvision.ops import box_convert, box_iou
 
 from unperturb.errors import UnperturbError
-from unperturb.tasks.base import Names, Task, class_name
-from unperturb.tasks.losses import LossName
+from unperturb.tasks.base import LossName, Names, Task, class_name
 from unperturb.tasks.outputs import fields
 
 _BOX, _CLASS, _LOG_ODDS = slice(4), 4, 5

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unperturb.tasks.base import Names, Task, class_name
-from unperturb.tasks.losses import LossName
+from unperturb.tasks.base import LossName, Names, Task, class_name
 from unperturb.tasks.outputs import LOGIT_KEYS, pick_rows, with_picked
 
 

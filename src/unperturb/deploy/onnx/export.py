@@ -23,9 +23,8 @@ from unperturb.errors import UnperturbError, explained, foreign_code
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier, class_names
 from unperturb.models.formats.specs import local_path
-from unperturb.purify.guides import _PHOTO_RADIUS, Recombination
+from unperturb.purify.guides import Recombination
 from unperturb.purify.preprocessor import Preprocessor
-from unperturb.purify.tiling import is_photo
 
 FORMAT_VERSION = 1
 SETTINGS, LABELS = "unperturb", "labels"
@@ -102,7 +101,10 @@ def describe(
     """
     purifier = as_purifier(preprocessor)
     rounds = [
-        replace(each, guides=[_with_radii(guide, sides) for guide in each.guides])
+        replace(
+            each,
+            guides=[guide.for_size(*sides) if type(guide) is Recombination else guide for guide in each.guides],
+        )
         for each in (purifier.rounds if purifier else ())
     ]
     content = {
@@ -115,14 +117,6 @@ def describe(
     onnx.helper.set_model_props(
         model, {SETTINGS: json.dumps(content)} | ({LABELS: json.dumps(labels)} if labels else {})
     )
-
-
-def _with_radii(guide: Any, sides: Sequence[int]) -> Any:
-    """A radius of None follows the images' size, which a graph has fixed."""
-    if type(guide) is not Recombination:
-        return guide
-    usual = Recombination(_PHOTO_RADIUS, _PHOTO_RADIUS) if is_photo(*sides) else Recombination()
-    return replace(usual, **{name: value for name, value in vars(guide).items() if value is not None})
 
 
 def _short_name(spec: str) -> str:

@@ -29,11 +29,12 @@ from unperturb.deploy.onnx.tracing import (
     trace,
     tracing_key,
 )
-from unperturb.deploy.options import LARGEST_SIDE, PRODUCER
+from unperturb.deploy.options import PRODUCER
 from unperturb.errors import UnperturbError, causes, summary
 from unperturb.keys import Key
 from unperturb.models.architectures.classifier import Classifier
 from unperturb.models.architectures.int8 import with_rounding_laid_out
+from unperturb.options import LARGEST_SIDE
 from unperturb.purify.denoisers import Preconditioned, Scalings
 from unperturb.purify.guides import Contrast, Guide, Recombination
 from unperturb.purify.noise import ManiNoise, Noise, Rings

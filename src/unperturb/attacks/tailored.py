@@ -1,22 +1,25 @@
-"""The two ways to beat a gate that is known: stay under its thresholds, or trip it and abuse its correction.
-
-Each step works on whichever of its two aims an image has not met, so no weight between them needs tuning
-(Bryniarski et al. 2022).
-"""
+"""The attacks that are made for one kind of defence: a gate or a guard."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import partial
-from typing import Protocol, cast
+from typing import Annotated, Protocol, cast
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from unperturb._util.checked import checked
-from unperturb.attacks.ascent import ProjectedUpdate, ascend
-from unperturb.attacks.target import Best, Count, Passes, Target
+from unperturb.attacks.ascent import PGD, ProjectedUpdate, ascend
+from unperturb.attacks.target import Best, Count, Passes, Target, batched_draws
 from unperturb.attacks.threat import Threat, unit_rms
-from unperturb.keys import Key
-from unperturb.tasks.base import Task
+from unperturb.keys import Key, key_for_rows
+from unperturb.tasks.base import LossName, Task
+from unperturb.tasks.classify import Classify
+
+# A known gate is beaten by staying under its thresholds, or by tripping it and abusing its correction. Each step
+# works on whichever of two aims an image has not met, so no weight between them needs tuning
+# (Bryniarski et al. 2022).
 
 _MOMENTUM = 0.75
 _CLEARLY_WRONG = 0.5
@@ -90,3 +93,55 @@ class GateTrip(_GateAttack):
     def _aim(self, task: Task, reference: Tensor, bare: Tensor, corrected: Tensor, scores: Tensor) -> Tensor:
         needs_tripping = (task.loss("margin", corrected, reference) > 0) & (scores.amax(1) < _CLEARLY_OVER)
         return torch.where(needs_tripping, scores.sum(1), task.loss("log-odds", corrected, reference))
+
+
+# An attack on a guard alone. What it leaves right is right whatever the model behind the guard says.
+
+
+class _AgainstRivals(Classify):
+    """Each row of the reference is the right class, and then the classes that may overtake it."""
+
+    def agrees(self, answers: Tensor, reference: Tensor) -> Tensor:
+        return answers == reference[:, 0]
+
+    def loss(self, name: LossName, outputs: Tensor, reference: Tensor) -> Tensor:
+        logits = outputs.gather(1, reference)
+        return logits[:, 1:].amax(1) - logits[:, 0]
+
+
+@checked
+class GuardMargin:
+    """PGD on the lead of the right class in the guard's logits. It never calls the model.
+
+    Its target is the floor: the guard's logits and one more, which is the largest wherever the model could decide.
+
+    Args:
+        steps: Gradient steps in each run.
+        rivals: After the run against all classes, the images that still stand get one against each of this many,
+            the likeliest first. The nearest class is not always the one that the budget reaches.
+    """
+
+    steps: Count = 20
+    rivals: Annotated[int, Field(ge=0, le=1000)] = 3
+
+    def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
+        floor, pgd = target.model, PGD(steps=self.steps, eot=1)
+        with torch.no_grad():
+            draws = batched_draws(key.fold("rivals"), len(images), 1, target.batch)
+            logits = torch.cat([floor(images[rows], own)[:, :-1] for rows, own in draws])
+        ranked = logits.scatter(1, target.reference[:, None], torch.inf).argsort(1, descending=True)
+        whole = replace(target, reference=ranked, task=_AgainstRivals())
+        x = pgd(whole, images, threat, key).clone()
+        for rank in range(1, min(self.rivals + 1, ranked.shape[1])):
+            own = key.fold("rival").fold(rank)
+            rows = whole.read(x, own.fold("standing"), "margin", 1).right.nonzero()[:, 0]
+            if not len(rows):
+                break
+            own = key_for_rows(own, rows, len(x))
+            standing = Target(floor, ranked[rows], target.random, target.batch, whole.task)
+            aimed = replace(standing, reference=ranked[rows][:, [0, rank]])
+            x[rows] = standing.more_harmful(x[rows], pgd(aimed, images[rows], threat, own), own.fold("choice"), 1)
+        return x
+
+    def passes(self, random: bool) -> Passes:
+        return Passes(2 + 4 * self.rivals, self.steps * (1 + self.rivals))
