@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from unperturb._util.progress import watching
 from unperturb._util.words import duration
 from unperturb.attacks.registry import CLEAN, AttackChoice
 from unperturb.data.in_memory import InMemory
@@ -152,21 +153,5 @@ def _run(kind: type[Evaluation], config: AttackOptions, progress: bool | None) -
     config.check()
     with tempfile.TemporaryDirectory() as scratch:
         job = kind(config, Path(scratch))
-        with _progress_bar(progress) as watcher:
+        with watching(progress) as watcher:
             return Report(job.run(watcher=watcher))
-
-
-@contextmanager
-def _progress_bar(shown: bool | None) -> Iterator[Watcher | None]:
-    """As plain text, which every notebook shows without widgets."""
-    if not (shown or (shown is None and ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())))):
-        yield None
-        return
-    with tqdm(total=1, bar_format="{percentage:3.0f}%|{bar:30}| {desc}", miniters=0, leave=False) as bar:
-
-        def watcher(share: float, seconds_left: float) -> None:
-            bar.n = share
-            bar.set_description_str(f"about {duration(seconds_left)} left", refresh=False)
-            bar.update(0)
-
-        yield watcher

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from unperturb._util.folders import same_answer, same_gradient
 from unperturb._util.tensors import at_least_float32
 from unperturb.errors import UnperturbError, foreign_code, is_out_of_memory
 from unperturb.keys import Key
@@ -191,8 +192,6 @@ def _source(function: Any) -> Any:
 
 _NUMBERS = 16
 _NOISE = 0.1
-_ROUNDING = 3e-3  # a GPU's float32 convolutions keep ten bits
-_GRADIENT_ROUNDING = 5e-2  # rounding also switches some ReLUs
 
 
 class Probe(NamedTuple):
@@ -200,14 +199,6 @@ class Probe(NamedTuple):
 
     answer: list[float] | None
     gradient: list[float] | None
-
-
-def same_answer(first: Sequence[float], second: Sequence[float], tolerance: float = _ROUNDING) -> bool:
-    return len(first) == len(second) and math.dist(first, second) <= tolerance * math.hypot(*first)
-
-
-def same_gradient(first: Sequence[float], second: Sequence[float]) -> bool:
-    return same_answer(first, second, _GRADIENT_ROUNDING)
 
 
 def name_of(given: Any) -> str:

@@ -11,6 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from unperturb._util.folders import same_answer
+
 # Of run folders and settings files.
 FORMAT_VERSION = 3
 GENERATOR, FIRST_GENERATOR = "splitmix64", "pcg64"  # as in keys.py, which loads torch
@@ -191,8 +193,6 @@ def store_identity(
 @functools.lru_cache(1)
 def _first_identity(setup: Any) -> tuple[dict[str, Any], dict[str, list[float]]]:
     """The run's settings, and the first outputs on one image of its model and of the user's own methods."""
-    from unperturb.identity import same_answer
-
     settings = setup.settings() | {"classifier": first_fingerprint(setup.models.classifier)}
     del settings["task"]
     for name, entry in setup.describe_methods(first_fingerprint).items():

@@ -545,11 +545,11 @@ def test_a_cell_has_the_view_that_evaluate_gives_it():
 def test_processes_that_start_together_never_give_two_models_one_name():
     """Each chooses its name before any has claimed one, and the odd ones answer otherwise."""
     stores = [Store(Path("store")) for _ in range(8)]
-    names = [store.name({"weights": "same"}, [[1.0 + number % 2]]) for number, store in enumerate(stores)]
+    names = [store.name("same", [[1.0 + number % 2]]) for number, store in enumerate(stores)]
     assert len(set(names)) == 1
     with ThreadPoolExecutor(8) as pool:
         errors = [each.exception() for each in [pool.submit(store.start) for store in stores]]
     lost = [number for number, error in enumerate(errors) if error]
     assert lost in ([0, 2, 4, 6], [1, 3, 5, 7])
     assert "run this command again" in str(errors[lost[0]])
-    assert Store(Path("store")).name({"weights": "same"}, [[1.0 + lost[0] % 2]]) != names[0]
+    assert Store(Path("store")).name("same", [[1.0 + lost[0] % 2]]) != names[0]

@@ -1,6 +1,10 @@
-"""Progress bars, on standard error."""
+"""Progress bars on standard error."""
 
 import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from unperturb._util.words import duration
 
 from rich.console import Console
 from rich.progress import (
@@ -13,10 +17,15 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+# It is given the share of a run that is done, and the seconds that are left.
+Watcher = Callable[[float, float], None]
+_LOG_INTERVAL = 60
 
-def progress_bar(*, time_left: bool = True) -> Progress:
-    """It is shown only on a terminal, and is cleared when the work ends."""
-    console = Console(stderr=True, soft_wrap=True)
+
+def progress_bar(*, time_left: bool = True, shown: bool | None = None) -> Progress:
+    """By default it is shown on a terminal or in a notebook. It is plain text, which needs no widgets there."""
+    forced = True if shown or "ipykernel" in sys.modules else None
+    console = Console(stderr=True, soft_wrap=True, force_terminal=forced, force_jupyter=False)
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -24,9 +33,27 @@ def progress_bar(*, time_left: bool = True) -> Progress:
         TimeRemainingColumn() if time_left else TimeElapsedColumn(),
         console=console,
         transient=True,
-        disable=not console.is_terminal,
+        disable=shown is False or not console.is_terminal,
         redirect_stdout=sys.stdout.isatty(),  # otherwise piped results would end up on the terminal
     )
+
+
+@contextmanager
+def watching(shown: bool | None = None, log: Callable[[str], None] | None = None) -> Iterator[Watcher | None]:
+    """A bar or, where none is shown, a line a minute in any `log`. None if there is neither."""
+    logged = time.monotonic()
+    with progress_bar(time_left=False, shown=shown) as progress:
+        bar = progress.add_task("Starting", total=1)
+
+        def watcher(share: float, seconds_left: float) -> None:
+            nonlocal logged
+            left = f"about {duration(seconds_left)} left"
+            progress.update(bar, completed=min(share, 0.999), description=left)
+            if log and progress.disable and time.monotonic() - logged > _LOG_INTERVAL:
+                log(f"{share:.0%} done, {left}")
+                logged = time.monotonic()
+
+        yield watcher if log or not progress.disable else None
 
 
 def download_bar() -> Progress:

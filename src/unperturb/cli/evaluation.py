@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from unperturb._util.files import expand_home
+from unperturb._util.progress import watching
 from unperturb._util.words import duration, plural
-from unperturb.cli.terminal import note, note_hardware, paragraphs, progress_bar, result, table
+from unperturb.cli.terminal import note, note_hardware, paragraphs, result, table
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError
 from unperturb.evaluation.options import (
@@ -145,7 +146,6 @@ if TYPE_CHECKING:
     from unperturb.evaluation.job import Job
 
 _LONG_RUN = 3600
-_LOG_INTERVAL = 60
 
 
 def carry_out(job: "Job", command: str, *, hint: str) -> dict[str, Any] | None:
@@ -170,7 +170,7 @@ def carry_out(job: "Job", command: str, *, hint: str) -> dict[str, Any] | None:
         note(f"For a first answer sooner, pass {hint} or a lower --count. A stopped run resumes.")
     if job.setup.config.dry_run:
         return None
-    with _progress() as watcher:
+    with watching(log=note) as watcher:
         return job.run(command, watcher, prices)
 
 
@@ -185,24 +185,6 @@ def print_warnings(warnings: Iterable[Mapping[str, Any]], show: Callable[[str], 
 def print_written(config: DataOptions, names: Sequence[str]) -> None:
     folder = expand_home(config.out or "")
     result(f"Wrote {', '.join(name for name in names if (folder / name).exists())} in {folder}")
-
-
-@contextmanager
-def _progress() -> Iterator["Watcher"]:
-    """A bar on a terminal, and a line a minute in a log."""
-    logged = time.monotonic()
-    with progress_bar(time_left=False) as progress:
-        bar = progress.add_task("Starting", total=1)
-
-        def watcher(share: float, seconds_left: float) -> None:
-            nonlocal logged
-            left = f"about {duration(seconds_left)} left"
-            progress.update(bar, completed=min(share, 0.999), description=left)
-            if progress.disable and time.monotonic() - logged > _LOG_INTERVAL:
-                note(f"{share:.0%} done, {left}")
-                logged = time.monotonic()
-
-        yield watcher
 
 
 # `unperturb reproduce`.

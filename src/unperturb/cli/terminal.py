@@ -70,17 +70,3 @@ def paragraphs(text: str) -> None:
         for line in ("", *(textwrap.wrap(paragraph, width) if sys.stdout.isatty() else [paragraph])):
             result(line)
     result("")
-
-
-def progress_bar(*, time_left: bool = True) -> Progress:
-    console = Console(stderr=True, soft_wrap=True)
-    return Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeRemainingColumn() if time_left else TimeElapsedColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-        redirect_stdout=sys.stdout.isatty(),  # otherwise piped results would end up on the terminal
-    )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from unperturb._util.progress import Watcher
 from unperturb.attacks.target import Passes, Target
 from unperturb.defences.base import Defence
 from unperturb.keys import Key
@@ -69,8 +70,6 @@ def _warm_seconds(function: Callable[[], Tensor]) -> float:
     return seconds
 
 
-# It is given the share of the run that is done, and the seconds that are left.
-Watcher = Callable[[float, float], None]
 _DAMPING = 0.05  # the share of the whole price that counts as having gone exactly to plan
 _SETTLED = 0.05  # the share of a unit after which its own pace says more than its price
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from unperturb._util.files import atomic_write, check_writable, expand_home, real_path, write_json
 from unperturb.data.specs import name_and_split
 from unperturb.errors import UnperturbError, explained, summary
-from unperturb.identity import same_answer, same_gradient, short_hash
+from unperturb._util.folders import locked, same_answer, same_gradient
 from unperturb.migrate import FORMAT_VERSION, Defaults, array_name, run_defaults
 from unperturb.models.formats.bundled import LATEST, is_reserved
 
@@ -103,22 +103,10 @@ class RunFolder:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """Holds the folder against other processes. The system frees the lock if this one is killed."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            with filelock.FileLock(self.path / ".lock", blocking=False):
-                self.check()
-                for folder in (self.path, self.path / "shards", self.path / "images"):
-                    for leftover in folder.glob(f".{'[0-9a-f]' * 16}.partial"):
-                        leftover.unlink()
-                self.start()
-                yield
-        except filelock.Timeout:
-            raise UnperturbError(f"another run is writing to {self.path}") from None
-        except OSError as error:
-            raise UnperturbError(
-                f"cannot write to {self.path}: {summary(error)}. The same command resumes the run"
-            ) from error
+        with locked(self.path, "shards", "images"):
+            self.check()
+            self.start()
+            yield
 
     def start(self) -> None:
         """Marks the folder as this run's, or records what the run has gained, without holding it."""
@@ -190,13 +178,12 @@ class Store:
         except UnperturbError as error:
             raise UnperturbError(str(error).replace("--out", "--store")) from None
 
-    def name(self, inputs: Mapping[str, Any], answers: Answers) -> str:
-        """Names a job by its settings and weights, and by its models' answers and gradients on one image.
+    def name(self, digest: str, answers: Answers) -> str:
+        """Names a measurement by the digest of its settings and weights, and by its models' answers and gradients.
 
         Those tell apart models with equal weights and other code. They agree between machines
         only up to rounding, so they are kept beside the work and not hashed.
         """
-        digest = short_hash(inputs, 20)
         for name in (digest + f".{number}" * bool(number) for number in itertools.count()):
             known = self._stored(name) or self._new.setdefault(name, answers)
             if _agree(known, answers):

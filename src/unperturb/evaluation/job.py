@@ -15,12 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from unperturb import migrate
+from unperturb._util.progress import Watcher
 from unperturb.attacks.registry import CLEAN
 from unperturb.attacks.target import Passes
 from unperturb.defences.base import Defence
 from unperturb.errors import explained
 from unperturb.evaluation.checks import Finding
-from unperturb.evaluation.cost import Cost, Pace, Price, Stopwatch, Watcher, count_calls, total
+from unperturb.evaluation.cost import Cost, Pace, Price, Stopwatch, count_calls, total
 from unperturb.evaluation.folder import RunFolder
 from unperturb.evaluation.judge import Arrays, Batch, Defences, Judge, Shown
 from unperturb.evaluation.models import LoadedModels

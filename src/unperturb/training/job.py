@@ -198,9 +198,7 @@ class Training:
         if self.finished:
             return
         trainer, objective = self.trainer, self._objective
-        bar = progress_bar()
-        bar.disable = not (bar.console.is_terminal or bar.console.is_jupyter) if progress is None else not progress
-        with bar:
+        with progress_bar(shown=progress) as bar:
             task = bar.add_task("Reading the images", total=1)
             bar.update(task, completed=trainer.spent)
             for sampler in objective.samplers:

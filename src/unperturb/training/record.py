@@ -17,7 +17,7 @@ from pydantic import Field, NonNegativeInt
 from unperturb._util.checked import setting_error
 from unperturb._util.files import write_json
 from unperturb.errors import UnperturbError, explained, summary
-from unperturb.evaluation.runner.folder import same_answer, same_gradient
+from unperturb._util.folders import locked, same_answer, same_gradient
 from unperturb.migrate import FORMAT_VERSION
 from unperturb.models.formats.bundled import LATEST, is_reserved
 from unperturb.training._migrate import UNRECORDED, upgraded_training
@@ -104,21 +104,12 @@ def check_folder(folder: Path, run: Run, stated: Mapping[str, Any]) -> None:
 
 @contextmanager
 def claimed(folder: Path, run: Run, stated: Mapping[str, Any]) -> Iterator[None]:
-    """Marks the folder as this run's, and locks it. The system frees the lock if this process is killed."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with filelock.FileLock(folder / ".lock", blocking=False):
-            check_folder(folder, run, stated)
-            for leftover in folder.glob(f".{'[0-9a-f]' * 16}.partial"):
-                leftover.unlink()
-            if not (folder / RUN).exists():
-                write_json(folder / RUN, run.model_dump(mode="json"))
-            yield
-    except filelock.Timeout:
-        raise UnperturbError(f"another run is writing to {folder}") from None
-    except OSError as error:
-        reason = summary(error)
-        raise UnperturbError(f"cannot write to {folder}: {reason}. The same command resumes the run") from error
+    """Marks the folder as this run's, and holds it."""
+    with locked(folder):
+        check_folder(folder, run, stated)
+        if not (folder / RUN).exists():
+            write_json(folder / RUN, run.model_dump(mode="json"))
+        yield
 
 
 class Estimate(pydantic.BaseModel, frozen=True):

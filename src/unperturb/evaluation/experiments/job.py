@@ -25,7 +25,7 @@ from unperturb.evaluation.judge import Arrays, view_of
 from unperturb.evaluation.options import ReproduceConfig
 from unperturb.evaluation.reports.documents import write_experiment
 from unperturb.evaluation.setup import Sampling, Setup
-from unperturb.identity import as_data
+from unperturb.identity import as_data, short_hash
 
 REPORT_VERSION = 1
 _DEFENCE_AND_THREAT = ("method", "classifier", "threat")
@@ -89,7 +89,8 @@ class Reproduction(Job):
             judge, given = replace(judge, part="score"), maker.attacked
             inputs |= {} if attack.view == "transfer" else {"images from": maker.name.partition("-")[0]}
         probes = [numbers or [] for each in (BARE, method) for numbers in setup.probes.get(each, [[]])]
-        name = self._store.name(*migrate.store_identity(self._store.units.defaults, setup, method, inputs, probes))
+        inputs, probes = migrate.store_identity(self._store.units.defaults, setup, method, inputs, probes)
+        name = self._store.name(short_hash(inputs, 20), probes)
         self._needed.append(Measurement(judge, setup, self._store.units, name + "-{batch:05}", given))
         return self._needed[-1]
 
