@@ -50,8 +50,8 @@ _HOMES = {
     "load_defence": "defences.loading",
     "load_denoiser": "models.formats.denoisers",
     "load_purifier": "defences.loading",
-    "screen": "deploy.screening.api",
-    "train": "training.api",
+    "screen": "deploy.screen",
+    "train": "training.job",
     "tune": "api",
 }
 

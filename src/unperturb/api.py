@@ -3,25 +3,20 @@
 import dataclasses
 import inspect
 import os
-import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from unperturb._util.progress import watching
-from unperturb._util.words import duration
 from unperturb.attacks.registry import CLEAN, AttackChoice
 from unperturb.data.in_memory import InMemory
 from unperturb.defences.adapter import as_module
 from unperturb.defences.registry import AUTO
 from unperturb.errors import UnperturbError
-from unperturb.evaluation.cost import Watcher
 from unperturb.evaluation.evaluate import Evaluation
 from unperturb.evaluation.options import AttackOptions, EvaluateConfig, TuneConfig
 from unperturb.evaluation.reports.documents import Report

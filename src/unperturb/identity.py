@@ -6,10 +6,9 @@ import functools
 import hashlib
 import inspect
 import json
-import math
 import random
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from types import CodeType
 from typing import Any, NamedTuple

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unperturb._util.folders import same_answer
+from unperturb.errors import UnperturbError
 
 # Of run folders and settings files.
 FORMAT_VERSION = 3
@@ -233,3 +234,45 @@ def _first_estimates(setup: Any) -> dict[str, list[float]]:
             purified = one_step(setup.image, Key(0, generator=FIRST_GENERATOR)).flatten()
             estimates[name] = purified[:: len(purified) // _ANSWER_NUMBERS + 1].tolist()
     return estimates
+
+
+# Trainings, and the models that they wrote.
+
+# Stands in a run's settings for a value that cannot be compared with today's. Any value but None matches it.
+UNRECORDED = "unrecorded"
+
+
+def upgraded_training(run: dict[str, Any]) -> dict[str, Any]:
+    """A training's run.json."""
+    if run["format_version"] != 1:
+        return {"generator": "pcg64"} | run
+    pinned = {name: f"{name}@1" for name in FIRST_NAMES}  # it knew models by name, and not by their weights
+    settings = {"weight_decay": 0.02, "label_smoothing": 0.0, "architecture": "unet"} | run["settings"]
+    settings["teacher"] = pinned.get(teacher := settings.get("teacher", ""), teacher) or None
+    for name in [name for name in settings if name.startswith("data ")]:
+        classifiers = [pinned.get(each, each) for each in settings[name]["classifiers"]]
+        settings[name] = settings[name] | {"classifiers": classifiers}
+    if settings["init"]:
+        settings["init"] = UNRECORDED  # it was hashed in another way
+        if "shift" in settings:  # a classifier, which now takes its size from that model
+            settings["data 1"]["size"] = UNRECORDED
+    # Without --init, training always started from random weights.
+    kept = {"bundled": dict(defaults_of(1).bundled), "generator": "pcg64", "defaults": {"init": None}}
+    return run | kept | {"settings": settings}
+
+
+def upgraded_data_table(table: dict[str, Any]) -> dict[str, Any]:
+    """A recipe's [[data]] table. The recipe on a classifier's card listed these defaults of a denoiser's too."""
+    idle = {"classifiers": [], "victims": [], "resize": True}
+    return {name: value for name, value in table.items() if (name, value) not in idle.items()}
+
+
+MODEL_FORMAT_VERSION = 1
+
+
+def upgraded_model_config(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The config.json of a trained model, as this release would have written it."""
+    if (version := stored.get("format_version")) != MODEL_FORMAT_VERSION:
+        raise UnperturbError(f"its format_version is {version!r}, and this unperturb reads {MODEL_FORMAT_VERSION}")
+    # The first release had one architecture for denoisers, and so did not name it.
+    return {"architecture": "unet", **stored} if stored.get("kind") == "denoiser" else dict(stored)

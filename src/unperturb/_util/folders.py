@@ -36,5 +36,3 @@ def same_answer(first: Sequence[float], second: Sequence[float], tolerance: floa
 
 def same_gradient(first: Sequence[float], second: Sequence[float]) -> bool:
     return same_answer(first, second, _GRADIENT_ROUNDING)
-
-

@@ -4,7 +4,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from unperturb._util.words import duration
 
 from rich.console import Console
 from rich.progress import (
@@ -16,6 +15,8 @@ from rich.progress import (
     TimeElapsedColumn,
     TimeRemainingColumn,
 )
+
+from unperturb._util.words import duration
 
 # It is given the share of a run that is done, and the seconds that are left.
 Watcher = Callable[[float, float], None]

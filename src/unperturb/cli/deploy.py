@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
+from unperturb._util.progress import progress_bar
 from unperturb._util.words import plural
-from unperturb.cli.terminal import note, note_hardware, progress_bar, result
+from unperturb.cli.terminal import note, note_hardware, result
 from unperturb.deploy.options import (
     KEY_VARIABLE,
     SCREEN_OUTPUTS,

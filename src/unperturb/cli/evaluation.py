@@ -1,8 +1,6 @@
 """`unperturb evaluate`, `attack`, `tune`, `certify` and `reproduce`."""
 
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
@@ -142,7 +140,6 @@ def _print_report(report: Mapping[str, Any]) -> None:
 
 
 if TYPE_CHECKING:
-    from unperturb.evaluation.cost import Watcher
     from unperturb.evaluation.job import Job
 
 _LONG_RUN = 3600

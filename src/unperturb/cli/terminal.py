@@ -7,16 +7,6 @@ import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from typing import TextIO
 
-from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    Progress,
-    TaskProgressColumn,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
-
 from unperturb.errors import UnperturbError, summary
 
 

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unperturb._util.files import atomic_write, check_writable, expand_home, real_path, write_json
-from unperturb.data.specs import name_and_split
-from unperturb.errors import UnperturbError, explained, summary
 from unperturb._util.folders import locked, same_answer, same_gradient
+from unperturb.data.specs import name_and_split
+from unperturb.errors import UnperturbError, explained
 from unperturb.migrate import FORMAT_VERSION, Defaults, array_name, run_defaults
 from unperturb.models.formats.bundled import LATEST, is_reserved
 

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from unperturb._util.checked import setting_error
 from unperturb._util.files import atomic_write, expand_home, write_json
 from unperturb.errors import UnperturbError, explained, foreign_code
+from unperturb.migrate import MODEL_FORMAT_VERSION, upgraded_model_config
 from unperturb.models import specs
-from unperturb.models._migrate import MODEL_FORMAT_VERSION, upgraded_model_config
 from unperturb.models.architectures import by_name
 from unperturb.models.architectures.unet import Remover, WithRemover
 from unperturb.models.classifier import Preprocessing, Pretrained

@@ -16,11 +16,11 @@ from unperturb.attacks.budget import parse_budget
 from unperturb.data.specs import check_data_spec
 from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.runner.folder import refuse_inside_data
+from unperturb.migrate import upgraded_data_table
 from unperturb.models.formats.bundled import ONE_STEP, is_bundled, pinned
 from unperturb.models.formats.pairs import by_size
 from unperturb.models.formats.registry import check_spec
 from unperturb.models.formats.specs import Repository, beside, locate
-from unperturb.training._migrate import upgraded_data_table
 from unperturb.training.options import NETWORK, PER_DATA_SET, REMOVER, TrainConfig, TrainDenoiserConfig
 from unperturb.training.record import (
     CHECKPOINT,

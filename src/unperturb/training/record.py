@@ -10,17 +10,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import filelock
 import pydantic
 from pydantic import Field, NonNegativeInt
 
 from unperturb._util.checked import setting_error
 from unperturb._util.files import write_json
-from unperturb.errors import UnperturbError, explained, summary
 from unperturb._util.folders import locked, same_answer, same_gradient
-from unperturb.migrate import FORMAT_VERSION
+from unperturb.errors import UnperturbError, explained
+from unperturb.migrate import FORMAT_VERSION, UNRECORDED, upgraded_training
 from unperturb.models.formats.bundled import LATEST, is_reserved
-from unperturb.training._migrate import UNRECORDED, upgraded_training
 
 RUN, RECORD, CHECKPOINT, CARD, SAMPLES = "run.json", "training.json", "checkpoint.pt", "README.md", "samples.png"
 MODEL_FILES = ("config.json", "model.safetensors", CARD, RECORD)
