@@ -16,9 +16,7 @@ from plain import seconds
 
 from unperturb import Key, load_purifier
 from unperturb.models.architectures.research_unet import ResearchUNet, ResearchUNetConfig
-from unperturb.models.formats.denoiser_files import as_denoiser
-from unperturb.models.formats.guided_diffusion import IMAGENET_256, guided_diffusion_denoiser
-from unperturb.models.formats.score_sde import DEEP_CIFAR10
+from unperturb.models.paper_denoisers import DEEP_CIFAR10, IMAGENET_256, as_denoiser, guided_diffusion_denoiser
 from unperturb.purify.denoisers import EDMDenoiser
 from unperturb.runtime.devices import choose_device
 from unperturb.runtime.precision import choose_dtype

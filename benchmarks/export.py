@@ -11,7 +11,7 @@ import torch
 from plain import seconds
 
 from unperturb import load_purifier
-from unperturb.deploy.onnx.check import open_session
+from unperturb.deploy.onnx.export import open_session
 from unperturb.deploy.onnx.graph import build_graph
 
 

@@ -20,8 +20,8 @@ from torchvision.transforms.v2.functional import gaussian_blur
 
 from unperturb import Key, attack, load_classifier, load_defence, load_purifier
 from unperturb.defences.gated import Gated
-from unperturb.deploy.screening.calibration import CORRECTIONS_PART, calibrate, correction_under_noise
-from unperturb.deploy.screening.options import ScreenConfig
+from unperturb.deploy.calibration import CORRECTIONS_PART, calibrate, correction_under_noise
+from unperturb.deploy.options import ScreenConfig
 
 SHARES = (0, 0.15, 0.3, 0.45, 0.6)
 SHORTCUTS = (0.5, 0.8, 0.95)

@@ -21,7 +21,7 @@ from unperturb.attacks.registry import ATTACKS, PRESETS
 from unperturb.cli.app import app, run
 from unperturb.defences.registry import METHODS
 from unperturb.evaluation.options import GROUPS, experiment_names
-from unperturb.models.formats.bundled import LATEST
+from unperturb.models.specs import LATEST
 from unperturb.tasks.registry import TASKS
 
 ROOT = Path(__file__).parents[1]

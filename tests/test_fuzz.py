@@ -30,7 +30,7 @@ from PIL import Image
 from unperturb import UnperturbError, load_classifier, load_denoiser, load_purifier
 from unperturb._util.choices import parse_choice
 from unperturb.attacks.attack import choose_attacks
-from unperturb.attacks.presets import find_preset
+from unperturb.attacks.registry import find_preset
 from unperturb.attacks.threat import Threat
 from unperturb.data.cifar import load_plain
 from unperturb.data.classes import match_classes
@@ -38,11 +38,11 @@ from unperturb.data.pictures.codec import encode_png, read_picture
 from unperturb.data.source import NO_LABEL
 from unperturb.data.sources import open_data
 from unperturb.deploy.options import parse_sides as _parse_size
-from unperturb.evaluation.experiments.catalogue import read_experiment
-from unperturb.evaluation.runner.folder import RunFolder, stored_conventions
-from unperturb.models.formats.trained import ClassifierConfig, DenoiserConfig, save_trained
-from unperturb.training.recipes import training_settings
-from unperturb.training.settings import DenoiserSettings
+from unperturb.evaluation.experiments.files import read_experiment
+from unperturb.evaluation.folder import RunFolder, stored_conventions
+from unperturb.models.trained import ClassifierConfig, DenoiserConfig, save_trained
+from unperturb.training.inputs import with_recipe
+from unperturb.training.options import TrainDenoiserConfig
 
 pytestmark = [pytest.mark.usefixtures("scratch_folder"), pytest.mark.filterwarnings("ignore")]
 fuzz = settings(
@@ -252,7 +252,7 @@ def test_edm_pickles():
 
 
 def _train_settings():
-    return training_settings(DenoiserSettings, Path("a.toml"), {})
+    return with_recipe(TrainDenoiserConfig(out="m", recipe="a.toml"))
 
 
 TOML = {

@@ -17,7 +17,7 @@ from unperturb._util.tensors import antialiased, widest_float
 from unperturb.attacks.registry import ATTACKS
 from unperturb.cli.app import run
 from unperturb.deploy.options import ServeConfig
-from unperturb.deploy.serving.pipeline import Pipeline, Query
+from unperturb.deploy.pipeline import Pipeline, Query
 from unperturb.runtime.devices import choose_device
 
 GPU = choose_device(None)

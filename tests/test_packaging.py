@@ -24,7 +24,7 @@ from PIL import Image
 from unperturb import UnperturbError, evaluate, integrations, load_classifier
 from unperturb.cli.app import run
 from unperturb.data.pictures.codec import read_picture
-from unperturb.models.formats.bundled import FOLDER
+from unperturb.models.specs import FOLDER
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]

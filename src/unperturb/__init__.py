@@ -11,14 +11,13 @@ if TYPE_CHECKING:
     from unperturb.api import evaluate, tune
     from unperturb.defences.base import Defended
     from unperturb.defences.building import load_defence, load_purifier
-    from unperturb.deploy.screening.api import screen
+    from unperturb.deploy.screen import screen
     from unperturb.errors import UnperturbError
     from unperturb.evaluation.on_tensors import attack, certify
     from unperturb.keys import Key
-    from unperturb.models.formats.classifiers import load_classifier
-    from unperturb.models.formats.denoisers import load_denoiser
+    from unperturb.models.loading import load_classifier, load_denoiser
     from unperturb.purify.purifier import Purifier
-    from unperturb.training.api import train
+    from unperturb.training.job import train
 
 __all__ = [
     "Defended",
@@ -39,17 +38,17 @@ __all__ = [
 
 # Imported on first use, so that `unperturb --help` does not wait for torch.
 _HOMES = {
-    "Defended": "defences.defended",
+    "Defended": "defences.base",
     "Key": "keys",
     "Purifier": "purify.purifier",
     "UnperturbError": "errors",
     "attack": "evaluation.on_tensors",
     "certify": "evaluation.on_tensors",
     "evaluate": "api",
-    "load_classifier": "models.formats.classifiers",
-    "load_defence": "defences.loading",
-    "load_denoiser": "models.formats.denoisers",
-    "load_purifier": "defences.loading",
+    "load_classifier": "models.loading",
+    "load_defence": "defences.building",
+    "load_denoiser": "models.loading",
+    "load_purifier": "defences.building",
     "screen": "deploy.screen",
     "train": "training.job",
     "tune": "api",

@@ -21,7 +21,7 @@ from unperturb.evaluation.evaluate import Evaluation
 from unperturb.evaluation.options import AttackOptions, EvaluateConfig, TuneConfig
 from unperturb.evaluation.reports.documents import Report
 from unperturb.evaluation.tune import Tuning
-from unperturb.models.formats.specs import Spec
+from unperturb.models.specs import Spec
 
 Data = Spec | Tensor | tuple[Tensor, Any]
 Model = Spec | Callable[..., Any]

@@ -6,9 +6,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.util import find_spec
 
-# The error that users are meant to read. Anything else that reaches them is a bug, and keeps its traceback.
-
-
 # Only Python and NumPy raise MemoryError. These are torch's words, CUDA's, C++'s, ONNX Runtime's and the system's.
 _NO_MEMORY = (
     "can't allocate memory",

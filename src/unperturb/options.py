@@ -17,7 +17,7 @@ from unperturb.defences.methods import Method, MethodChoice, parse_method
 from unperturb.defences.registry import AUTO, METHODS
 from unperturb.errors import UnperturbError
 from unperturb.migrate import TODAY, Defaults
-from unperturb.models.formats.registry import CLASSIFIER_FORMATS, DENOISER_FORMATS, Role, check_spec
+from unperturb.models.specs import CLASSIFIER_FORMATS, DENOISER_FORMATS, Role, check_spec
 from unperturb.runtime.hardware import PRECISIONS, check_device, check_precision
 
 Flag = Annotated[bool, Parameter(negative=(), show_default=False)]

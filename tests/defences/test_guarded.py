@@ -7,7 +7,7 @@ from torch import nn
 from toys import Function
 
 from unperturb import Key, UnperturbError, attack, certify, evaluate, load_defence, tune
-from unperturb.models.architectures.classifier import Classifier, Preprocessing
+from unperturb.models.classifier import Classifier, Preprocessing
 
 LABELS = torch.arange(6) % 2
 LEADS = torch.tensor([0.1, 0.4, 0.7, 1.0, 1.3, 1.6])  # an attack of 8/255 takes 0.31 off each

@@ -7,7 +7,7 @@ from unperturb import Key, UnperturbError, load_defence, load_denoiser, load_pur
 from unperturb.attacks.attack import make_attack
 from unperturb.evaluation.judge import seen_by
 from unperturb.evaluation.smoothing import pixel_sigma
-from unperturb.models.formats.denoisers import suited_settings
+from unperturb.models.loading import suited_settings
 from unperturb.parts import GaussianDenoiser
 
 

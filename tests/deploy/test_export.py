@@ -15,7 +15,7 @@ from unperturb.deploy.onnx.graph import build_graph
 from unperturb.deploy.onnx.operators import RealArithmetic, resize
 from unperturb.deploy.onnx.tracing import Applied, trace
 from unperturb.errors import UnperturbError
-from unperturb.models.architectures.classifier import Classifier, Preprocessing
+from unperturb.models.classifier import Classifier, Preprocessing
 from unperturb.purify.guides import Recombination
 from unperturb.purify.noise import ManiNoise, Rings
 from unperturb.purify.purifier import Purifier

@@ -17,8 +17,8 @@ import unperturb
 from unperturb import Defended, Key, load_classifier, load_purifier
 from unperturb.cli.app import run
 from unperturb.defences.base import Defence
-from unperturb.models.formats.trained import DenoiserConfig, save_trained
-from unperturb.purify.removal import ALARM, correction_size
+from unperturb.models.trained import DenoiserConfig, save_trained
+from unperturb.purify.denoisers import ALARM, correction_size
 from unperturb.runtime.precision import has_int8
 
 CHEAP = ["--denoiser", "small_models:gaussian", "--method", "one-shot"]

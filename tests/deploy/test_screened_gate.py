@@ -14,7 +14,7 @@ from unperturb import UnperturbError, evaluate, load_defence, screen, tune
 from unperturb.cli.app import run
 from unperturb.deploy.options import ServeConfig
 from unperturb.deploy.pipeline import Pipeline
-from unperturb.models.architectures.classifier import Classifier, Preprocessing
+from unperturb.models.classifier import Classifier, Preprocessing
 from unperturb.runtime.precision import has_int8
 
 SETTINGS = "out/settings.toml"

@@ -24,7 +24,7 @@ from unperturb.defences.adapter import as_preprocessor
 from unperturb.deploy.options import ServeConfig
 from unperturb.deploy.pipeline import Pipeline, Query
 from unperturb.deploy.server import Server, listen, reserved
-from unperturb.models.architectures.classifier import Classifier, Preprocessing
+from unperturb.models.classifier import Classifier, Preprocessing
 from unperturb.purify.tiling import Tiled
 from unperturb.runtime.precision import has_int8
 

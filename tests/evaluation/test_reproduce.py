@@ -25,8 +25,8 @@ from unperturb.evaluation.experiments.files import read_experiment, with_papers_
 from unperturb.evaluation.folder import Store
 from unperturb.evaluation.options import ReproduceConfig, experiment_names
 from unperturb.evaluation.statistics import FAILS, HOLDS, UNDECIDED, judge_claim
-from unperturb.models.formats.bundled import LATEST
-from unperturb.models.formats.denoisers import suited_settings
+from unperturb.models.loading import suited_settings
+from unperturb.models.specs import LATEST
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 TOYS = "--data data.npz --classifier toys:linear --denoiser small_models:gaussian"

@@ -16,7 +16,7 @@ from PIL import Image
 from toys import Function, Linear, at_distances
 
 from unperturb import Defended, UnperturbError, evaluate, load_classifier, load_purifier
-from unperturb.models.formats.bundled import FOLDER, LATEST
+from unperturb.models.specs import FOLDER, LATEST
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 DATA = at_distances([0.1, 0.2, 1, 1])

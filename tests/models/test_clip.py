@@ -19,7 +19,7 @@ from torchvision.transforms.functional import to_tensor
 from unperturb import Key, UnperturbError, evaluate, load_classifier, load_purifier
 from unperturb.attacks.attack import make_attack
 from unperturb.cli.app import run
-from unperturb.evaluation.scoring.views import seen_by, view_of
+from unperturb.evaluation.judge import seen_by, view_of
 from unperturb.parts import CosineCLIPure, PriorCLIPure
 from unperturb.tasks.classify import Classify
 

@@ -16,7 +16,7 @@ from small_models import SHARED, needs_shared
 from torchvision.transforms.functional import to_tensor
 
 from unperturb import UnperturbError, load_classifier
-from unperturb.deploy.predictions import predict
+from unperturb.deploy.models import predict
 from unperturb.models.architectures.classifiers import CifarResNet, WideResNet
 from unperturb.models.classifier import Classifier, Preprocessing, class_names
 from unperturb.models.paper_classifiers import recognise

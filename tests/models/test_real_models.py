@@ -8,7 +8,7 @@ from torchvision.transforms.functional import to_tensor
 
 from unperturb import Key, load_classifier, load_denoiser, load_purifier
 from unperturb.cli.app import run
-from unperturb.deploy.predictions import predict
+from unperturb.deploy.models import predict
 
 pytestmark = pytest.mark.hub
 HUB = "google/ddpm-cifar10-32"

@@ -26,7 +26,7 @@ from torch import nn
 import unperturb
 from unperturb.cli.app import run
 from unperturb.data.sources import open_data
-from unperturb.models.formats.bundled import FOLDER, LATEST
+from unperturb.models.specs import FOLDER, LATEST
 from unperturb.training.crops import CropSampler
 
 pytestmark = pytest.mark.usefixtures("few_images")

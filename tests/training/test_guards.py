@@ -8,7 +8,7 @@ from small_runs import ON_CPU, card, refusal, stored
 
 import unperturb
 from unperturb.cli.app import run
-from unperturb.models.architectures.classifier import Classifier, Preprocessing
+from unperturb.models.classifier import Classifier, Preprocessing
 from unperturb.training.classifying import GuardObjective
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")

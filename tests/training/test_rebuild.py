@@ -8,7 +8,7 @@ import pytest
 import toys
 from small_runs import ON_CPU, stored
 
-from unperturb.models.formats.bundled import LATEST
+from unperturb.models.specs import LATEST
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 REBUILD = runpy.run_path(str(RECIPES / "rebuild.py"))

@@ -12,8 +12,8 @@ from small_runs import ON_CPU, card, command, largest_difference, refusal, stop_
 
 from unperturb import load_classifier, load_denoiser
 from unperturb.cli.app import run
-from unperturb.models.formats.bundled import LATEST
-from unperturb.models.formats.trained import ClassifierConfig, DenoiserConfig, save_trained
+from unperturb.models.specs import LATEST
+from unperturb.models.trained import ClassifierConfig, DenoiserConfig, save_trained
 from unperturb.training import loop
 
 pytestmark = pytest.mark.usefixtures("few_images")

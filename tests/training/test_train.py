@@ -31,11 +31,11 @@ from small_runs import (
 from torch import nn
 
 from unperturb import Key, UnperturbError, attack, evaluate, load_classifier, load_denoiser, load_purifier
-from unperturb._util.registry import Entry
+from unperturb._util.choices import Entry
 from unperturb.cli.app import run
 from unperturb.identity import fingerprint
 from unperturb.models.architectures.by_name import DENOISER_ARCHITECTURES
-from unperturb.models.formats.trained import DenoiserConfig, read_config, read_network
+from unperturb.models.trained import DenoiserConfig, read_config, read_network
 from unperturb.parts import GaussianDenoiser
 from unperturb.training.denoising import Recogniser
 
@@ -296,7 +296,7 @@ def test_a_model_on_the_hub_is_fetched_whole(monkeypatch):
         return f"cache/{revision}"
 
     train("--images 16")
-    monkeypatch.setattr("unperturb.models.formats.hub.snapshot_download", download)
+    monkeypatch.setattr("unperturb.models.downloads.snapshot_download", download)
     x = torch.randn(1, 3, 8, 8)
     assert torch.equal(load_denoiser("me/mine")(x, 0.3), load_denoiser("model")(x, 0.3))
 

@@ -13,7 +13,7 @@ from unperturb import Key, train
 from unperturb.attacks.threat import Threat
 from unperturb.data.sources import open_data
 from unperturb.models.architectures.by_name import build_classifier
-from unperturb.models.formats.trained import DenoiserConfig
+from unperturb.models.trained import DenoiserConfig
 from unperturb.purify.schedules import VP
 from unperturb.purify.tiling import Windowed
 from unperturb.training import crops

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, dataclass_transform
 
 import pydantic.dataclasses
 
-from unperturb._util.user_code import is_ours
+from unperturb._util.choices import is_ours
 from unperturb.errors import UnperturbError, foreign_code
 
 Class = TypeVar("Class", bound=type)

@@ -14,8 +14,6 @@ from typing import Any, BinaryIO
 
 from unperturb.errors import UnperturbError, foreign_code, summary
 
-# Users' paths, reading text, and writing a file whole or not at all.
-
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
     """As a shell does. `Path.expanduser` raises on a name such as ~draft.png."""

@@ -9,8 +9,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from unperturb._util.choices import choice_name, parse_choice
-from unperturb._util.user_code import names_code
+from unperturb._util.choices import choice_name, names_code, parse_choice
 from unperturb.attacks.registry import ATTACKS, CLEAN, RESERVED, USERS, AttackChoice, AttackEntry, Preset, View
 from unperturb.attacks.target import Algorithm, Passes, Target
 from unperturb.attacks.threat import Threat

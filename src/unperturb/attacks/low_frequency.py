@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from unperturb._util.checked import checked
-from unperturb._util.user_code import imported, is_function
+from unperturb._util.choices import imported, is_function
 from unperturb.attacks.ascent import ascend
 from unperturb.attacks.target import Count, Passes, Positive, Target
 from unperturb.attacks.threat import Threat, unit_rms, whole_levels

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from unperturb._util.registry import Entry, Registry
+from unperturb._util.choices import Entry, Registry
 from unperturb.errors import UnperturbError
 
 View = Literal["exact", "surrogate", "bpda", "transfer", "black box"]

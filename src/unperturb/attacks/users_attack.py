@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.user_code import imported
+from unperturb._util.choices import imported
 from unperturb.attacks.target import Model, Passes, Target
 from unperturb.attacks.threat import Threat
 from unperturb.errors import UnperturbError, foreign_code

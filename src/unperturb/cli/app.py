@@ -15,15 +15,10 @@ from typing import Any, NoReturn
 from cyclopts import App, CycloptsError
 from cyclopts.config import Dict
 
-from unperturb._util.choices import parse_choice
+from unperturb._util.choices import parse_choice, refuse_code
 from unperturb._util.files import expand_home, read_table
-from unperturb._util.user_code import refuse_code
-from unperturb.cli.demo import demo
+from unperturb.cli.deploy import demo, export, purify, screen, serve
 from unperturb.cli.evaluation import attack, certify, evaluate, reproduce, tune
-from unperturb.cli.export import export
-from unperturb.cli.purify import purify
-from unperturb.cli.screen import screen
-from unperturb.cli.serve import serve
 from unperturb.cli.terminal import note
 from unperturb.cli.train import train
 from unperturb.errors import UnperturbError, causes, explained, is_out_of_memory, summary

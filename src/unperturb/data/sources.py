@@ -20,7 +20,7 @@ from unperturb.data.splits import (
     role_of,
 )
 from unperturb.errors import UnperturbError, explained, foreign_code
-from unperturb.models.formats.specs import Spec
+from unperturb.models.specs import Spec
 
 LISTING_NAME = "images.csv"
 

@@ -13,7 +13,7 @@ from unperturb._util.tensors import widest_float
 from unperturb.defences.adapter import Adapter, as_preprocessor, is_random, takes_key, try_on
 from unperturb.errors import UnperturbError
 from unperturb.keys import Key
-from unperturb.models.architectures.classifier import Classifier
+from unperturb.models.classifier import Classifier
 from unperturb.purify.preprocessor import Preprocessor, with_identity_gradient
 from unperturb.runtime.modules import with_attributes, with_parts
 from unperturb.runtime.precision import float_twin, input_dtype

@@ -9,17 +9,15 @@ import torch
 from torch import nn
 
 from unperturb._util.checked import call_checked
-from unperturb._util.user_code import imported
+from unperturb._util.choices import imported
 from unperturb.defences.adapter import UsersPreprocessor, as_module
 from unperturb.defences.base import Defence, as_defence
 from unperturb.defences.methods import Method, MethodChoice, parse_method, with_auto_resolved
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError, explained, warn
 from unperturb.models.architectures.int8 import in_int8
-from unperturb.models.formats.classifiers import load_classifier
-from unperturb.models.formats.denoisers import load_denoiser, suited_settings
-from unperturb.models.formats.specs import Spec
-from unperturb.models.formats.user_modules import placed
+from unperturb.models.loading import load_classifier, load_denoiser, placed, suited_settings
+from unperturb.models.specs import Spec
 from unperturb.purify.denoisers import Denoiser
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.purify.purifier import Purifier

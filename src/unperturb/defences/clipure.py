@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unperturb._util.checked import checked
+from unperturb._util.choices import is_function
 from unperturb._util.tensors import device_of
-from unperturb._util.user_code import is_function
 from unperturb.defences.adapter import Adapter
 from unperturb.defences.base import Decision, Defence, adapted_model
 from unperturb.errors import UnperturbError, explained, warn
 from unperturb.keys import Key
-from unperturb.models.architectures.zero_shot import ZeroShotClassifier
-from unperturb.models.formats.user_modules import from_factory
+from unperturb.models.clip import ZeroShotClassifier
+from unperturb.models.loading import from_factory
 from unperturb.purify.guides import NonNegative, inner_gradients
 from unperturb.purify.preprocessor import with_identity_gradient
 from unperturb.tasks.base import Task

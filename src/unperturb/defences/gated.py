@@ -14,8 +14,8 @@ from unperturb.defences.adapter import takes
 from unperturb.defences.base import Decision, Defence, Defended, Timer
 from unperturb.errors import UnperturbError, warn
 from unperturb.keys import Key, key_for_rows
+from unperturb.purify.denoisers import correction_size
 from unperturb.purify.preprocessor import Preprocessor
-from unperturb.purify.removal import correction_size
 from unperturb.tasks.base import Task
 from unperturb.tasks.outputs import choose_task, where_rows, with_rows
 from unperturb.tasks.registry import TASKS

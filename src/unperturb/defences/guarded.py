@@ -12,8 +12,8 @@ from unperturb.defences.adapter import as_module, is_random
 from unperturb.defences.base import Decision, Defence, Defended, Timer, adapted_model
 from unperturb.errors import UnperturbError, warn
 from unperturb.keys import Key
-from unperturb.models.architectures.classifier import Classifier, class_names
-from unperturb.models.formats.classifiers import load_classifier
+from unperturb.models.classifier import Classifier, class_names
+from unperturb.models.loading import load_classifier
 from unperturb.purify.preprocessor import Preprocessor, with_identity_gradient
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify

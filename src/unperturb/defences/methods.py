@@ -5,14 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from unperturb._util.choices import parse_choice
-from unperturb._util.user_code import is_function, names_code
+from unperturb._util.choices import is_function, names_code, parse_choice
 from unperturb.defences.registry import AUTO, BARE, METHODS, MethodEntry
 from unperturb.defences.settings_files import Screened, is_settings_file, overridden, read_settings
 from unperturb.errors import UnperturbError
 from unperturb.migrate import TODAY, Defaults
-from unperturb.models.formats.bundled import LATEST, ONE_STEP, SEVERAL_STEPS, pinned
-from unperturb.models.formats.specs import from_anywhere
+from unperturb.models.specs import LATEST, ONE_STEP, SEVERAL_STEPS, from_anywhere, pinned
 
 MethodChoice = str | os.PathLike[str] | Callable[..., Any]
 
@@ -140,7 +138,7 @@ def parse_method(
 
 def with_auto_resolved(method: Method) -> Method:
     """A denoiser trained for one level gives `auto` its settings, and `one-shot` its sigma."""
-    from unperturb.models.formats.denoisers import suited_settings
+    from unperturb.models.loading import suited_settings
 
     if held := method.purifier:
         held = with_auto_resolved(held)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from unperturb._util.registry import Entry, Registry
+from unperturb._util.choices import Entry, Registry
 
 AUTO, BARE = "auto", "none"
 _RECIPE = "unperturb.purify.recipes:"

@@ -10,13 +10,12 @@ import tomli_w
 from pydantic import Field
 
 from unperturb._util.checked import checked
+from unperturb._util.choices import refuse_code
 from unperturb._util.files import atomic_write, expand_home, read_table
-from unperturb._util.user_code import refuse_code
 from unperturb.defences.registry import METHODS
 from unperturb.errors import UnperturbError, explained, warn
 from unperturb.migrate import FORMAT_VERSION, TODAY, Defaults, defaults_of
-from unperturb.models.formats.bundled import pinned
-from unperturb.models.formats.specs import beside, from_anywhere
+from unperturb.models.specs import beside, from_anywhere, pinned
 
 # The conditions under which `screen` set a gate's thresholds. Under any others, its false-alarm rate is void.
 

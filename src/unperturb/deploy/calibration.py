@@ -14,8 +14,8 @@ from unperturb.attacks.threat import whole_levels
 from unperturb.defences.gated import Thresholds
 from unperturb.errors import UnperturbError
 from unperturb.keys import Key
+from unperturb.purify.denoisers import correction_size
 from unperturb.purify.preprocessor import Preprocessor
-from unperturb.purify.removal import correction_size
 
 _ROUNDING = 1e-9
 _LEAST = 1e-6  # scores are stated as multiples of a threshold, and a higher one keeps the guarantee

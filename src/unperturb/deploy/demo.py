@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from unperturb._util.files import atomic_write
 from unperturb._util.tensors import device_of
-from unperturb.attacks.pgd import PGD
+from unperturb.attacks.ascent import PGD
 from unperturb.attacks.target import Target
 from unperturb.attacks.threat import Threat
 from unperturb.data.pictures.codec import SOFTWARE
@@ -33,7 +33,7 @@ from unperturb.deploy.models import (
 from unperturb.deploy.options import DemoConfig
 from unperturb.errors import UnperturbError, explained
 from unperturb.keys import Key
-from unperturb.models.architectures.classifier import Classifier
+from unperturb.models.classifier import Classifier
 from unperturb.tasks.base import Task
 
 PHOTOS = ("chelsea", "coffee", "motorcycle")

@@ -40,10 +40,9 @@ from unperturb.deploy.models import (
 from unperturb.deploy.options import PurifyConfig
 from unperturb.errors import UnperturbError, explained, summary
 from unperturb.keys import Key
-from unperturb.purify.denoisers import Preconditioned
+from unperturb.purify.denoisers import Preconditioned, adapted_sigma
 from unperturb.purify.noise import WhiteNoise
 from unperturb.purify.preprocessor import Preprocessor
-from unperturb.purify.removal import adapted_sigma
 from unperturb.purify.rounds import Round
 from unperturb.runtime.modules import with_attributes
 from unperturb.tasks.base import Task

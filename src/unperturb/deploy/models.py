@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from unperturb._util.tensors import at_least_float32, device_of
 from unperturb._util.words import plural
-from unperturb.defences.loading import build_preprocessor
+from unperturb.defences.building import build_preprocessor
 from unperturb.defences.methods import Method
 from unperturb.deploy.options import DeployOptions
 from unperturb.errors import UnperturbError, explained, foreign_code, is_out_of_memory, summary
 from unperturb.keys import Key
-from unperturb.models.architectures.classifier import Classifier, class_names
-from unperturb.models.formats.classifiers import load_classifier
+from unperturb.models.classifier import Classifier, class_names
+from unperturb.models.loading import load_classifier
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.purify.purifier import Purifier
 from unperturb.purify.tiling import LARGEST_THUMBNAIL

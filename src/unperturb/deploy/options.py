@@ -18,7 +18,7 @@ from unperturb.data.specs import check_data_spec
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import AUTO, BARE, METHODS
 from unperturb.errors import UnperturbError, foreign_code, require_extra
-from unperturb.models.formats.specs import local_path
+from unperturb.models.specs import local_path
 from unperturb.options import (
     CLASSIFIER_HELP,
     COUNT,

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from unperturb._util.tensors import device_of
 from unperturb.defences.base import Decision, Defence, count_votes
-from unperturb.defences.loading import build_defence
+from unperturb.defences.building import build_defence
 from unperturb.defences.settings_files import Screened
 from unperturb.deploy.models import (
     before_calls,
@@ -32,8 +32,8 @@ from unperturb.deploy.models import (
 )
 from unperturb.deploy.options import ServeConfig
 from unperturb.errors import UnperturbError, foreign_code
-from unperturb.evaluation.runner.sample import Resize
-from unperturb.models.architectures.classifier import Classifier
+from unperturb.evaluation.sample import Resize
+from unperturb.models.classifier import Classifier
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify

@@ -25,22 +25,22 @@ from unperturb.data.in_memory import InMemory
 from unperturb.data.source import PictureFiles, Source, UnreadableImageError
 from unperturb.data.sources import open_data
 from unperturb.defences.adapter import as_module, try_on
+from unperturb.defences.building import build_defence
 from unperturb.defences.gated import Gated, Inspection
-from unperturb.defences.loading import build_defence
 from unperturb.defences.methods import with_auto_resolved
 from unperturb.defences.settings_files import Screened, SettingsFile, write_settings
 from unperturb.deploy.calibration import calibrate, check_enough, correction_under_noise, images_needed
 from unperturb.deploy.models import answers_by_gallery, batches, denoiser_spec, label_names, together_or_alone
 from unperturb.deploy.options import GATED, PAGE_NAME, SETTINGS_NAME, TABLE_NAME, ScreenConfig
 from unperturb.errors import UnperturbError, explained, warn
-from unperturb.evaluation.runner.sample import Resize, draw_sample, image_fingerprint, usual_batch
+from unperturb.evaluation.sample import Resize, draw_sample, usual_batch
+from unperturb.identity import image_fingerprint
 from unperturb.keys import Key
-from unperturb.models.formats.classifiers import load_classifier
-from unperturb.models.formats.specs import Spec
+from unperturb.models.loading import load_classifier
+from unperturb.models.specs import Spec
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.runtime.devices import choose_device
-from unperturb.tasks.outputs import choose_task
-from unperturb.tasks.rows import where_rows
+from unperturb.tasks.outputs import choose_task, where_rows
 
 OnFailure = Callable[[str], None]
 _USUAL_CLEAN = 1000

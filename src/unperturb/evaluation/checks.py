@@ -16,7 +16,7 @@ from unperturb.defences.base import Defence
 from unperturb.defences.registry import BARE
 from unperturb.evaluation.judge import Arrays, Reference, view_of
 from unperturb.evaluation.statistics import image_accuracy, interval, paired_interval
-from unperturb.models.formats.preprocessing_options import NORMALISATIONS, chosen_normalisation
+from unperturb.models.classifier import NORMALISATIONS, chosen_normalisation
 from unperturb.tasks.base import Task
 
 _ABOVE_CHANCE = 0.15  # of the way from chance to perfect

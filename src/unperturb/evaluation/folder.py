@@ -19,7 +19,7 @@ from unperturb._util.folders import locked, same_answer, same_gradient
 from unperturb.data.specs import name_and_split
 from unperturb.errors import UnperturbError, explained
 from unperturb.migrate import FORMAT_VERSION, Defaults, array_name, run_defaults
-from unperturb.models.formats.bundled import LATEST, is_reserved
+from unperturb.models.specs import LATEST, is_reserved
 
 _DAMAGE = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
 

@@ -17,8 +17,8 @@ from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.judge import OTHER_MODEL
 from unperturb.identity import fingerprint
 from unperturb.keys import Key
-from unperturb.models.formats.classifiers import load_classifier
-from unperturb.models.formats.specs import Spec
+from unperturb.models.loading import load_classifier
+from unperturb.models.specs import Spec
 from unperturb.runtime.devices import choose_device, precision_of
 from unperturb.runtime.modules import ordinary_modes
 from unperturb.tasks.base import Task

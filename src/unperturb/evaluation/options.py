@@ -9,9 +9,8 @@ from typing import Annotated, Any, ClassVar
 
 from cyclopts import Parameter
 
-from unperturb._util.choices import choice_name, parse_choice, parse_value
+from unperturb._util.choices import choice_name, names_code, parse_choice, parse_value
 from unperturb._util.files import check_writable, expand_home
-from unperturb._util.user_code import names_code
 from unperturb.attacks.registry import (
     ATTACKS,
     CLEAN,

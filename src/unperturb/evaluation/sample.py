@@ -35,8 +35,8 @@ from unperturb.evaluation.options import DataOptions
 from unperturb.evaluation.statistics import interval
 from unperturb.identity import image_fingerprint, short_hash
 from unperturb.keys import Key
-from unperturb.models.architectures.classifier import Classifier, class_names
-from unperturb.models.formats.specs import Spec
+from unperturb.models.classifier import Classifier, class_names
+from unperturb.models.specs import Spec
 
 _SHOWN = 8
 _TRIED = 8

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from unperturb._util.user_code import is_function, is_ours
+from unperturb._util.choices import is_function, is_ours
 from unperturb.attacks.attack import Attack
 from unperturb.attacks.threat import Threat
 from unperturb.data.source import Source
@@ -41,9 +41,8 @@ from unperturb.evaluation.sample import (
 from unperturb.identity import Probe, fingerprint, name_of, probe
 from unperturb.keys import Key
 from unperturb.migrate import Defaults
-from unperturb.models.formats.bundled import pinned
-from unperturb.models.formats.specs import Spec
-from unperturb.models.formats.trained import trained_on
+from unperturb.models.specs import Spec, pinned
+from unperturb.models.trained import trained_on
 from unperturb.purify.rounds import Round
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from unperturb._util.choices import imported, is_function
 from unperturb._util.tensors import dtype_name
-from unperturb._util.user_code import imported, is_function
 from unperturb.errors import UnperturbError, explained, foreign_code, require_extra, warn
 from unperturb.models import clip, paper_classifiers, paper_denoisers, timm_torchvision, torch_files, trained
 from unperturb.models.architectures.int8 import in_int8

@@ -15,9 +15,8 @@ from typing import Any, Literal, NamedTuple
 
 from safetensors import SafetensorError
 
-from unperturb._util.choices import choice_name, parse_choice
+from unperturb._util.choices import choice_name, is_function, parse_choice
 from unperturb._util.files import expand_home
-from unperturb._util.user_code import is_function
 from unperturb.errors import UnperturbError, explained, foreign_code, warn
 from unperturb.migrate import FIRST_NAMES
 

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from unperturb._util.choices import is_ours
 from unperturb._util.tensors import at_least_float32, check_images, device_of
-from unperturb._util.user_code import is_ours
 from unperturb.errors import UnperturbError
 from unperturb.keys import Key
-from unperturb.purify.denoisers import Abilities, Denoiser, per_image
+from unperturb.purify.denoisers import Abilities, Denoiser, adapted_sigma, per_image, without_attack
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.purify.recompute import Tensors, recomputed
-from unperturb.purify.removal import adapted_sigma, without_attack
 from unperturb.purify.rounds import ConstantNoise, Round, shortened
 from unperturb.purify.solvers import (
     Step,

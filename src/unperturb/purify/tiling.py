@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from unperturb._util.choices import is_ours
 from unperturb._util.tensors import at_least_float32, device_of
-from unperturb._util.user_code import is_ours
 from unperturb.errors import UnperturbError
 from unperturb.purify.denoisers import Preconditioned, sigma_per_image
 

@@ -1,6 +1,6 @@
 """The tasks by name."""
 
-from unperturb._util.registry import Entry, Registry
+from unperturb._util.choices import Entry, Registry
 
 TASKS = Registry(
     "task",

@@ -15,14 +15,14 @@ from unperturb._util.files import atomic_write
 from unperturb._util.words import duration, plural
 from unperturb.attacks.registry import CLEAN
 from unperturb.data.classes import match_classes
-from unperturb.defences.loading import load_purifier
+from unperturb.defences.building import load_purifier
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError, warn
 from unperturb.evaluation.evaluate import Evaluation
 from unperturb.evaluation.options import EvaluateConfig
-from unperturb.models.architectures.classifier import Classifier, class_names
-from unperturb.models.formats.denoisers import suited_settings
-from unperturb.models.formats.trained import ClassifierConfig, DenoiserConfig
+from unperturb.models.classifier import Classifier, class_names
+from unperturb.models.loading import suited_settings
+from unperturb.models.trained import ClassifierConfig, DenoiserConfig
 from unperturb.training.crops import Subset
 from unperturb.training.denoising import SCORED_SIGMAS, DenoiserObjective, TrainingSet
 from unperturb.training.inputs import Inputs

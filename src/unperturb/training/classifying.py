@@ -20,9 +20,9 @@ from unperturb.data.source import NO_LABEL, Source
 from unperturb.data.survey import readable
 from unperturb.errors import UnperturbError, warn
 from unperturb.keys import Key
-from unperturb.models.architectures.classifier import Classifier, class_names
-from unperturb.models.formats.trained import ClassifierConfig
-from unperturb.tasks.losses import log_odds
+from unperturb.models.classifier import Classifier, class_names
+from unperturb.models.trained import ClassifierConfig
+from unperturb.tasks.classify import log_odds
 from unperturb.training.crops import LARGEST_CROP, CropSampler, Subset, usual_side, with_channels
 from unperturb.training.inputs import Inputs
 from unperturb.training.loop import Objective, ProcessGroup

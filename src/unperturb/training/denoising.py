@@ -19,10 +19,10 @@ from unperturb.errors import UnperturbError, warn
 from unperturb.keys import FIRST_GENERATOR, Key
 from unperturb.models.architectures.by_name import Preconditioning
 from unperturb.models.architectures.unet import UNet
-from unperturb.models.formats.trained import DenoiserConfig
+from unperturb.models.trained import DenoiserConfig
 from unperturb.purify.denoisers import per_image
 from unperturb.purify.schedules import VP
-from unperturb.tasks.losses import log_odds
+from unperturb.tasks.classify import log_odds
 from unperturb.training.crops import CropSampler, usual_side, with_channels
 from unperturb.training.inputs import Inputs
 from unperturb.training.loop import Objective, ProcessGroup

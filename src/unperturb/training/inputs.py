@@ -10,17 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from unperturb._util.choices import refuse_code
 from unperturb._util.files import expand_home, read_table
-from unperturb._util.user_code import refuse_code
-from unperturb.attacks.budget import parse_budget
+from unperturb.attacks.registry import parse_budget
 from unperturb.data.specs import check_data_spec
 from unperturb.errors import UnperturbError, explained
-from unperturb.evaluation.runner.folder import refuse_inside_data
+from unperturb.evaluation.folder import refuse_inside_data
 from unperturb.migrate import upgraded_data_table
-from unperturb.models.formats.bundled import ONE_STEP, is_bundled, pinned
-from unperturb.models.formats.pairs import by_size
-from unperturb.models.formats.registry import check_spec
-from unperturb.models.formats.specs import Repository, beside, locate
+from unperturb.models.specs import ONE_STEP, Repository, beside, by_size, check_spec, is_bundled, locate, pinned
 from unperturb.training.options import NETWORK, PER_DATA_SET, REMOVER, TrainConfig, TrainDenoiserConfig
 from unperturb.training.record import (
     CHECKPOINT,

@@ -20,8 +20,8 @@ from unperturb.data.sources import open_data
 from unperturb.data.survey import survey
 from unperturb.errors import UnperturbError, explained
 from unperturb.identity import fingerprint
-from unperturb.models.formats.specs import Spec
-from unperturb.models.formats.trained import CONFIG, WEIGHTS, read_network, save_trained
+from unperturb.models.specs import Spec
+from unperturb.models.trained import CONFIG, WEIGHTS, read_network, save_trained
 from unperturb.runtime.precision import choose_dtype
 from unperturb.training.card import compare, write_card, write_samples
 from unperturb.training.classifying import ClassifierObjective, GuardObjective

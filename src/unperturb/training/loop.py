@@ -17,7 +17,7 @@ from unperturb._util.tensors import dtype_name
 from unperturb._util.words import plural
 from unperturb.errors import UnperturbError, foreign_code
 from unperturb.models.architectures.unet import WithRemover
-from unperturb.models.formats.trained import ClassifierConfig, DenoiserConfig
+from unperturb.models.trained import ClassifierConfig, DenoiserConfig
 from unperturb.runtime.devices import choose_device, device_name
 from unperturb.runtime.precision import tf32_off
 from unperturb.training.crops import CropSampler

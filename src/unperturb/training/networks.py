@@ -12,21 +12,19 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from unperturb._util.choices import is_function, is_ours
 from unperturb._util.tensors import dtype_name
-from unperturb._util.user_code import is_function, is_ours
 from unperturb.attacks.ascent import ProjectedUpdate, ascend, gradient_of
 from unperturb.attacks.threat import Threat
 from unperturb.defences.adapter import Adapter, as_module, try_on
 from unperturb.defences.base import Defence
 from unperturb.errors import UnperturbError, explained, foreign_code, warn
-from unperturb.evaluation.runner.identity import Probe, probe
-from unperturb.identity import fingerprint
+from unperturb.identity import Probe, fingerprint, probe
 from unperturb.keys import Key, global_noise
-from unperturb.models.architectures.classifier import Classifier
 from unperturb.models.architectures.unet import WithRemover
-from unperturb.models.formats.classifiers import load_classifier
-from unperturb.models.formats.denoisers import load_denoiser
-from unperturb.models.formats.trained import WEIGHTS, Config, read_config, read_network
+from unperturb.models.classifier import Classifier
+from unperturb.models.loading import load_classifier, load_denoiser
+from unperturb.models.trained import WEIGHTS, Config, read_config, read_network
 from unperturb.tasks.outputs import choose_task
 from unperturb.training.inputs import Inputs, locate_trained, trained_config
 from unperturb.training.options import REMOVER

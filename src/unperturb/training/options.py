@@ -10,7 +10,7 @@ import pydantic
 from cyclopts import Parameter, Token
 
 from unperturb._util.files import check_writable, expand_home, real_path
-from unperturb.attacks.budget import USUAL_EPS, parse_budget
+from unperturb.attacks.registry import USUAL_EPS, parse_budget
 from unperturb.errors import UnperturbError
 from unperturb.models.architectures.by_name import (
     DENOISER_ARCHITECTURES,

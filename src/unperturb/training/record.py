@@ -18,7 +18,7 @@ from unperturb._util.files import write_json
 from unperturb._util.folders import locked, same_answer, same_gradient
 from unperturb.errors import UnperturbError, explained
 from unperturb.migrate import FORMAT_VERSION, UNRECORDED, upgraded_training
-from unperturb.models.formats.bundled import LATEST, is_reserved
+from unperturb.models.specs import LATEST, is_reserved
 
 RUN, RECORD, CHECKPOINT, CARD, SAMPLES = "run.json", "training.json", "checkpoint.pt", "README.md", "samples.png"
 MODEL_FILES = ("config.json", "model.safetensors", CARD, RECORD)

@@ -16,14 +16,13 @@ from torch.nn import functional
 from torchvision.transforms.v2.functional import gaussian_blur
 
 from unperturb._util.tensors import sent_to
-from unperturb.attacks.ascent import ProjectedUpdate, ascend, gradient_of
-from unperturb.attacks.mi_di import MomentumDiverse
+from unperturb.attacks.ascent import MomentumDiverse, ProjectedUpdate, ascend, gradient_of
 from unperturb.attacks.threat import Threat, unit_rms, whole_levels
 from unperturb.defences.jpeg import Jpeg
 from unperturb.keys import Key
 from unperturb.models.architectures.unet import WithRemover
 from unperturb.purify.denoisers import per_image
-from unperturb.tasks.losses import log_odds, margin
+from unperturb.tasks.classify import log_odds, margin
 from unperturb.training.crops import CropSampler
 from unperturb.training.denoising import DenoiserObjective, to_image
 from unperturb.training.networks import MixedPrecision

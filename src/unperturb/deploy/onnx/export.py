@@ -14,15 +14,15 @@ from torch import Tensor
 
 from unperturb._util.choices import parse_choice
 from unperturb._util.files import atomic_write
-from unperturb.defences.loading import build_defence
+from unperturb.defences.building import build_defence
 from unperturb.deploy.models import as_purifier, denoiser_spec, load_model, load_preprocessor
 from unperturb.deploy.onnx.graph import IMAGES, LOGITS, PURIFIED, SCORE, Graph, Size, build_graph, parts_of
 from unperturb.deploy.onnx.tracing import NOISE, ReplayedKey
 from unperturb.deploy.options import ExportConfig
 from unperturb.errors import UnperturbError, explained, foreign_code
 from unperturb.keys import Key
-from unperturb.models.architectures.classifier import Classifier, class_names
-from unperturb.models.formats.specs import local_path
+from unperturb.models.classifier import Classifier, class_names
+from unperturb.models.specs import local_path
 from unperturb.purify.guides import Recombination
 from unperturb.purify.preprocessor import Preprocessor
 

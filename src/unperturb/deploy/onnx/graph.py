@@ -13,8 +13,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from unperturb.attacks.threat import whole_levels
 from unperturb.defences.adapter import as_preprocessor
-from unperturb.defences.base import Defence
-from unperturb.defences.defended import Defended
+from unperturb.defences.base import Defence, Defended
 from unperturb.deploy.models import as_purifier
 from unperturb.deploy.onnx.operators import in_real_arithmetic, resize
 from unperturb.deploy.onnx.tracing import (
@@ -32,8 +31,8 @@ from unperturb.deploy.onnx.tracing import (
 from unperturb.deploy.options import PRODUCER
 from unperturb.errors import UnperturbError, causes, summary
 from unperturb.keys import Key
-from unperturb.models.architectures.classifier import Classifier
 from unperturb.models.architectures.int8 import with_rounding_laid_out
+from unperturb.models.classifier import Classifier
 from unperturb.options import LARGEST_SIDE
 from unperturb.purify.denoisers import Preconditioned, Scalings
 from unperturb.purify.guides import Contrast, Guide, Recombination

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from unperturb.models.architectures.classifier import WIDEST, Preprocessing
+from unperturb.models.classifier import WIDEST, Preprocessing
 
 
 @dataclass

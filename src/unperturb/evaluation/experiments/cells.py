@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from unperturb._util.choices import parse_choice
-from unperturb._util.user_code import names_code
+from unperturb._util.choices import names_code, parse_choice
 from unperturb.attacks.attack import Attack, make_attack
 from unperturb.attacks.registry import CLEAN
 from unperturb.attacks.threat import Threat
@@ -20,9 +19,8 @@ from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.experiments.files import SUITED, Column, Conditions, Experiment, Role, Row
 from unperturb.evaluation.options import ReproduceConfig
 from unperturb.migrate import Defaults
-from unperturb.models.architectures.zero_shot import ZeroShotClassifier
-from unperturb.models.formats.classifiers import load_classifier
-from unperturb.models.formats.denoisers import load_denoiser
+from unperturb.models.clip import ZeroShotClassifier
+from unperturb.models.loading import load_classifier, load_denoiser
 
 Place = tuple[str, str]  # a row's label and a column's
 

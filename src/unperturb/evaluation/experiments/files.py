@@ -19,13 +19,12 @@ from pydantic import (
     model_validator,
 )
 
-from unperturb._util.choices import parse_choice
+from unperturb._util.choices import parse_choice, refuse_code
 from unperturb._util.files import expand_home, read_table
-from unperturb._util.user_code import refuse_code
 from unperturb.defences.settings_files import is_settings_file
 from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.options import GROUPS, ReproduceConfig, experiment_names, experiment_path
-from unperturb.models.formats.specs import beside
+from unperturb.models.specs import beside
 
 Text = Annotated[StrictStr, Field(min_length=1, max_length=2000)]
 _MOST_LINES = 200

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from unperturb._util.registry import Entry, Registry
+from unperturb._util.choices import Entry, Registry
 from unperturb.errors import UnperturbError
 
 if TYPE_CHECKING:

@@ -1,1 +1,0 @@
-"""`unperturb screen`: which images were attacked."""

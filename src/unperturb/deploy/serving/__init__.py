@@ -1,1 +1,0 @@
-"""Purification and classification over HTTP."""

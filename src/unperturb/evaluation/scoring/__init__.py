@@ -1,1 +1,0 @@
-"""Judging a defence: its views, its scores, their statistics, and the checks on them."""
