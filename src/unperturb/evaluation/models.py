@@ -78,6 +78,8 @@ class ModelSpecs:
     trust_code: bool = False
     task: str | None = None
     other: Spec | Callable[..., Any] | None = None
+    prompt: str | None = None
+    min_cosine: float | None = None
 
     @property
     def are_portable(self) -> bool:
@@ -95,7 +97,9 @@ class ModelSpecs:
         if worker is not None and device.type == "cuda" and device.index is None:
             device = torch.device("cuda", worker % torch.cuda.device_count())
         if not callable(self.classifier):
-            classifier = load_classifier(self.classifier, device=device, trust_code=self.trust_code)
+            classifier = load_classifier(
+                self.classifier, device=device, trust_code=self.trust_code, prompt=self.prompt
+            )
         elif self.device is None:
             classifier = as_module(self.classifier)
             device = device_of(classifier) or torch.device("cpu")
@@ -109,7 +113,7 @@ class ModelSpecs:
         with explained("run the classifier"):
             if hasattr(classifier, "checked_on"):  # a converted model is compared with its original
                 classifier = classifier.checked_on(trial)
-            task = choose_task(self.task, classifier, try_on(classifier, trial[:1]))
+            task = choose_task(self.task, classifier, try_on(classifier, trial[:1]), min_cosine=self.min_cosine)
             defences = {BARE: Defence(classifier).adapted(trial[:1], task)}
         modules: dict[str, nn.Module | None] = {}
         for name, method in self.methods.items():
@@ -126,7 +130,7 @@ class ModelSpecs:
     def _load_other(self, spec: Spec | Callable[..., Any], bare: Defence, task: Task, trial: Tensor) -> Defence:
         with explained("use the model of --transfer-from"):
             model: Any = replace(
-                self, classifier=spec, device=self.device if callable(spec) else str(trial.device)
+                self, classifier=spec, prompt=None, device=self.device if callable(spec) else str(trial.device)
             ).load_classifier()[0]
             model = model.checked_on(trial) if hasattr(model, "checked_on") else model
             if not getattr(model, "differentiable", True):

@@ -121,6 +121,12 @@ class RunOptions(DataOptions):
         ),
     ] = None
 
+    prompt: Annotated[str | None, DATA] = None
+    "For a vision-language model, what it is asked about each image."
+
+    min_cosine: Annotated[float | None, Range(gt=-1, lt=1), DATA] = None
+    "For the task embed: an image is right while its cosine with its clean embedding is at least this, such as 0.8."
+
     def check(self) -> None:
         super().check()
         if self.task is not None:

@@ -82,6 +82,8 @@ class Setup:
         self.config, self.defaults, self._sampling = config, defaults, sampling
         self.seed, self._size = int(config.seed), str(config.size or sampling.size)
         self.key = Key(self.seed, generator=defaults.generator)
+        options = ("prompt", "min_cosine")  # which an experiment lacks
+        self._task_options = {name: value for name in options if (value := getattr(config, name, None)) is not None}
         self._classifier_name = name_of(classifier)
         with collecting() as messages:
             source = config.data if isinstance(config.data, Source) else open_data(config.data)
@@ -97,6 +99,7 @@ class Setup:
                 config.trust_code,
                 task,
                 pinned(other, defaults.bundled),
+                **self._task_options,
             )
             self.saved = [SavedAttack(spec, source) for spec in sampling.adversarial]
             indices = self._draw(source)
@@ -228,6 +231,7 @@ class Setup:
             },
             **({"factory": self.specs.classifier} if is_function(self.specs.classifier) else {}),
             "task": self.models.task.name,
+            **self._task_options,
         }
 
     @property
@@ -236,6 +240,7 @@ class Setup:
         return {
             "reference": self.sample.reference.kind,
             "task": self.models.task.name,
+            **self._task_options,
             "data": {
                 "name": name_of(self.config.data),
                 "count": len(self.sample.ids),

@@ -12,7 +12,15 @@ from torch import Tensor, nn
 from unperturb._util.choices import imported, is_function
 from unperturb._util.tensors import dtype_name
 from unperturb.errors import UnperturbError, explained, foreign_code, require_extra, warn
-from unperturb.models import clip, paper_classifiers, paper_denoisers, timm_torchvision, torch_files, trained
+from unperturb.models import (
+    clip,
+    paper_classifiers,
+    paper_denoisers,
+    timm_torchvision,
+    torch_files,
+    trained,
+    vision_language,
+)
 from unperturb.models.architectures.int8 import in_int8
 from unperturb.models.classifier import Pretrained
 from unperturb.models.specs import CHECKPOINTS, ONE_STEP, Spec, is_trained, loading_errors, locate, pinned, resolve
@@ -34,6 +42,7 @@ def load_classifier(
     classes: clip.Lines | None = None,
     templates: clip.Lines | None = None,
     trust_code: bool = False,
+    prompt: str | None = None,
 ) -> nn.Module:
     """Load a module from float NCHW images in [0, 1] to logits. It resizes and normalises them itself.
 
@@ -50,8 +59,10 @@ def load_classifier(
         templates: For CLIP, a list or a text file of prompts with `{}` for the name, or "imagenet" for
             OpenAI's 80. Both can also follow the spec, as in `open_clip/RN50,classes=cifar10`.
         trust_code: Whether to load TorchScript and .pt2 files, which can run code.
+        prompt: For a vision-language model, what it is asked about each image.
     """
-    prompts = {name: value for name, value in (("classes", classes), ("templates", templates)) if value is not None}
+    given = {"classes": classes, "templates": templates, "prompt": prompt}
+    prompts = {name: value for name, value in given.items() if value is not None}
     device = choose_device(device)
     dtype = choose_dtype(precision, device)
     with ordinary_modes(), loading_errors(spec, "classifier"):
@@ -60,6 +71,8 @@ def load_classifier(
             model = from_factory(source, precision, device)
         elif kind == "open_clip":
             model = clip.load_clip(source, options, dtype, device)
+        elif kind == "transformers" and vision_language.is_generative(source):
+            model = vision_language.load(source, options, dtype, device)
         elif kind in ("onnx", "torchscript", "pt2"):
             model = _load_graph(kind, source, options, device)
             if precision not in ("auto", "float32"):

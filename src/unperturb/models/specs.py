@@ -238,7 +238,7 @@ def beside(file: Path, spec: str) -> str:
 # The formats.
 
 TORCHVISION_PREFIX, CLIP_PREFIX, ZIP_START = "torchvision/", "open_clip/", b"PK\x03\x04"
-_PREPROCESSING, _PROMPTS = ("size", "mean", "std"), ("classes", "templates")
+_PREPROCESSING, _PROMPTS = ("size", "mean", "std", "channels"), ("classes", "templates")
 # A protobuf message whose first field is a small version number, followed by another field of an ONNX model.
 _ONNX_START = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
 
@@ -260,7 +260,7 @@ CLASSIFIER_FORMATS = Formats(
     open_clip=Format("a CLIP model, as open_clip/NAME", _PROMPTS),
     trained=Format("a bundled model or a folder from train"),
     timm=Format("a timm hub id or folder", _PREPROCESSING),
-    transformers=Format("a transformers hub id or folder", _PREPROCESSING),
+    transformers=Format("a transformers hub id or folder", (*_PREPROCESSING, "prompt", "max_tokens")),
     torchvision=Format("torchvision/NAME", _PREPROCESSING),
     onnx=Format("an ONNX file", _PREPROCESSING),
     torchscript=Format("a TorchScript file", _PREPROCESSING, runs_code=True),

@@ -30,6 +30,11 @@ class Task(ABC):
     takes_labels: ClassVar[bool] = False
     has_logits: ClassVar[bool] = False
 
+    @classmethod
+    def for_model(cls, model: Any) -> Self:
+        """The task, with whatever it needs to know of the model that gives the outputs."""
+        return cls()
+
     @abstractmethod
     def read(self, returned: Any, count: int) -> Tensor:
         """The outputs for `count` images, from whatever the model returned."""

@@ -77,13 +77,15 @@ def _candidates(returned: Any) -> list[Tensor]:
     return [part for part in parts if isinstance(part, Tensor) and part.is_floating_point() and part.ndim in (1, 2)]
 
 
-def choose_task(name: str | None, model: object, returned: Any, count: int = 1) -> Task:
+def choose_task(
+    name: str | None, model: object, returned: Any, count: int = 1, *, min_cosine: float | None = None
+) -> Task:
     """The task of that name. Otherwise the one that the model states, or its output on `count` images suggests."""
     if not fields(returned) and len({part.shape for part in _candidates(returned)}) > 1:
         warn("the model returns several outputs, and the first is taken for its answer")
     stated = getattr(model, "task", None)
     name = name or (stated if isinstance(stated, str) and stated in TASKS else _guess(returned, count))
-    return TASKS.find(name).load()()
+    return TASKS.find(name).load().for_model(model)
 
 
 def _guess(returned: Any, count: int) -> str:
