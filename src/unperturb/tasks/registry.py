@@ -10,5 +10,6 @@ TASKS = Registry(
         "multilabel": Entry("a logit for each label", "unperturb.tasks.multilabel:Multilabel"),
         "embed": Entry("a vector that must stay nearest to the image's own", "unperturb.tasks.embed:Embed"),
         "detect": Entry("boxes that must still be found", "unperturb.tasks.detect:Detect"),
+        "generate": Entry("text that must stay the same", "unperturb.tasks.generate:Generate"),
     },
 )
