@@ -1,7 +1,7 @@
 """A network behind its preprocessing, which runs in torch so that gradients reach the image.
 
 A reader gives either a `Pretrained` network, whose library states its preprocessing, or a graph with a
-`GraphInput`. The options `size`, `mean` and `std` amend the one and complete the other.
+`GraphInput`. The options `size`, `mean`, `std` and `channels` amend the one and complete the other.
 """
 
 import copy
@@ -38,7 +38,7 @@ class Preprocessing:
         size: Its input's height and width. An image of exactly this size is neither resized nor cropped.
         resize: Before the centre crop to `size`: the length of the shorter side, or a height and width.
         interpolation: "bicubic" or "bilinear", both antialiased.
-        mean: One for each channel, on the [0, 1] scale.
+        mean: One for each channel of the image (so red first), on the [0, 1] scale.
         std: Likewise.
         bgr: Whether the channels are then reversed.
     """
@@ -95,10 +95,10 @@ class Classifier(nn.Module):
             "config": self._config,
         }
 
-    def renormalised(self, mean: Sequence[float], std: Sequence[float]) -> Self:
-        """The same network behind another normalisation."""
+    def renormalised(self, mean: Sequence[float], std: Sequence[float], bgr: bool = False) -> Self:
+        """The same network behind another normalisation. As in a spec, with `bgr` the numbers start with blue's."""
         other = copy.copy(self)
-        other.preprocessing = replace(self.preprocessing, mean=mean, std=std)
+        other.preprocessing = replace(self.preprocessing, mean=_turned(mean, bgr), std=_turned(std, bgr), bgr=bgr)
         return other
 
     def resize(self, images: Tensor) -> Tensor:
@@ -121,8 +121,7 @@ class Classifier(nn.Module):
         """The images resized and normalised, on the network's device."""
         check_images(images)
         x = self._at_network_size(at_least_float32(images)).to(device_of(self))
-        x = _normalise(x, self.preprocessing.mean, self.preprocessing.std)
-        return torch.flip(x, [1]) if self.preprocessing.bgr else x
+        return normalise(x, self.preprocessing.mean, self.preprocessing.std, self.preprocessing.bgr)
 
     def forward(self, images: Tensor) -> Any:
         return map_tensors(lambda tensor: tensor.to(images.device), self.network(self.network_input(images)))
@@ -132,37 +131,48 @@ class AnySizeClassifier(nn.Module):
     """A classifier whose network states no size. It normalises images, and leaves their size as it is."""
 
     def __init__(
-        self, network: nn.Module, mean: Sequence[float], std: Sequence[float], labels: Sequence[str] | None
+        self,
+        network: nn.Module,
+        mean: Sequence[float],
+        std: Sequence[float],
+        labels: Sequence[str] | None,
+        bgr: bool = False,
     ) -> None:
         super().__init__()
         self.network = network
-        self.mean, self.std, self.labels = mean, std, labels
+        self.mean, self.std, self.labels, self.bgr = mean, std, labels, bgr
 
     def fingerprint_settings(self) -> dict[str, Any]:
-        return {"mean": self.mean, "std": self.std, "labels": self.labels}
+        return {"mean": self.mean, "std": self.std, "labels": self.labels} | ({"bgr": True} if self.bgr else {})
 
-    def renormalised(self, mean: Sequence[float], std: Sequence[float]) -> Self:
-        """The same network behind another normalisation."""
+    def renormalised(self, mean: Sequence[float], std: Sequence[float], bgr: bool = False) -> Self:
+        """As `Classifier.renormalised`."""
         other = copy.copy(self)
-        other.mean, other.std = mean, std
+        other.mean, other.std, other.bgr = _turned(mean, bgr), _turned(std, bgr), bgr
         return other
 
     def network_input(self, images: Tensor) -> Tensor:
         """The images normalised, on the network's device."""
         check_images(images)
-        return _normalise(at_least_float32(images).to(device_of(self)), self.mean, self.std)
+        return normalise(at_least_float32(images).to(device_of(self)), self.mean, self.std, self.bgr)
 
     def forward(self, images: Tensor) -> Any:
         return map_tensors(lambda tensor: tensor.to(images.device), self.network(self.network_input(images)))
 
 
-def _normalise(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+def normalise(x: Tensor, mean: Sequence[float], std: Sequence[float], bgr: bool) -> Tensor:
     """(x − mean) / std, with grey or colour images first given as many channels as `mean` has."""
     if (x.shape[1], len(mean)) == (3, 1):
         x = (x * x.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
     if x.shape[1] not in (1, len(mean)):
         raise UnperturbError(f"the classifier takes images of {len(mean)} channels, not {x.shape[1]}")
-    return (x - sent_to(x, mean)[:, None, None]) / sent_to(x, std)[:, None, None]
+    x = (x - sent_to(x, mean)[:, None, None]) / sent_to(x, std)[:, None, None]
+    return torch.flip(x, [1]) if bgr else x
+
+
+def _turned(values: Sequence[float], bgr: bool) -> Sequence[float]:
+    """From the image's order of channels to the network's, or back."""
+    return values[::-1] if bgr else values
 
 
 def _centre_crop(images: Tensor, size: tuple[int, int]) -> Tensor:
@@ -183,7 +193,7 @@ def class_names(classifier: nn.Module) -> list[str] | None:
     return None if labels is None else [str(name) for name in labels] or None
 
 
-# The options `size`, `mean` and `std`, which say what a model's file cannot.
+# The options `size`, `mean`, `std` and `channels`, which say what a model's file cannot.
 
 
 def chosen_size(options: Mapping[str, Any]) -> tuple[int, int] | None:
@@ -204,19 +214,23 @@ def chosen_size(options: Mapping[str, Any]) -> tuple[int, int] | None:
 def chosen_normalisation(
     options: Mapping[str, Any], mean: Sequence[float], std: Sequence[float]
 ) -> tuple[Sequence[float], Sequence[float]]:
-    """The mean and deviation in `options`, or else those given. A named mean brings its deviation with it."""
+    """The mean and deviation in `options`, or else those given. A named mean brings its deviation with it.
+
+    Those given start with red's. With `channels=bgr`, a list in `options` and the results start with blue's.
+    """
     if isinstance(options.get("mean"), str):
         options = {"std": options["mean"], **options}
     return _per_channel(options, "mean", mean), _per_channel(options, "std", std)
 
 
 def _per_channel(options: Mapping[str, Any], name: str, default: Sequence[float]) -> Sequence[float]:
+    bgr = options.get("channels") == "bgr"
     if name not in options:
-        return default
+        return _turned(default, bgr)
     given, channels, lowest = options[name], len(default), 0 if name == "std" else -math.inf
     values = given if isinstance(given, list) else [given] * channels
     if isinstance(given, str) and given.lower() in NORMALISATIONS:
-        values = list(NORMALISATIONS[given.lower()][name])
+        values = list(_turned(NORMALISATIONS[given.lower()][name], bgr))
     if len(values) != channels or not all(type(each) in (int, float) and lowest < each < 1e9 for each in values):
         number = "a positive number" if name == "std" else "a number"
         names = f", {' or '.join(NORMALISATIONS)}" if channels == 3 else ""
@@ -224,16 +238,32 @@ def _per_channel(options: Mapping[str, Any], name: str, default: Sequence[float]
     return tuple(map(float, values))
 
 
+class Colours(NamedTuple):
+    """The arguments of `normalise`."""
+
+    mean: Sequence[float]
+    std: Sequence[float]
+    bgr: bool = False
+
+    def amended(self, options: Mapping[str, Any]) -> "Colours":
+        if (order := str(options.get("channels", "rgb")).lower()) not in ("rgb", "bgr"):
+            raise UnperturbError(f"channels must be rgb or bgr, not {options['channels']!r}")
+        if (bgr := order == "bgr") and len(self.mean) != 3:
+            raise UnperturbError("it takes grey images: leave out channels")
+        mean, std = chosen_normalisation({**options, "channels": order}, self.mean, self.std)
+        return Colours(_turned(mean, bgr), _turned(std, bgr), bgr if "channels" in options else self.bgr)
+
+
 def with_options(preprocessing: Preprocessing, options: Mapping[str, Any]) -> Preprocessing:
     """A library's preprocessing as the user amends it. At another size, the crop keeps its share of the image."""
-    mean, std = chosen_normalisation(options, preprocessing.mean, preprocessing.std)
+    mean, std, bgr = Colours(preprocessing.mean, preprocessing.std, preprocessing.bgr).amended(options)
     size, resize = chosen_size(options) or preprocessing.size, preprocessing.resize
     if size != preprocessing.size:
         if not isinstance(resize, int):
             resize = (resize[0] * size[0] // preprocessing.size[0], resize[1] * size[1] // preprocessing.size[1])
         else:
             resize = resize * size[0] // min(preprocessing.size) if size[0] == size[1] else size
-    return replace(preprocessing, size=size, resize=resize, mean=mean, std=std)
+    return replace(preprocessing, size=size, resize=resize, mean=mean, std=std, bgr=bgr)
 
 
 # What the readers give.
@@ -310,8 +340,8 @@ def graph_classifier(
     size = chosen_size(options) or graph.size
     if graph.size and graph.size != size:
         raise UnperturbError(f"it takes only images of {graph.size[0]} × {graph.size[1]} pixels: leave out size")
-    mean, std = chosen_normalisation(options, [0.0] * graph.channels, [1.0] * graph.channels)
+    mean, std, bgr = Colours([0.0] * graph.channels, [1.0] * graph.channels).amended(options)
     if size is None:
-        return any_size(network, mean, std, labels)
+        return any_size(network, mean, std, labels, bgr)
     resize = size[0] if size[0] == size[1] else size  # images are cropped to a square, and stretched to others
-    return sized(network, Preprocessing(size=size, resize=resize, mean=mean, std=std), labels)
+    return sized(network, Preprocessing(size=size, resize=resize, mean=mean, std=std, bgr=bgr), labels)

@@ -12,7 +12,7 @@ from torch.nn import functional
 from unperturb._util.files import expand_home, read_text
 from unperturb.errors import UnperturbError, explained, foreign_code, require_extra
 from unperturb.identity import digest
-from unperturb.models.classifier import CIFAR10_LABELS, Classifier, Preprocessing
+from unperturb.models.classifier import CIFAR10_LABELS, Classifier, Preprocessing, with_options
 from unperturb.models.specs import CLIP_CONFIG, CLIP_PREFIX, Repository, Spec
 from unperturb.runtime.precision import Frozen
 
@@ -81,7 +81,7 @@ def load_clip(
     with torch.no_grad():
         embeddings = model.logit_scale.exp() * functional.normalize(_mean_embeddings(encode, names, forms))
         blank = _mean_embeddings(encode, [""], _imagenet_templates())
-    preprocessing = _preprocessing(open_clip.get_model_preprocess_cfg(model))
+    preprocessing = with_options(_preprocessing(open_clip.get_model_preprocess_cfg(model)), options)
     # What the embeddings are computed from stands for them in the fingerprint: their last bits vary by machine.
     text = digest((each for key, each in model.state_dict().items() if not key.startswith("visual.")), widened=True)
     config = {"model": described, "text_weights": text, "names": names, "templates": forms}

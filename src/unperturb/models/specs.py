@@ -46,10 +46,11 @@ def is_bundled(spec: object) -> bool:
 
 def pinned(spec: Any, versions: Versions = LATEST) -> Any:
     """A bundled model's name with its version. Any other spec stays as it is."""
-    if not is_bundled(spec) or "@" in spec:
+    name = spec if not isinstance(spec, str) or os.path.exists(spec) else choice_name(spec)
+    if not is_bundled(name) or "@" in name:
         return spec
-    own = versions.get(spec, "")
-    return own if own.startswith(f"{spec}@") else LATEST[spec]
+    own = versions.get(name, "")
+    return spec.replace(name, own if own.startswith(f"{name}@") else LATEST[name], 1)
 
 
 # The papers' checkpoints that have names.
@@ -238,7 +239,8 @@ def beside(file: Path, spec: str) -> str:
 # The formats.
 
 TORCHVISION_PREFIX, CLIP_PREFIX, ZIP_START = "torchvision/", "open_clip/", b"PK\x03\x04"
-_PREPROCESSING, _PROMPTS = ("size", "mean", "std", "channels"), ("classes", "templates")
+_COLOURS, _PROMPTS = ("mean", "std", "channels"), ("classes", "templates")
+_PREPROCESSING = ("size", *_COLOURS)
 # A protobuf message whose first field is a small version number, followed by another field of an ONNX model.
 _ONNX_START = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
 
@@ -257,8 +259,8 @@ class Formats(dict[str, Format]):
 
 
 CLASSIFIER_FORMATS = Formats(
-    open_clip=Format("a CLIP model, as open_clip/NAME", _PROMPTS),
-    trained=Format("a bundled model or a folder from train"),
+    open_clip=Format("a CLIP model, as open_clip/NAME", (*_PROMPTS, *_COLOURS)),
+    trained=Format("a bundled model or a folder from train", _COLOURS),
     timm=Format("a timm hub id or folder", _PREPROCESSING),
     transformers=Format("a transformers hub id or folder", (*_PREPROCESSING, "prompt", "max_tokens")),
     torchvision=Format("torchvision/NAME", _PREPROCESSING),
@@ -269,7 +271,7 @@ CLASSIFIER_FORMATS = Formats(
     factory=Format("package.module:function for your own code"),
 )
 DENOISER_FORMATS = Formats(
-    trained=CLASSIFIER_FORMATS["trained"],
+    trained=Format(CLASSIFIER_FORMATS["trained"].summary),
     diffusers=Format("a diffusers hub id or folder"),
     checkpoint=Format("an EDM, score-SDE, guided-diffusion or Improved DDPM checkpoint"),
     published=Format(f"a paper's checkpoint to download ({', '.join(CHECKPOINTS)})"),
