@@ -2,15 +2,15 @@
 
 import unicodedata
 
+import numpy as np
 import pytest
+from data.public import Model, evaluated
 from timm.data import ImageNetInfo
 from torchvision.models import ResNet50_Weights
 
-from unperturb.data.classes import match_classes
-from unperturb.data.source import PictureFiles
-from unperturb.errors import UnperturbError
+from unperturb import UnperturbError
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.usefixtures("scratch_folder"), pytest.mark.filterwarnings("error::UserWarning")]
 
 WORDNET_IDS = ImageNetInfo().label_names()
 TIMM = ImageNetInfo().label_descriptions()
@@ -19,10 +19,12 @@ PETS = ["cat", "dog", "guinea pig, cavy"]
 imagenet = pytest.mark.parametrize("names", [TIMM, TORCHVISION], ids=["timm", "torchvision"])
 
 
-def match(labels, names, count=None, class_names=None, mapping=None):
-    source = PictureFiles([], [f"image {row}" for row in range(len(labels or []))], labels)
-    source.class_names = class_names
-    return match_classes(source, names, count or len(names), mapping)
+def match(labels, names, count=None, class_names=None, mapping=None, first=0):
+    """The model's class for each label. Where there is none, that is its own answer, the last class."""
+    stored = {"classes": class_names} if class_names else {}
+    np.savez("a.npz", images=np.zeros((len(labels), 2, 2), np.uint8), labels=labels, **stored)
+    options = {"count": len(labels), "batch_size": len(labels), "classes": mapping, "first_label": first}
+    return evaluated("a.npz", Model(names, count or len(names)), with_ids=False, **options).labels
 
 
 def test_names_in_any_spelling():
@@ -131,8 +133,12 @@ def test_refusals(labels, names, message):
 
 @pytest.mark.parametrize(
     ("labels", "first", "expected"),
-    [(None, 0, [-1, -1]), (["dog", -1], 0, [1, -1]), ([3, 1], 1, [2, 0]), (["0", -1], -1, [1, -1])],
+    [([-1, -1], 0, None), (["dog", -1], 0, [1, 3]), ([3, 1], 1, [2, 0]), (["0", -1], -1, [1, 3])],
 )
 def test_missing_labels_stay_missing_and_numbers_may_start_elsewhere(labels, first, expected):
-    source = PictureFiles(["a", "b"], ["a", "b"], labels)
-    assert match_classes(source, ["cat", "dog", "eel"], 3, first=first) == expected
+    assert match(labels, ["cat", "dog", "eel", "fox"], first=first) == expected
+
+
+def test_labels_of_thousands_of_digits():
+    with pytest.raises(UnperturbError):
+        match(["0", "9" * 5000], None, 2)

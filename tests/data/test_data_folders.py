@@ -1,18 +1,15 @@
 """Class folders and CSV files."""
 
-import os
 import unicodedata
 
 import numpy as np
 import pytest
 import torch
+from data.public import NO_LABEL, Model, evaluated, read_data
 from PIL import Image
 from small_models import SHARED, needs_shared
 
-from unperturb.data.classes import match_classes
-from unperturb.data.source import NO_LABEL
-from unperturb.data.sources import open_data
-from unperturb.errors import UnperturbError
+from unperturb import UnperturbError, load_classifier, train
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -24,8 +21,12 @@ def save(top, *names):
         Image.new("RGB", (3, 2), (level,) * 3).save(top / name, "PNG")
 
 
+def read(spec, names=("cat", "dog")):
+    return read_data(spec, names, classes=1000)
+
+
 def levels(source):
-    return [round(255 * float(image[0, 0, 0])) for image in source.read(range(len(source)))]
+    return [round(255 * float(image[0, 0, 0])) for image in source.images]
 
 
 def test_class_folders_pass_over_strays(tmp_path):
@@ -33,54 +34,61 @@ def test_class_folders_pass_over_strays(tmp_path):
     for stray in ("cat/Thumbs.db", "notes.csv", "features.parquet"):
         (tmp_path / stray).write_text("x")
     (tmp_path / "cat/loop").symlink_to(tmp_path)
-    source = open_data(tmp_path)
+    source = read(tmp_path)
     assert (source.ids, source.labels, levels(source)) == (["cat/deep/a.png", "dog/b.PNG"], ["cat", "dog"], [1, 0])
 
 
 def test_loose_pictures_beside_classes_are_unlabelled(tmp_path):
     save(tmp_path, "cat/a.png", "b.png")
-    source = open_data(tmp_path)
+    source = read(tmp_path)
     assert (source.ids, source.labels) == (["b.png", "cat/a.png"], [NO_LABEL, "cat"])
 
 
 def test_raw_files_are_named_as_skipped(tmp_path):
     save(tmp_path, "cat/a.png", "cat/a.ORF", "dog/b.nef")
     with pytest.warns(UserWarning, match="skipped: 'cat/a.ORF', 'dog/b.nef'"):
-        assert open_data(tmp_path).ids == ["cat/a.png"]
+        assert read(tmp_path).ids == ["cat/a.png"]
     with pytest.raises(UnperturbError, match="raw camera files"):
-        open_data(tmp_path / "dog")
+        read(tmp_path / "dog")
 
 
 def test_a_flat_folder_is_unlabelled(tmp_path):
     save(tmp_path / "set#1", "a.png", "b.png")
-    source = open_data(tmp_path / "set#1")
+    source = read(tmp_path / "set#1")
     assert (source.ids, source.labels) == (["a.png", "b.png"], None)
     with pytest.raises(UnperturbError, match="leave out #train"):
-        open_data(f"{tmp_path}/set#1#train")
+        read(f"{tmp_path}/set#1#train")
 
 
 def test_splits(tmp_path):
     save(tmp_path, "train/cat/a.png", "val/cat/b.png")
-    assert open_data(tmp_path).ids == open_data(f"{tmp_path}#validation").ids == ["cat/b.png"]
-    assert open_data(f"{tmp_path}#train").ids == ["cat/a.png"]
+    assert read(tmp_path).ids == read(f"{tmp_path}#validation").ids == ["cat/b.png"]
+    assert read(f"{tmp_path}#train").ids == ["cat/a.png"]
     with pytest.raises(UnperturbError, match="no split 'test', only 'train', 'val'"):
-        open_data(f"{tmp_path}#test")
+        read(f"{tmp_path}#test")
     save(tmp_path, "Test/cat/c.png")
-    assert open_data(tmp_path).ids == open_data(tmp_path / "Test").ids == ["cat/c.png"]
+    assert read(tmp_path).ids == read(tmp_path / "Test").ids == ["cat/c.png"]
 
 
 def test_longer_names_are_splits_only_if_each_has_another_role(tmp_path):
     save(tmp_path, "a/seg_train/cat/a.png", "a/seg_test/cat/b.png", "b/steam_train/a.png", "b/toy_train/b.png")
-    assert open_data(tmp_path / "a").ids == ["cat/b.png"]
-    assert open_data(tmp_path / "a", for_training=True).ids == ["cat/a.png"]
-    assert open_data(tmp_path / "b").labels == ["steam_train", "toy_train"]
+    assert read(tmp_path / "a").ids == ["cat/b.png"]
+    assert read(tmp_path / "b", ["toy_train", "steam_train"]).labels == ["steam_train", "toy_train"]
+
+
+def test_training_takes_the_training_split(tmp_path):
+    save(tmp_path, *(f"data/seg_train/{name}/{n}.png" for name in "ab" for n in range(10)), "data/seg_test/c/0.png")
+    train(
+        "classifier", tmp_path / "data", out=tmp_path / "model", architecture="resnet-8", size=8, images=4, batch=4
+    )
+    assert list(load_classifier(tmp_path / "model").labels) == ["a", "b"]
 
 
 def test_train_is_a_class_beside_other_classes_and_a_split_alone(tmp_path):
     save(tmp_path, "vehicles/train/a.png", "vehicles/bus/b.png", "alone/train/cat/c.png")
-    assert open_data(tmp_path / "vehicles").labels == ["bus", "train"]
+    assert read(tmp_path / "vehicles", ["train", "bus"]).labels == ["bus", "train"]
     with pytest.warns(UserWarning, match="training split"):
-        assert open_data(tmp_path / "alone").labels == ["cat"]
+        assert read(tmp_path / "alone").labels == ["cat"]
 
 
 def test_pixels_are_exact_and_upright(tmp_path):
@@ -89,28 +97,26 @@ def test_pixels_are_exact_and_upright(tmp_path):
     exif[0x0112] = 6
     Image.fromarray(ramp).save(tmp_path / "a.png", exif=exif)
     Image.fromarray(ramp.astype(np.uint16) * 257).save(tmp_path / "b.png")
-    turned, deep = open_data(tmp_path).read([0, 1])
+    turned, deep = read(tmp_path).images
     expected = (torch.arange(256, dtype=torch.float64) / 255).float().reshape(1, 8, 32)
     assert torch.equal(turned, expected.rot90(-1, (1, 2)))
     assert torch.equal(deep, expected)
 
 
-def test_a_damaged_picture_is_named_when_it_is_reached(tmp_path):
+def test_a_damaged_picture_is_named(tmp_path):
     save(tmp_path, "cat/a.png")
     (tmp_path / "cat/b.png").write_bytes(b"nothing")
-    images = open_data(tmp_path).read([0, 1])
-    assert next(images).shape == (3, 2, 3)
     with pytest.raises(UnperturbError, match=r"b\.png: it is damaged"):
-        next(images)
+        read(tmp_path)
 
 
 @pytest.fixture
 def listed(tmp_path):
     save(tmp_path, "cats/a.png", "dogs/b, c.png")
 
-    def open_text(text):
+    def open_text(text, *names):
         (tmp_path / "list.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return open_data(tmp_path / "list.csv")
+        return read(tmp_path / "list.csv", names or None)
 
     return open_text
 
@@ -161,16 +167,16 @@ def test_csv_errors_name_the_line(listed, text, message):
 
 
 def test_csv_names_and_unlabelled_lists(listed):
-    assert listed("tench, Tinca tinca;cats/a.png\n7;dogs/b, c.png\n").labels == ["tench, Tinca tinca", "7"]
+    assert listed("tench, Tinca tinca;cats/a.png\n7;dogs/b, c.png\n", "7", "tench").labels == ["tench", "7"]
     assert listed("cats/a.png\ndogs/b, c.png\n").labels is None
     with pytest.warns(UserWarning, match="'Rasse' is taken"):
-        assert listed("Bild;Rasse\ncats/a.png;Perser\n").labels == ["Perser"]
+        assert listed("Bild;Rasse\ncats/a.png;Perser\n", "Perser").labels == ["Perser"]
 
 
 @pytest.mark.parametrize(
     ("text", "labels"),
     [
-        ("path;label\ncats/a.png;\ndogs/b, c.png;1\n", [NO_LABEL, 1]),
+        ("path;label\ncats/a.png;\ndogs/b, c.png;1\n", [NO_LABEL, "dog"]),
         ("cats/a.png;\ndogs/b, c.png;dog\n", [NO_LABEL, "dog"]),
         ("cats/a.png;-1\ndogs/b, c.png;dog\n", [NO_LABEL, "dog"]),
         ("path;label\ncats/a.png;\ndogs/b, c.png;-1.0\n", None),
@@ -178,7 +184,7 @@ def test_csv_names_and_unlabelled_lists(listed):
     ],
 )
 def test_csv_blank_labels(listed, text, labels):
-    assert listed(text).labels == labels
+    assert listed(text, "cat", "dog").labels == labels
 
 
 @pytest.mark.parametrize("place", [".", "images", "list", "list_images"])
@@ -205,10 +211,8 @@ def test_the_nips_2017_listing_counts_from_one(listed, tmp_path):
 @needs_shared
 @pytest.mark.parametrize("name", ["photos/test", "photos/test/images.csv"])
 def test_the_real_nips_2017_listing(name):
-    source = open_data(SHARED / name)
-    assert (len(source), source.ids[0], source.labels[:2]) == (200, "f348adf7ea1967f7", [908, 917])
-    assert next(source.read([199])).shape == (3, 299, 299)
-    assert len(open_data(SHARED / "photos/train")) == 600
+    source = read_data(SHARED / name, classes=1000, count=200, size="8")
+    assert (len(source.ids), source.ids[0], source.labels[:2]) == (200, "f348adf7ea1967f7", [908, 917])
 
 
 def test_csv_finds_accents_as_macos_stores_them(listed, tmp_path):
@@ -220,23 +224,24 @@ def test_a_folder_with_images_csv_is_that_list(tmp_path, monkeypatch):
     save(tmp_path, "attacked/0.png", "attacked/1.png", "clean/0.png")
     (tmp_path / "images.csv").write_text("path,label,id\nattacked/1.png,4,cat/x.jpg\nattacked/0.png,2,007\n")
     monkeypatch.chdir(tmp_path)
-    source = open_data(".")
-    os.chdir("clean")
+    source = read(".", None)
     assert (source.ids, source.labels, levels(source)) == (["cat/x.jpg", "007"], [4, 2], [1, 0])
 
 
 def test_what_is_not_data(tmp_path):
     for spec in ("", tmp_path / "gone", "data/gone.npz"):
         with pytest.raises(UnperturbError, match="no such file or folder, and it is neither"):
-            open_data(spec)
+            read(spec)
     with pytest.raises(UnperturbError, match="no pictures and no data files"):
-        open_data(tmp_path)
+        read(tmp_path)
     save(tmp_path, "a.png")
     with pytest.raises(UnperturbError, match="it is one picture"):
-        open_data(tmp_path / "a.png")
+        read(tmp_path / "a.png")
 
 
 @needs_shared
 def test_real_imagenet_folders():
     with pytest.warns(UserWarning, match="ImageNet's order"):
-        assert sorted(match_classes(open_data(SHARED / "imagenet"), None, 1000)) == list(range(0, 1000, 10))
+        assert sorted(evaluated(SHARED / "imagenet", Model(None, 1000), size="8", count=100).labels) == [
+            *range(0, 1000, 10)
+        ]

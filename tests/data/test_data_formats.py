@@ -17,13 +17,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import torchvision
+from data.public import NO_LABEL, read_data
 from PIL import Image
 from scipy.io import savemat
 from small_models import SHARED, needs_shared
 
-from unperturb.data.source import NO_LABEL
-from unperturb.data.sources import open_data
-from unperturb.errors import UnperturbError
+from unperturb import UnperturbError
+from unperturb.data.loading import open_data
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -31,16 +31,17 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (6, 3, 32, 32), dtype=np.uint
 IMAGES = (torch.from_numpy(PIXELS).double() / 255).float()
 LABELS = [2, 0, 1, 1, 0, 2]
 NAMES = ["ant", "bee", "cow"]
+SAMPLE = [0, 4]
 
 
-def check(source, images=IMAGES, labels=LABELS):
-    assert source.labels == labels
-    assert source.ids == [str(row) for row in range(len(images))]
-    for indices in (list(range(len(images))), [1, len(images) - 1]):
-        found = torch.stack(list(source.read(indices)))
-        assert found.dtype == torch.float32
-        assert torch.equal(found, images[indices])
-    assert list(source.read([])) == []
+def check(spec, images=IMAGES, labels=LABELS, names=None):
+    """With `names`, the data must know its classes by name, as the model has them in the opposite order."""
+    whole = read_data(spec, names and names[::-1], with_ids=False)
+    assert whole.labels == (labels and [names[label] if names else label for label in labels])
+    assert torch.equal(torch.stack(whole.images), images)
+    if len(images) == 6:  # a sample is drawn by id, so this one also shows that the ids are the rows' numbers
+        some = read_data(spec, count=2, ignore_labels=True, with_ids=False)
+        assert torch.equal(torch.stack(some.images), images[SAMPLE])
 
 
 class RunsCode:
@@ -72,31 +73,30 @@ def test_parquet_shards_and_splits(tmp_path, layout):
     for split, parts in {"test": (slice(3), slice(3, 6)), "train": (slice(1), slice(1, 2))}.items():
         for shard, rows in enumerate(parts, start=9):
             write_parquet(tmp_path / f"{layout.format(split=split, shard=shard)}.parquet", rows, label="fine_label")
-    check(source := open_data(tmp_path))
-    assert source.class_names == NAMES
-    check(open_data(f"{tmp_path}#train"), IMAGES[:2], LABELS[:2])
+    check(tmp_path, names=NAMES)
+    check(f"{tmp_path}#train", IMAGES[:2], LABELS[:2], NAMES)
 
 
 def test_parquet_configurations_are_never_mixed(tmp_path):
     write_parquet(tmp_path / "small/test-0-of-1.parquet", slice(2))
     write_parquet(tmp_path / "large/test-0-of-2.parquet")
     with pytest.raises(UnperturbError, match="as in #large/test"):
-        open_data(tmp_path)
+        read_data(tmp_path)
     with pytest.warns(UserWarning, match="2 Parquet files, of which 1"):
-        check(open_data(f"{tmp_path}#large/test"))
+        check(f"{tmp_path}#large/test", names=NAMES)
     write_parquet(tmp_path / "large/test-1-of-2.parquet", names=NAMES[::-1])
     with pytest.raises(UnperturbError, match="class names differ"):
-        open_data(tmp_path / "large")
+        read_data(tmp_path / "large")
 
 
 def test_parquet_of_plain_bytes_and_without_labels(tmp_path):
     pq.write_table(pa.table({"image": list(map(png, PIXELS)), "label": list("abcdef")}), tmp_path / "a")
-    check(open_data(tmp_path / "a"), labels=list("abcdef"))
+    check(tmp_path / "a", labels=range(6), names=list("abcdef"))
     write_parquet(tmp_path / "b", labels=[-1] * 6)
-    check(open_data(tmp_path / "b"), labels=None)
+    check(tmp_path / "b", labels=None)
     pq.write_table(pa.table({"image": [b"junk"]}), tmp_path / "c")
     with pytest.raises(UnperturbError, match=r"row 0 of .*c: it is damaged"):
-        list(open_data(tmp_path / "c").read([0]))
+        read_data(tmp_path / "c")
 
 
 def test_one_big_row_group_is_streamed(tmp_path):
@@ -124,12 +124,12 @@ def write_mnist(folder, pack=bytes, suffix=""):
 @pytest.mark.parametrize(("pack", "suffix"), [(bytes, ""), (gzip.compress, ".gz"), (bytes, ".gz")])
 def test_idx(tmp_path, pack, suffix):
     write_mnist(tmp_path, pack, suffix)
-    check(open_data(tmp_path), IMAGES[:, :1])
-    check(open_data(tmp_path / f"t10k-images-idx3-ubyte{suffix}"), IMAGES[:, :1])
-    check(open_data(f"{tmp_path}#train"), IMAGES[:2, :1], LABELS[:2])
+    check(tmp_path, IMAGES[:, :1])
+    check(tmp_path / f"t10k-images-idx3-ubyte{suffix}", IMAGES[:, :1])
+    check(f"{tmp_path}#train", IMAGES[:2, :1], LABELS[:2])
     (tmp_path / f"t10k-labels-idx1-ubyte{suffix}").write_bytes(pack(idx(np.zeros(5))))
     with pytest.raises(UnperturbError, match="6 images but 5 labels"):
-        open_data(tmp_path)
+        read_data(tmp_path)
 
 
 def cifar_files(classes, binary, protocol=2):
@@ -163,9 +163,8 @@ def write_cifar(folder, files):
 def test_cifar(tmp_path, classes, binary, protocol):
     write_cifar(tmp_path, cifar_files(classes, binary, protocol))
     for path in (tmp_path / "cifar.tar.gz", tmp_path / "cifar", tmp_path):
-        check(source := open_data(path))
-        assert source.class_names == NAMES
-        check(open_data(f"{path}#train"), IMAGES[:4], LABELS[:4])
+        check(path, names=NAMES)
+        check(f"{path}#train", IMAGES[:4], LABELS[:4], NAMES)
 
 
 def test_a_cifar_batch_as_python_2_wrote_it(tmp_path):
@@ -175,7 +174,21 @@ def test_a_cifar_batch_as_python_2_wrote_it(tmp_path):
         b"J\xff\xff\xff\xffK\x00tb\x89T" + struct.pack("<I", PIXELS.size) + PIXELS.tobytes() + b"tb"
         b"U\x06labels](K\x02K\x00K\x01K\x01K\x00K\x02eu."
     )
-    check(open_data(tmp_path / "test_batch"))
+    check(tmp_path / "test_batch")
+
+
+@pytest.mark.parametrize(
+    "damage", [b"}r\0\0\0\1", b"\x96" + (2**28).to_bytes(8, "little")], ids=["index", "length"]
+)
+def test_a_damaged_pickle_takes_no_more_memory_than_its_size(tmp_path, damage):
+    (tmp_path / "test_batch").write_bytes(b"\x80\x05" + damage + b".")
+    tracemalloc.start()
+    try:
+        with pytest.raises(UnperturbError, match="damaged"):
+            read_data(tmp_path / "test_batch")
+        assert tracemalloc.get_traced_memory()[1] < 10**7
+    finally:
+        tracemalloc.stop()
 
 
 def test_code_in_a_file_is_never_run(tmp_path):
@@ -185,7 +198,7 @@ def test_code_in_a_file_is_never_run(tmp_path):
     np.savez(tmp_path / "a.npz", images=PIXELS, labels=np.array([trap] * 6))
     for name in ("cifar", "cifar.tar.gz", "a.pt", "a.npz"):
         with pytest.raises(UnperturbError, match=r"never run|could run code"):
-            open_data(tmp_path / name)
+            read_data(tmp_path / name)
     assert not trap.path.exists()
 
 
@@ -203,24 +216,24 @@ def test_code_in_a_file_is_never_run(tmp_path):
 )
 def test_npz(tmp_path, save, arrays):
     save(tmp_path / "a.npz", **arrays)
-    check(open_data(tmp_path / "a.npz"))
-    check(open_data(tmp_path))
+    check(tmp_path / "a.npz")
+    check(tmp_path)
 
 
 def test_npz_keeps_floats_ids_and_classes(tmp_path):
     images = torch.rand(2, 5, 4)
     images[0, 0, :2] = torch.tensor([-1e-6, 1 + 1e-6])
     np.savez(tmp_path / "a.npz", images=images, labels=[1, 0], ids=["b/1.jpg", "a"], classes=[b"x", b"y"])
-    source = open_data(tmp_path / "a.npz")
-    assert (source.ids, source.class_names) == (["b/1.jpg", "a"], ["x", "y"])
-    assert torch.equal(torch.cat(list(source.read([0, 1]))), images.clamp(0, 1))
+    source = read_data(tmp_path / "a.npz", ["y", "x"])
+    assert (source.ids, source.labels) == (["b/1.jpg", "a"], ["y", "x"])
+    assert torch.equal(torch.cat(source.images), images.clamp(0, 1))
 
 
 def test_clean_images_are_not_read_in_place_of_attacked_ones(tmp_path):
     np.savez(tmp_path / "a.npz", x_test=PIXELS[::-1], x_adv=PIXELS, y_test=LABELS)
     with pytest.raises(UnperturbError, match="as in #x_adv"):
-        open_data(tmp_path / "a.npz")
-    check(open_data(f"{tmp_path}/a.npz#x_adv"))
+        read_data(tmp_path / "a.npz")
+    check(f"{tmp_path}/a.npz#x_adv")
 
 
 @pytest.mark.parametrize(
@@ -243,7 +256,7 @@ def test_clean_images_are_not_read_in_place_of_attacked_ones(tmp_path):
 def test_unusable_arrays(tmp_path, arrays, message):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(UnperturbError, match=rf"a\.npz: .*{message}"):
-        list(open_data(tmp_path / "a.npz").read([0]))
+        read_data(tmp_path / "a.npz")
 
 
 def test_npz_is_streamed(tmp_path):
@@ -261,9 +274,9 @@ def test_npy_and_torch_files(tmp_path):
     torch.save({"adv_complete": IMAGES.clone().requires_grad_()}, tmp_path / "b.pth")
     torch.save(IMAGES, tmp_path / "c.pt", _use_new_zipfile_serialization=False)
     for name in ("a.npy", "b.pth", "c.pt"):
-        check(open_data(tmp_path / name), labels=None)
+        check(tmp_path / name, labels=None)
     torch.save((IMAGES, torch.tensor(LABELS)), tmp_path / "d.pt")
-    check(open_data(tmp_path / "d.pt"))
+    check(tmp_path / "d.pt")
 
 
 @pytest.mark.parametrize("kept", [0.001, 0.45, 0.99])
@@ -278,7 +291,7 @@ def test_truncated_files_are_named(tmp_path, kept):
     for path in [*tmp_path.glob("*.*"), *tmp_path.glob("cifar/test*")]:
         os.truncate(path, int(path.stat().st_size * kept))
         with pytest.raises(UnperturbError, match=path.name):
-            list(open_data(path).read([5]))
+            read_data(path)
 
 
 @pytest.mark.parametrize("shape", [(2**31, 28, 28), (1, 2**31, 2**31), (2**31, 0, 0)])
@@ -288,7 +301,7 @@ def test_absurd_headers_are_refused(tmp_path, shape):
         np.lib.format.write_array_header_1_0(member, {"descr": "|u1", "fortran_order": False, "shape": shape})
     for name in ("a.gz", "a.npz"):
         with pytest.raises(UnperturbError, match=r"too small for an array|no array has the shape|claim to be"):
-            open_data(tmp_path / name)
+            read_data(tmp_path / name)
 
 
 def test_torchvision_sets_come_from_the_cache(tmp_path, monkeypatch):
@@ -300,20 +313,19 @@ def test_torchvision_sets_come_from_the_cache(tmp_path, monkeypatch):
         monkeypatch.setattr(module, "check_integrity", lambda *arguments: True)
 
     write_mnist(cache / "MNIST/raw")
-    check(open_data("torchvision/MNIST"), IMAGES[:, :1])
-    check(open_data("torchvision/mnist#train"), IMAGES[:2, :1], LABELS[:2])
+    check("torchvision/MNIST", IMAGES[:, :1])
+    check("torchvision/mnist#train", IMAGES[:2, :1], LABELS[:2])
 
     savemat(cache / "test_32x32.mat", {"X": PIXELS.transpose(2, 3, 1, 0), "y": [label or 10 for label in LABELS]})
-    check(open_data("torchvision/SVHN"))
+    check("torchvision/SVHN")
 
     (folder := cache / "cifar-10-batches-py").mkdir()
     (folder / "test_batch").write_bytes(cifar_files(10, False)["test_batch"])
     (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": NAMES}))
-    check(source := open_data("torchvision/CIFAR10"))
-    assert source.class_names == NAMES
+    check("torchvision/CIFAR10", names=NAMES)
 
     with pytest.raises(UnperturbError, match="can be read are CIFAR10"):
-        open_data("torchvision/Kinetics")
+        read_data("torchvision/Kinetics")
 
 
 @pytest.mark.parametrize("branch", ["main", "refs/convert/parquet"])
@@ -331,8 +343,8 @@ def test_only_the_wanted_split_comes_from_the_hub(tmp_path, monkeypatch, branch)
     monkeypatch.setattr(huggingface_hub, "dataset_info", lambda *_, **__: None)
     monkeypatch.setattr(huggingface_hub, "list_repo_files", list_repo_files)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
-    check(open_data("someone/insects"))
-    assert fetched == [("someone/insects", "a/test/0000.parquet", "dataset", branch)]
+    check("someone/insects", names=NAMES)
+    assert set(fetched) == {("someone/insects", "a/test/0000.parquet", "dataset", branch)}
 
 
 def test_a_hub_set_whose_test_labels_are_withheld_gives_its_validation_split(tmp_path, monkeypatch):
@@ -349,9 +361,9 @@ def test_a_hub_set_whose_test_labels_are_withheld_gives_its_validation_split(tmp
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
     for spec in ("someone/insects", tmp_path):
         with pytest.warns(UserWarning, match="no labels, so the validation split is used"):
-            check(open_data(spec))
-    assert fetched == ["test-0-of-2", "validation-0-of-1"]
-    assert open_data("someone/insects#test").labels is None
+            check(spec, names=NAMES)
+    assert set(fetched) == {"test-0-of-2", "validation-0-of-1"}
+    assert read_data("someone/insects#test").labels is None
 
 
 @pytest.mark.parametrize("split", ["", "#test", "#plain/test", "#partial-test"])
@@ -360,7 +372,7 @@ def test_a_split_that_the_hub_converted_in_part(tmp_path, split):
     write_parquet(tmp_path / "plain/partial-test-part1/0000.parquet", slice(3, 6))
     write_parquet(tmp_path / "plain/partial-train/0000.parquet", slice(1))
     with pytest.warns(UserWarning, match="plain/partial-test is only the start of its split"):
-        check(open_data(f"{tmp_path}{split}"))
+        check(f"{tmp_path}{split}", names=NAMES)
 
 
 def test_a_cached_hub_set_opens_offline(tmp_path, monkeypatch):
@@ -370,9 +382,9 @@ def test_a_cached_hub_set_opens_offline(tmp_path, monkeypatch):
     write_parquet(cached / "snapshots" / commit / "data/test-00000-of-00001.parquet")
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(commit)
-    check(open_data("someone/insects"))
+    check("someone/insects", names=NAMES)
     with pytest.raises(UnperturbError, match="no such file or folder here, and the hub says"):
-        open_data("someone/else")
+        read_data("someone/else")
 
 
 @needs_shared
@@ -388,7 +400,7 @@ def test_real_sets(name, count, labels, shape):
 @pytest.mark.parametrize(("label", "read"), [(2, 2), ("cat", "cat"), ([0, 1], 1), (None, None)])
 def test_nulls_in_parquet_are_unlabelled(tmp_path, label, read):
     pq.write_table(pa.table({"image": list(map(png, PIXELS[:2])), "label": [None, label]}), tmp_path / "a")
-    assert open_data(tmp_path / "a").labels == (read and [NO_LABEL, read])
+    assert read_data(tmp_path / "a", ["cat"] if label == "cat" else None).labels == (read and [NO_LABEL, read])
 
 
 @pytest.mark.parametrize(
@@ -396,11 +408,11 @@ def test_nulls_in_parquet_are_unlabelled(tmp_path, label, read):
 )
 def test_unlabelled_rows_in_arrays(tmp_path, stored, labels):
     np.savez(tmp_path / "a.npz", images=PIXELS[:2], labels=stored)
-    assert open_data(tmp_path / "a.npz").labels == labels
+    assert read_data(tmp_path / "a.npz", ["cat"] if "cat" in stored else None).labels == labels
 
 
 def test_a_bug_of_ours_keeps_its_traceback(tmp_path, monkeypatch):
     np.savez(tmp_path / "a.npz", images=PIXELS, labels=LABELS)
     monkeypatch.setattr("unperturb.data.arrays.plain_labels", lambda _: {}["bug"])
     with pytest.raises(KeyError):
-        open_data(tmp_path / "a.npz")
+        read_data(tmp_path / "a.npz")

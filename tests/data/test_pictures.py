@@ -1,21 +1,19 @@
+"""Reading pictures, as users save them."""
+
 import io
 import struct
 import warnings
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import skimage.data
 import tifffile
-from hypothesis import given
-from hypothesis import strategies as st
+from data.public import Model, copy_pictures, read_data, read_picture
 from PIL import Image, ImageCms, ImageFile, PngImagePlugin
 
-from unperturb import UnperturbError
-from unperturb._util.files import atomic_write
-from unperturb.data.pictures.codec import read_picture, read_shape, write_picture
+from unperturb import UnperturbError, evaluate
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -45,11 +43,16 @@ def png(width, height, depth=8, colour=2, rows=b"", key=None):
     return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
 
 
+def assert_refused(files, folder):
+    for number, data in enumerate(files):
+        (folder / f"{number}.png").write_bytes(data)
+    with pytest.raises(UnperturbError, match=f"Purified 0 pictures .*; {len(files):,} failed"):
+        copy_pictures(folder, "--out", folder / "out")
+
+
 def reread(path, image, **options):
     image.save(path, **options)
-    picture = read_picture(path)
-    assert read_shape(path).channels == picture.pixels.shape[2]
-    return picture
+    return read_picture(path)
 
 
 @pytest.mark.parametrize("suffix", [".png", ".webp", ".tiff", ".bmp", ".ppm", ".tga", ".jp2", ".qoi"])
@@ -80,8 +83,7 @@ def test_one_bit(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".png", ".tif", ".pgm"])
 def test_16_bit_grey_keeps_its_depth(tmp_path, suffix):
-    write_picture(reread(tmp_path / f"a{suffix}", Image.fromarray(DEEP)), tmp_path / "b.png")
-    assert np.array_equal(Image.open(tmp_path / "b.png"), DEEP)
+    assert np.array_equal(reread(tmp_path / f"a{suffix}", Image.fromarray(DEEP)).pixels[..., 0], DEEP)
 
 
 def test_16_bit_colour_big_endian_and_float(tmp_path):
@@ -98,8 +100,8 @@ def test_16_bit_colour_big_endian_and_float(tmp_path):
 @pytest.mark.parametrize("colours", [RGB, GREY])
 def test_alpha_and_the_colours_under_it_are_kept(tmp_path, colours):
     pixels = np.dstack([colours, GREY * (GREY > 99)])
-    write_picture(reread(tmp_path / "a.png", Image.fromarray(pixels)), tmp_path / "b.png")
-    assert np.array_equal(Image.open(tmp_path / "b.png"), pixels)
+    picture = reread(tmp_path / "a.png", Image.fromarray(pixels))
+    assert np.array_equal(np.dstack([picture.pixels, picture.alpha]), pixels)
 
 
 def test_a_palettes_transparent_entry_becomes_alpha(tmp_path):
@@ -111,8 +113,7 @@ def test_a_palettes_transparent_entry_becomes_alpha(tmp_path):
 
 def test_the_colour_profile_is_kept(tmp_path):
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    write_picture(reread(tmp_path / "a.jpg", Image.fromarray(RGB), icc_profile=profile), tmp_path / "b.png")
-    assert Image.open(tmp_path / "b.png").info["icc_profile"] == profile
+    assert reread(tmp_path / "a.jpg", Image.fromarray(RGB), icc_profile=profile).icc_profile == profile
 
 
 def test_a_phones_jpeg_with_a_second_frame(tmp_path):
@@ -128,37 +129,37 @@ def test_ambiguous_pictures_are_refused(tmp_path):
 
 
 def test_the_pixel_limit_is_read_from_the_header(tmp_path):
-    """These files hold no pixels, so decoding them would fail in another way."""
+    """These files hold no pixels, so decoding them would fail in another way. The first is a phone's largest."""
     path = tmp_path / "a.png"
     path.write_bytes(png(16320, 12240))
-    assert read_shape(path) == (3, 12240, 16320)
+    with pytest.raises(UnperturbError, match="truncated"):
+        read_picture(path)
     for size in [(20000, 10001), (100_001, 1)]:
         path.write_bytes(png(*size))
         with pytest.raises(UnperturbError, match="limit of 200,000,000 pixels"):
             read_picture(path)
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("suffix", [".png", ".jpg", ".webp", ".tif", ".gif"])
-@given(st.floats(0, 0.9))
-def test_a_truncated_file_is_an_error(tmp_path_factory, suffix, share):
-    path = tmp_path_factory.getbasetemp() / f"cut{suffix}"
-    Image.fromarray(RGB).save(path)
-    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
-    with pytest.raises(UnperturbError):
-        read_picture(path)
+def test_a_truncated_file_is_an_error(tmp_path, suffix):
+    Image.fromarray(RGB).save(path := tmp_path / f".whole{suffix}")
+    assert read_picture(path).pixels.shape == RGB.shape
+    data = path.read_bytes()
+    assert_refused([data[: len(data) * percent // 100] for percent in range(0, 91, 2)], tmp_path)
 
 
-def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
-    def interrupted():
-        with atomic_write(tmp_path / "a") as file:
-            file.write(b"new")
-            raise KeyboardInterrupt
+def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
+    def interrupted(image, file, *_, **__):
+        file.write(b"new")
+        raise KeyboardInterrupt
 
-    (tmp_path / "a").write_bytes(b"old")
-    with pytest.raises(KeyboardInterrupt):
-        interrupted()
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a": b"old"}
+    Image.fromarray(RGB).save(tmp_path / "a.png")
+    (out := tmp_path / "out").mkdir()
+    (out / "a.png").write_bytes(b"old")
+    monkeypatch.setattr(Image.Image, "save", interrupted)
+    with pytest.raises(UnperturbError, match="Stopped"):
+        copy_pictures(tmp_path / "a.png", "--out", out, "--overwrite")
+    assert {path.name: path.read_bytes() for path in out.iterdir()} == {"a.png": b"old"}
 
 
 @pytest.mark.parametrize("mode", ["L", "RGBA", "CMYK", "P"])
@@ -191,8 +192,7 @@ def test_faulty_metadata_does_not_cost_the_picture(tmp_path):
     for profile in (srgb, b"damaged"):
         assert np.array_equal(reread(tmp_path / "a.tif", image.convert("CMYK"), icc_profile=profile).pixels, RGB)
     with pytest.warns(UserWarning, match="profile of over 1 MB"):
-        write_picture(reread(tmp_path / "a.tif", image, icc_profile=bytes(2_000_000)), tmp_path / "b.png")
-    assert np.array_equal(read_picture((tmp_path / "b.png").read_bytes()).pixels, RGB)
+        assert np.array_equal(reread(tmp_path / "a.tif", image, icc_profile=bytes(2_000_000)).pixels, RGB)
 
 
 def saved(pixels, format, **options):
@@ -221,7 +221,7 @@ def test_heif(name, monkeypatch):
     picture = read_picture(HEIF / f"{name}.heic")
     pixels, expected = (picture.pixels / 257, RAMPS[..., :1]) if "grey" in name else (picture.pixels, RAMPS)
     np.testing.assert_allclose(pixels, expected, atol=4)
-    assert read_shape(HEIF / f"{name}.heic") == (expected.shape[2], 32, 48)
+    assert pixels.shape == expected.shape
     assert (picture.icc_profile is not None, picture.alpha is not None) == (name == "turned", name == "alpha")
     if name == "alpha":
         np.testing.assert_allclose(picture.alpha, RAMPS[..., 1], atol=4)
@@ -294,17 +294,19 @@ def test_a_tiff_may_not_unpack_to_more_than_it_states():
         read_picture(data)
 
 
-@pytest.mark.parametrize("packed", [True, False])
-def test_a_png_with_large_metadata(packed):
-    text = PngImagePlugin.PngInfo()
-    text.add_itxt("XML:com.adobe.xmp", " " * 3_000_000 + 'tiff:Orientation="6"', zip=packed)
-    text.add_text("Comment", " " * 3_000_000, zip=packed)
-    picture = read_picture(saved(STORED[6], "PNG", pnginfo=text, icc_profile=bytes(2_000_000)))
-    assert np.array_equal(picture.pixels, RGB)
-    assert len(picture.icc_profile) == 2_000_000
+def test_a_png_with_large_metadata():
+    def with_xmp(packed):
+        text = PngImagePlugin.PngInfo()
+        text.add_itxt("XML:com.adobe.xmp", " " * 3_000_000 + 'tiff:Orientation="6"', zip=packed)
+        return saved(STORED[6], "PNG", pnginfo=text)
+
+    assert np.array_equal(read_picture(with_xmp(packed=False)).pixels, RGB)
+    for data in (with_xmp(packed=True), saved(RGB, "PNG", icc_profile=bytes(2_000_000))):
+        with pytest.raises(UnperturbError, match="metadata unpacks to over 1 MB"):
+            read_picture(data)
 
 
-def test_transparency_at_16_bits(tmp_path):
+def test_transparency_at_16_bits():
     size, pair = GREY.shape[::-1], np.dstack([DEEP, ~DEEP])
     with_alpha = png(*size, 16, 4, rows_of(pair))
     for data, alpha in [
@@ -312,54 +314,52 @@ def test_transparency_at_16_bits(tmp_path):
         (tiff(pair, photometric="minisblack", extrasamples=["unassalpha"]), ~DEEP),
         (png(*size, 16, 0, rows_of(DEEP), key=DEEP[0, 0]), 65535 * (DEEP[0, 0] != DEEP)),
     ]:
-        write_picture(read_picture(data), tmp_path / "a.png")
-        picture = read_picture(tmp_path / "a.png")
-        assert read_shape(data).channels == 1
+        picture = read_picture(data)
         assert np.array_equal(np.dstack([picture.pixels, picture.alpha]), np.dstack([DEEP, alpha]))
     colours = np.array([[[0x1234] * 3, [0x1235] * 3, [0x3434] * 3]])
-    assert np.array_equal(
-        read_picture(png(3, 1, 16, 2, rows_of(colours), key=colours[0, 0])).alpha, [[0, 255, 255]]
-    )
+    with pytest.raises(UnperturbError, match="16 bits and a transparent colour"):
+        read_picture(png(3, 1, 16, 2, rows_of(colours), key=colours[0, 0]))
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 1}])
 @pytest.mark.parametrize("pixels", [RGB, GREY], ids=["rgb", "grey"])
-def test_a_jpeg_may_lack_its_end_marker_but_no_pixels(pixels, options):
-    data = saved(pixels, "JPEG", quality=90, **options)
-    whole = read_picture(data).pixels
-    for bare in (data[:-1], data[:-2], data[:-2] + bytes(100), data + b"trailer" + bytes(100)):
-        assert np.array_equal(read_picture(bare).pixels, whole)
-    for length in range(len(data) - 6):
-        with pytest.raises(UnperturbError):
-            read_picture(data[:length])
-    with pytest.raises(UnperturbError):
-        read_picture(data[:-100] + bytes(100))
+def test_a_jpeg_may_lack_its_end_marker_but_no_pixels(pixels, options, tmp_path):
+    """The comment stands for a preview, whose end marker is not the picture's."""
+    data = saved(pixels, "JPEG", quality=90, comment=b"\xff\xd9", **options)
+    whole, bare = read_picture(data).pixels, [data[:-1], data[:-2], data[:-2] + bytes(100)]
+    accepted, refused = ([], bare) if "progressive" in options else (bare, [])
+    for file in (*accepted, data + b"trailer" + bytes(100)):
+        assert np.array_equal(read_picture(file).pixels, whole)
+    lengths = [*range(0, len(data) - 40, 7), *range(len(data) - 40, len(data) - 6)]
+    assert_refused([*refused, *(data[:length] + end for length in lengths for end in (b"", bytes(5000)))], tmp_path)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
-def test_faulty_exif_issues_no_warning_and_still_turns(format):
-    entries = struct.pack(">HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack(">HHII", 0x0131, 2, 500, 9000)
-    exif = b"Exif\0\0MM\0*" + struct.pack(">IH", 8, 3) + entries
-    assert read_picture(saved(STORED[6], format, exif=exif)).pixels.shape == RGB.shape
+@pytest.mark.parametrize("faulty_tag", [0x010F, 0x0131], ids=["before", "after"])
+def test_faulty_exif_issues_no_warning_and_still_turns(format, faulty_tag, tmp_path):
+    entries = sorted([struct.pack(">HHIHH", 0x0112, 3, 1, 6, 0), struct.pack(">HHII", faulty_tag, 2, 500, 9000)])
+    exif = b"Exif\0\0MM\0*" + struct.pack(">IH", 8, 3) + b"".join(entries)
+    (tmp_path / "a.jpg").write_bytes(saved(STORED[6], format, exif=exif))
+    assert read_data(tmp_path).images[0].shape[1:] == GREY.shape
 
 
-def test_the_hosts_settings_are_neither_used_nor_changed(monkeypatch):
+def test_the_hosts_settings_are_neither_used_nor_changed(monkeypatch, tmp_path):
     files = [saved(RGB, format) for format in ("PNG", "JPEG", "TIFF", "BMP")]
-    files.append(saved(RGB, "TIFF", compression="tiff_lzw"))
+    for number, data in enumerate([*files, saved(RGB, "TIFF", compression="tiff_lzw")]):
+        (tmp_path / f"{number}.png").write_bytes(data)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
-    filters, seen, load = warnings.filters, set(), Image.Image.load
+    filters, seen, load = warnings.filters, set(), ImageFile.ImageFile.load
 
     def watched(image):
         seen.add((Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, warnings.filters is filters))
         return load(image)
 
-    monkeypatch.setattr(Image.Image, "load", watched)
-    with ThreadPoolExecutor(4) as pool:
-        assert {picture.pixels.shape for picture in pool.map(read_picture, files * 4)} == {RGB.shape}
+    monkeypatch.setattr(ImageFile.ImageFile, "load", watched)
+    assert evaluate(tmp_path, Model(None, 2), ["none"], [])["data"]["count"] == 5
     assert seen == {(10, False, True)}
 
 
 def test_a_bug_of_ours_keeps_its_traceback(monkeypatch):
-    monkeypatch.setattr("unperturb.data.pictures.png.upright", lambda *_: {}["bug"])
+    monkeypatch.setattr(np, "atleast_3d", lambda *_: {}["bug"])
     with pytest.raises(KeyError):
         read_picture(saved(RGB, "PNG"))

@@ -1,15 +1,20 @@
-"""Images that are the rows of an array, which stays in its file."""
+"""Images that are the rows of an array: NumPy's .npy and .npz, PyTorch's tensors, and MNIST's IDX files.
 
+An array stays in its file, which may be compressed, and is read a row at a time.
+"""
+
+import gzip
 import math
 import pickle
+import re
+import struct
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 import torch
@@ -17,26 +22,17 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unperturb.data.labels import LABEL_NAMES, plain_labels, plain_text
-from unperturb.data.pictures.codec import MAX_PIXELS, MAX_SIDE
-from unperturb.data.source import Source, examples, from_integers, row_numbers
-from unperturb.data.splits import FOR_TRAINING, SPLIT_WORDS, choose_split, role_of, several, words
+from unperturb.data.decoding import MAX_PIXELS, MAX_SIDE, ROUNDING
+from unperturb.data.source import LABEL_NAMES, Source, from_integers, plain_labels, plain_text, row_numbers
+from unperturb.data.specs import FOR_TRAINING, SPLIT_WORDS, choose_split, examples, role_of, several, words
 from unperturb.errors import UnperturbError, explained, foreign_code, warn
-
-# An array that stays in its file, which may be compressed, and is read a row at a time.
-
-
-Opener = Callable[[], AbstractContextManager[IO[bytes]]]
-
-_MOST_AXES = 32
-_MOST_EMPTY = 1 << 30
 
 
 @dataclass(frozen=True)
 class StoredArray:
     """The values start at `offset` in the stream that `open` gives, which holds at most `capacity` bytes."""
 
-    open: Opener
+    open: Callable[[], IO[bytes]]
     offset: int
     capacity: int
     shape: tuple[int, ...]
@@ -45,14 +41,9 @@ class StoredArray:
 
     def __post_init__(self) -> None:
         # An empty array fits any file, so its other sides need a limit of their own.
-        sides = [side or 1 for side in self.shape]
-        is_plain = all(type(side) is int and side >= 0 for side in self.shape) and len(sides) <= _MOST_AXES
-        if (
-            not is_plain
-            or (not self._size and math.prod(sides) > _MOST_EMPTY)
-            or self.dtype.shape
-            or not self.dtype.itemsize
-        ):
+        is_plain = all(type(side) is int and side >= 0 for side in self.shape) and len(self.shape) <= 32
+        is_plain = is_plain and (self._size > 0 or math.prod(side or 1 for side in self.shape) <= 1 << 30)
+        if not is_plain or self.dtype.shape or not self.dtype.itemsize:
             raise UnperturbError(f"it is damaged: no array has the shape {self.shape} and the type {self.dtype}")
         if self.offset + self._size > self.capacity and not self.dtype.hasobject:
             raise UnperturbError(f"it is cut short or damaged: it is too small for an array of shape {self.shape}")
@@ -87,21 +78,7 @@ class StoredArray:
         return np.frombuffer(data, self.dtype)
 
 
-def stored_npy(open_stream: Opener, capacity: int) -> StoredArray:
-    with open_stream() as stream, foreign_code():
-        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(stream)
-        offset = stream.tell()
-    return StoredArray(open_stream, offset, capacity, shape, dtype, is_fortran)
-
-
-# Images that are the rows of one array.
-
-
 Array = StoredArray | NDArray[Any]
-
-# Rounding in an attack's arithmetic leaves values this far outside [0, 1]. It is a quarter of a grey level.
-_ROUNDING = 1e-3
 
 
 class ImageArray(Source):
@@ -153,15 +130,15 @@ def _in_unit_range(pixels: NDArray[Any]) -> Tensor:
         return from_integers(pixels.astype(np.uint8))
     if not np.isfinite(pixels).all():
         raise UnperturbError("some of its values are NaN or infinite")
-    if low < -_ROUNDING or high > 1 + _ROUNDING:
+    if low < -ROUNDING or high > 1 + ROUNDING:
         raise UnperturbError(f"its values span [{low:g}, {high:g}], not [0, 1]: {_remedy(low, high)}")
     return torch.from_numpy(pixels.astype(np.float32, order="C")).clamp_(0, 1)
 
 
 def _remedy(low: float, high: float) -> str:
-    if low >= -_ROUNDING and high > 2:
+    if low >= -ROUNDING and high > 2:
         return "if white is 255, save x / 255"
-    if low >= -1 - _ROUNDING and high <= 1 + _ROUNDING:
+    if low >= -1 - ROUNDING and high <= 1 + ROUNDING:
         return "if black is -1, save (x + 1) / 2; if it is 0, clip the images"
     return "undo any normalisation (x * std + mean) and clip the images before saving them"
 
@@ -170,7 +147,7 @@ def _remedy(low: float, high: float) -> str:
 
 
 def open_npy(path: Path) -> Source:
-    return ImageArray(str(path), stored_npy(lambda: path.open("rb"), path.stat().st_size), None)
+    return ImageArray(str(path), _stored_npy(lambda: path.open("rb"), path.stat().st_size), None)
 
 
 def open_zip(path: Path, split: str | None) -> Source:
@@ -180,7 +157,7 @@ def open_zip(path: Path, split: str | None) -> Source:
     if any(member.filename.endswith("/data.pkl") for member in members):
         return open_tensors(path, split)
     arrays = {
-        member.filename.removesuffix(".npy"): stored_npy(partial(_member, path, member), member.file_size)
+        member.filename.removesuffix(".npy"): _stored_npy(partial(_member, path, member), member.file_size)
         for member in members
         if member.filename.endswith(".npy")
     }
@@ -202,12 +179,17 @@ def open_tensors(path: Path, split: str | None) -> Source:
     return _from_arrays(path, arrays, split)
 
 
-@contextmanager
-def _member(path: Path, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
-    with ExitStack() as stack:
-        with foreign_code():
-            stream = stack.enter_context(stack.enter_context(zipfile.ZipFile(path)).open(member))
-        yield stream
+def _stored_npy(open_stream: Callable[[], IO[bytes]], capacity: int) -> StoredArray:
+    with open_stream() as stream, foreign_code():
+        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(stream)
+        offset = stream.tell()
+    return StoredArray(open_stream, offset, capacity, shape, dtype, is_fortran)
+
+
+def _member(path: Path, member: zipfile.ZipInfo) -> IO[bytes]:
+    with foreign_code(), zipfile.ZipFile(path) as archive:  # the member keeps the file open
+        return archive.open(member)
 
 
 def _as_array(tensor: Tensor) -> NDArray[Any]:
@@ -263,3 +245,49 @@ def _companion(arrays: Mapping[str, Array], images: str, names: Sequence[str]) -
     if role_of(images) is None and "adv" in words(images):
         roles.append("test")
     return next((found[role, name] for role in roles for name in names if (role, name) in found), None)
+
+
+# MNIST's IDX files, gzipped or not.
+
+IDX_MAGIC = b"\0\0\x08"  # of unsigned bytes
+IDX_NAME = re.compile(r"(?P<split>.*?)[-_.]?images[-_.]idx[34][-_.]ubyte(\.gz)?")
+_BEST_GZIP_RATIO = 1032
+
+
+def unzipped(path: Path) -> IO[bytes]:
+    """Goes by content, since browsers unpack a download and leave .gz in its name."""
+    with path.open("rb") as file:
+        return cast(IO[bytes], gzip.open(path)) if file.read(2) == b"\x1f\x8b" else path.open("rb")
+
+
+def open_idx(path: Path) -> Source:
+    images = _stored_idx(path)
+    if len(images.shape) == 1:
+        raise UnperturbError("it holds only labels: pass the file of images, or the folder")
+    labels = None
+    if labels_file := _labels_beside(path):
+        with explained(f"read {labels_file.name}"):
+            labels = plain_labels(_stored_idx(labels_file).whole())
+    return ImageArray(str(path), images, labels)
+
+
+def _labels_beside(images: Path) -> Path | None:
+    def spelling(name: str) -> str:
+        return re.sub(r"[-_.]|idx\d|gz$", "", name)
+
+    before, found, after = spelling(images.name).rpartition("images")
+    siblings = sorted(filter(Path.is_file, images.parent.iterdir())) if found else []
+    return next((file for file in siblings if spelling(file.name) == f"{before}labels{after}"), None)
+
+
+def _stored_idx(path: Path) -> StoredArray:
+    with foreign_code(), unzipped(path) as stream:
+        magic, rest = stream.read(4), stream.read(4 * 255)
+    if len(magic) < 4 or not magic.startswith(IDX_MAGIC):
+        raise UnperturbError("it is not an IDX file of unsigned bytes")
+    sizes = rest[: 4 * magic[3]]
+    if len(sizes) < 4 * magic[3]:
+        raise UnperturbError("it is cut short")
+    capacity = path.stat().st_size * (_BEST_GZIP_RATIO if isinstance(stream, gzip.GzipFile) else 1)
+    shape = struct.unpack(f">{magic[3]}I", sizes)
+    return StoredArray(partial(unzipped, path), 4 + len(sizes), capacity, shape, np.dtype(np.uint8))

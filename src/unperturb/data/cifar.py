@@ -6,61 +6,16 @@ import tarfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from unperturb._util.pickles import Ignored, unpickle
-from unperturb.data.labels import as_text
-from unperturb.data.source import Source, by_part, from_integers, row_numbers
-from unperturb.data.splits import choose_split, refuse_split
+from unperturb.data.source import Source, as_text, by_part, from_integers, row_numbers
+from unperturb.data.specs import choose_split, refuse_split
 from unperturb.errors import UnperturbError, explained, foreign_code
-
-# Reads pickles of plain values and arrays of bytes. Nothing that a file names is ever imported or called.
-
-
-class PickledArray:
-    """Stands in for NumPy's array, whose own unpickling trusts the file with raw memory."""
-
-    # A damaged file may set none of these.
-    data: Any = None
-    shape: Any = None
-    is_fortran: Any = False
-
-    def __init__(self, *arguments: Any) -> None:
-        # Protocol 5 passes these as arguments; earlier ones as a state.
-        if len(arguments) == 4:
-            self.data, _, self.shape, order = arguments
-            self.is_fortran = order == "F"
-
-    def __setstate__(self, state: Any) -> None:
-        _, self.shape, _, self.is_fortran, self.data = state
-
-
-def _as_bytes(text: str, encoding: str) -> bytes:
-    """How Python 3 writes bytes in protocol 2."""
-    return text.encode("latin-1")
-
-
-_STAND_INS = {
-    ("numpy.core.multiarray", "_reconstruct"): PickledArray,
-    ("numpy.core.numeric", "_frombuffer"): PickledArray,
-    ("numpy", "ndarray"): Ignored,
-    ("numpy", "dtype"): Ignored,
-    ("_codecs", "encode"): _as_bytes,
-}
-
-
-def _stand_in_for(module: str, name: str) -> Any:
-    return _STAND_INS.get((module.replace("numpy._core", "numpy.core"), name))
-
-
-def load_plain(stream: IO[bytes]) -> Any:
-    """Python 2's strings come as bytes."""
-    return unpickle(stream, _stand_in_for, encoding="bytes")
-
 
 BATCH_NAME = re.compile(r"(data_batch_\d|test_batch|train|test)(\.bin)?")
 _META_NAMES = ("batches.meta", "meta", "batches.meta.txt", "fine_label_names.txt")
@@ -106,26 +61,21 @@ def _opened(path: Path) -> Iterator[tuple[list[str], Callable[[str], bytes]]]:
         return
     with foreign_code():
         archive = tarfile.open(path)  # noqa: SIM115
+    members: dict[str, tarfile.TarInfo] = {}
+
+    def read(name: str) -> bytes:
+        with foreign_code():
+            stream = archive.extractfile(members[name])
+            return stream.read() if stream else b""
+
     with archive:
-        members = {}
-        for member in _members(archive):
-            if member.size > _MAX_BATCH_BYTES:
-                raise UnperturbError(f"{member.name} claims {member.size:,} bytes, too many for a CIFAR batch")
-            if member.isfile():
-                members[PurePosixPath(member.name).name] = member
-
-        def read(name: str) -> bytes:
-            with foreign_code():
-                stream = archive.extractfile(members[name])
-                return stream.read() if stream else b""
-
+        with foreign_code():
+            for member in archive:  # a huge one is refused before it is unpacked on the way to the next
+                if member.size > _MAX_BATCH_BYTES:
+                    raise UnperturbError(f"{member.name} claims {member.size:,} bytes, too many for a CIFAR batch")
+                if member.isfile():
+                    members[PurePosixPath(member.name).name] = member
         yield list(members), read
-
-
-def _members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
-    """One at a time, so that a huge member is refused before it is unpacked on the way to the next."""
-    with foreign_code():
-        yield from archive
 
 
 def _choose_batches(names: Sequence[str], split: str | None) -> list[str]:
@@ -148,7 +98,7 @@ def _batch(name: str, data: bytes) -> tuple[NDArray[np.uint8], list[int]]:
     fields = _fields(data)
     images, labels = fields.get("data"), fields.get("fine_labels", fields.get("labels"))
     if not (
-        isinstance(images, PickledArray)
+        isinstance(images, _PickledArray)
         and isinstance(labels, list)
         and all(isinstance(label, int) for label in labels)
         and isinstance(images.data, bytes | bytearray)
@@ -156,9 +106,7 @@ def _batch(name: str, data: bytes) -> tuple[NDArray[np.uint8], list[int]]:
         and len(pixels := np.frombuffer(images.data, np.uint8)) == len(labels) * _IMAGE_BYTES
     ):
         raise UnperturbError("it is not a CIFAR batch, which holds a list of labels and 3,072 bytes for each")
-    return pixels.reshape(-1, _IMAGE_BYTES, order="F" if images.is_fortran else "C"), [
-        int(label) for label in labels
-    ]
+    return pixels.reshape(-1, _IMAGE_BYTES, order="F" if images.is_fortran else "C"), [*map(int, labels)]
 
 
 def _class_names(name: str, data: bytes) -> list[str]:
@@ -171,7 +119,39 @@ def _class_names(name: str, data: bytes) -> list[str]:
     return list(map(as_text, names))
 
 
+class _PickledArray:
+    """Stands in for NumPy's array, whose own unpickling trusts the file with raw memory."""
+
+    # A damaged file may set none of these.
+    data: Any = None
+    shape: Any = None
+    is_fortran: Any = False
+
+    def __init__(self, *arguments: Any) -> None:
+        # Protocol 5 passes these as arguments; earlier ones as a state.
+        if len(arguments) == 4:
+            self.data, _, self.shape, order = arguments
+            self.is_fortran = order == "F"
+
+    def __setstate__(self, state: Any) -> None:
+        _, self.shape, _, self.is_fortran, self.data = state
+
+
+_STAND_INS = {
+    ("numpy.core.multiarray", "_reconstruct"): _PickledArray,
+    ("numpy.core.numeric", "_frombuffer"): _PickledArray,
+    ("numpy", "ndarray"): Ignored,
+    ("numpy", "dtype"): Ignored,
+    ("_codecs", "encode"): lambda text, _: text.encode("latin-1"),  # how Python 3 writes bytes in protocol 2
+}
+
+
 def _fields(data: bytes) -> dict[str, Any]:
-    stored = load_plain(io.BytesIO(data))
+    """A pickled dictionary of plain values and arrays of bytes. Nothing that it names is imported or called."""
+
+    def stand_in_for(module: str, name: str) -> Any:
+        return _STAND_INS.get((module.replace("numpy._core", "numpy.core"), name))
+
+    stored = unpickle(io.BytesIO(data), stand_in_for, encoding="bytes")  # as Python 2's strings may be pixels
     items = stored.items() if isinstance(stored, dict) else ()
     return {as_text(key): value for key, value in items if isinstance(key, str | bytes)}

@@ -10,95 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from unperturb._util.files import read_text
-from unperturb.data.source import NO_LABEL, Source, examples
+from unperturb.data.source import NO_LABEL, Source
+from unperturb.data.specs import examples
 from unperturb.errors import UnperturbError, explained, warn
-
-# Looking up classes by name, whatever the spelling, and what ImageNet calls its own.
-
-
-_WORDNET_ID = re.compile(r"n\d{8}(?!\d)", re.IGNORECASE)
-
-
-class Vocabulary:
-    """Each list names the same classes in the same order. A name may list synonyms: "tench, Tinca tinca"."""
-
-    def __init__(self, *name_lists: Sequence[str]) -> None:
-        self._main: dict[str, set[int]] = defaultdict(set)
-        self._other: dict[str, set[int]] = defaultdict(set)
-        for names in name_lists:
-            for index, name in enumerate(names):
-                main, other = _keys(name)
-                for key in main:
-                    self._main[key].add(index)
-                for key in other:
-                    self._other[key].add(index)
-
-    def find(self, name: str) -> set[int]:
-        """The classes that fit best: "missile" is the class "missile" before it is "projectile, missile"."""
-        for key in chain(*_keys(name)):
-            if found := self._main.get(key) or self._other.get(key):
-                return found
-        return set()
-
-    def has_order_of(self, names: Sequence[str]) -> bool:
-        """Most of `names` are known, and none belongs in another place."""
-        found = [self.find(name) for name in names]
-        in_place = sum(index in classes for index, classes in enumerate(found))
-        return in_place == sum(map(bool, found)) > len(names) / 2
-
-
-def _keys(name: str) -> tuple[list[str], list[str]]:
-    """The WordNet id, the whole name and its first synonym; and its other synonyms."""
-    identifier = wordnet_id(name) or ""
-    text = unicodedata.normalize("NFKC", name[len(identifier) :]).casefold()
-    first, *others = text.split(",")
-    main = [identifier, _plain(text), _plain(first)]
-    return [key for key in main if key], [key for key in map(_plain, others) if key]
-
-
-def _plain(text: str) -> str:
-    plain = " ".join(re.sub(r"[_,/]|-(?!\d)|(?<=\w)-", " ", text).split())
-    return str(int(plain)) if is_numeral(plain) else plain
-
-
-def is_numeral(name: str) -> bool:
-    """One that could be a class's number. `int` raises on very long ones."""
-    return name.isdecimal() and len(name) <= 100
-
-
-def wordnet_id(name: str) -> str | None:
-    """The id that a name such as "n01440764" or "n01440764_tench" starts with."""
-    found = _WORDNET_ID.match(name)
-    return found[0].lower() if found else None
-
-
-def wordnet_name(name: str) -> str | None:
-    """The words for a WordNet id that any version of ImageNet has."""
-    try:
-        return _imagenet("imagenet-1k").label_name_to_description(name)
-    except KeyError:
-        return None
-
-
-def imagenet_names(count: int) -> list[str] | None:
-    """Such as "n01440764 tench, Tinca tinca", in the usual order, if a version of ImageNet has this many."""
-    if count < 1000:  # spares the import
-        return None
-    from timm.data import infer_imagenet_subset
-
-    if count == 1001:  # as in models from TensorFlow
-        return ["background", *(imagenet_names(1000) or [])]
-    if (subset := infer_imagenet_subset({"num_classes": count})) is None:
-        return None
-    return [f"{name} {wordnet_name(name)}" for name in _imagenet(subset).label_names()]
-
-
-@cache
-def _imagenet(subset: str) -> Any:
-    from timm.data import ImageNetInfo
-
-    return ImageNetInfo(subset)
-
 
 _PASS_CLASSES = "pass --classes FILE, with the data's class names in the classifier's order, one a line"
 # Each is the whole name of one ImageNet class, and also names another.
@@ -153,7 +67,7 @@ def _are_placeholders(names: Sequence[str]) -> bool:
 
 
 def _are_numerals(names: Collection[str]) -> bool:
-    return all(map(is_numeral, names))
+    return all(map(_is_numeral, names))
 
 
 class _Classes:
@@ -161,10 +75,10 @@ class _Classes:
 
     def __init__(self, names: Sequence[str] | None, count: int, *, is_users: bool) -> None:
         self._names, self._count, self._is_users = names, count, is_users
-        self._imagenet = imagenet_names(count)
-        if self._imagenet and names and not Vocabulary(self._imagenet).has_order_of(names):
+        self._imagenet = _imagenet_names(count)
+        if self._imagenet and names and not _Vocabulary(self._imagenet).has_order_of(names):
             self._imagenet = None
-        self._vocabulary = Vocabulary(names or [], self._imagenet or [])
+        self._vocabulary = _Vocabulary(names or [], self._imagenet or [])
 
     def of_numbers(self, numbers: list[int]) -> list[int]:
         if self._names and _are_numerals(self._names) and not _are_placeholders(self._names):
@@ -200,7 +114,7 @@ class _Classes:
         if self._names and list(meanings) == list(self._names):
             return numbers
         # Its place in the list tells the bird "crane" from the machine.
-        if (imagenet := imagenet_names(len(meanings))) and Vocabulary(imagenet).has_order_of(meanings):
+        if (imagenet := _imagenet_names(len(meanings))) and _Vocabulary(imagenet).has_order_of(meanings):
             meanings = imagenet
         elif len(meanings) == self._count and self._vocabulary.has_order_of(meanings):
             pairs = zip(meanings, self._names or (), strict=False)
@@ -242,10 +156,10 @@ class _Classes:
         return [min(found[label]) for label in labels]
 
     def _candidates(self, label: str, labels: Collection[str]) -> set[int]:
-        identifier = wordnet_id(label)
+        identifier = _wordnet_id(label)
         if identifier and (found := self._vocabulary.find(identifier)):
             return found
-        if identifier and (words := wordnet_name(identifier)):
+        if identifier and (words := _wordnet_name(identifier)):
             # A match by words could be a namesake, and surely is in a version of ImageNet that lacks the id.
             return set() if self._imagenet or words in _NAMESAKES else self._vocabulary.find(words)
         found = self._vocabulary.find(label)
@@ -255,3 +169,87 @@ class _Classes:
             if self._is_users or all(name in labels for name in rivals.values()):
                 return {index for index, name in rivals.items() if name == label} or found
         return found
+
+
+# Looking up classes by name, whatever the spelling, and what ImageNet calls its own.
+
+
+class _Vocabulary:
+    """Each list names the same classes in the same order. A name may list synonyms: "tench, Tinca tinca"."""
+
+    def __init__(self, *name_lists: Sequence[str]) -> None:
+        self._main: dict[str, set[int]] = defaultdict(set)
+        self._other: dict[str, set[int]] = defaultdict(set)
+        for names in name_lists:
+            for index, name in enumerate(names):
+                main, other = _keys(name)
+                for key in main:
+                    self._main[key].add(index)
+                for key in other:
+                    self._other[key].add(index)
+
+    def find(self, name: str) -> set[int]:
+        """The classes that fit best: "missile" is the class "missile" before it is "projectile, missile"."""
+        for key in chain(*_keys(name)):
+            if found := self._main.get(key) or self._other.get(key):
+                return found
+        return set()
+
+    def has_order_of(self, names: Sequence[str]) -> bool:
+        """Most of `names` are known, and none belongs in another place."""
+        found = [self.find(name) for name in names]
+        in_place = sum(index in classes for index, classes in enumerate(found))
+        return in_place == sum(map(bool, found)) > len(names) / 2
+
+
+def _keys(name: str) -> tuple[list[str], list[str]]:
+    """The WordNet id, the whole name and its first synonym; and its other synonyms."""
+    identifier = _wordnet_id(name) or ""
+    text = unicodedata.normalize("NFKC", name[len(identifier) :]).casefold()
+    first, *others = text.split(",")
+    main = [identifier, _plain(text), _plain(first)]
+    return [key for key in main if key], [key for key in map(_plain, others) if key]
+
+
+def _plain(text: str) -> str:
+    plain = " ".join(re.sub(r"[_,/]|-(?!\d)|(?<=\w)-", " ", text).split())
+    return str(int(plain)) if _is_numeral(plain) else plain
+
+
+def _is_numeral(name: str) -> bool:
+    """One that could be a class's number. `int` raises on very long ones."""
+    return name.isdecimal() and len(name) <= 100
+
+
+def _wordnet_id(name: str) -> str | None:
+    """The id that a name such as "n01440764" or "n01440764_tench" starts with."""
+    found = re.match(r"n\d{8}(?!\d)", name, re.IGNORECASE)
+    return found[0].lower() if found else None
+
+
+def _wordnet_name(name: str) -> str | None:
+    """The words for a WordNet id that any version of ImageNet has."""
+    try:
+        return _imagenet("imagenet-1k").label_name_to_description(name)
+    except KeyError:
+        return None
+
+
+def _imagenet_names(count: int) -> list[str] | None:
+    """Such as "n01440764 tench, Tinca tinca", in the usual order, if a version of ImageNet has this many."""
+    if count < 1000:  # spares the import
+        return None
+    from timm.data import infer_imagenet_subset
+
+    if count == 1001:  # as in models from TensorFlow
+        return ["background", *(_imagenet_names(1000) or [])]
+    if (subset := infer_imagenet_subset({"num_classes": count})) is None:
+        return None
+    return [f"{name} {_wordnet_name(name)}" for name in _imagenet(subset).label_names()]
+
+
+@cache
+def _imagenet(subset: str) -> Any:
+    from timm.data import ImageNetInfo
+
+    return ImageNetInfo(subset)

@@ -1,13 +1,22 @@
-"""Pictures in a folder for each class, or unlabelled in one folder."""
+"""Which pictures a folder holds, and where `purify` puts the result of each."""
 
 import os
-from collections.abc import Iterator
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, get_args
 
-from unperturb.data.labels import unless_unlabelled
-from unperturb.data.pictures.suffixes import SUFFIXES, UNSUPPORTED_SUFFIXES
-from unperturb.data.source import NO_LABEL, PictureFiles, Source, examples
-from unperturb.errors import UnperturbError, warn
+from unperturb._util.files import real_path
+from unperturb.data.decoding import SUFFIXES, UNSUPPORTED_SUFFIXES, Shape, check_shrunk_size, open_picture
+from unperturb.data.encoding import OUTPUT_SUFFIXES, is_our_output
+from unperturb.errors import UnperturbError, summary
+
+OutputFormat = Literal["png", "jpeg", "webp", "keep"]
+
+# Skipped files that leave cat.png to cat.jpg. Names decide the seeded noise, so the others must go on claiming it.
+_NAMELESS_SUFFIXES = UNSUPPORTED_SUFFIXES - {".arw", ".cr2", ".cr3", ".dng", ".jxl", ".nef", ".psd", ".raf"}
 
 
 def is_picture_name(name: str) -> bool:
@@ -21,27 +30,159 @@ def children(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
 
 
-def files_below(folder: Path, route: tuple[Path, ...] = ()) -> Iterator[Path]:
+def files_below(folder: Path, entries: Callable[[Path], list[Path]] = children) -> Iterator[Path]:
     """Links are followed, except those that lead back to a folder on the way here."""
-    route = (*route, folder.resolve())
-    for child in children(folder):
-        if not child.is_dir():
-            yield child
-        elif not any(step.is_relative_to(child.resolve()) for step in route):
-            yield from files_below(child, route)
+
+    def walk(folder: Path, route: list[Path]) -> Iterator[Path]:
+        for child in entries(folder):
+            if not os.path.isdir(child):
+                yield child
+            elif not any(step.is_relative_to(child.resolve()) for step in route):
+                yield from walk(child, [*route, child.resolve()])
+
+    return walk(folder, [folder.resolve()])
 
 
 def holds_pictures(folder: Path) -> bool:
     return folder.is_dir() and any(is_picture_name(file.name) for file in files_below(folder))
 
 
-def open_pictures(top: Path) -> Source:
-    found = [file.relative_to(top) for file in files_below(top) if is_picture_name(file.name)]
-    paths = [path for path in found if path.suffix.lower() not in UNSUPPORTED_SUFFIXES]
-    if skipped := [path.as_posix() for path in found if path.suffix.lower() in UNSUPPORTED_SUFFIXES]:
-        cause = f"raw camera files, JPEG XL and PSD cannot be read, so these are skipped: {examples(skipped)}"
-        if not paths:
-            raise UnperturbError(f"{cause}. Convert them to PNG or JPEG first")
-        warn(f"in {top}, {cause}")
-    labels = unless_unlabelled([path.parts[0] if len(path.parts) > 1 else NO_LABEL for path in paths])
-    return PictureFiles([top / path for path in paths], [path.as_posix() for path in paths], labels)
+@dataclass(frozen=True, slots=True)
+class PlannedPicture:
+    """`name` is the result's path inside the output folder, and `shape` is that after any shrinking."""
+
+    source: Path
+    name: str
+    shape: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    source: Path
+    reason: str
+
+
+@dataclass
+class FolderPlan:
+    pictures: list[PlannedPicture] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    strays: list[Path] = field(default_factory=list)
+    replaced: int = 0
+
+
+def make_plan(
+    paths: Sequence[Path],
+    out: Path,
+    *,
+    overwrite: bool = False,
+    format: OutputFormat = "png",
+    size: int | None = None,
+) -> FolderPlan:
+    """Decodes nothing, and writes nothing. Results keep their place below the paths' common folder."""
+    if format not in get_args(OutputFormat):
+        raise UnperturbError(f"--format must be png, jpeg, webp or keep, not {format!r}")
+    check_shrunk_size(size)
+    check_paths(paths, out)
+    plan = FolderPlan()
+    found = [file for path in paths for file in (_pictures_below(path, out, plan) if path.is_dir() else [path])]
+    sources = {_absolute(file): file for file in found}
+    if not sources and not plan.failures:
+        raise UnperturbError(f"there are no pictures in {', '.join(map(str, paths))}")
+    root = os.path.commonpath([_absolute(path if path.is_dir() else path.parent) for path in paths])
+    shapes, suffixes = {}, {}
+    for absolute, source in sources.items():
+        stored = None
+        try:
+            with open_picture(source) as header:
+                stored, shapes[source] = header.format, header.shape
+        except UnperturbError as error:
+            plan.failures.append(Failure(source, str(error)))
+        if source in shapes or source.suffix.lower() not in _NAMELESS_SUFFIXES:
+            suffixes[absolute.relative_to(root)] = _output_suffix(source, stored, format)
+    inputs = {_identity(source) for source in sources.values() if os.path.exists(source)}
+    for relative, name in _output_names(suffixes).items():
+        if (source := sources[root / relative]) not in shapes:
+            continue
+        plan.pictures.append(PlannedPicture(source, name, shapes[source].shrunk(size)))
+        if os.path.exists(out / name) and _identity(out / name) in inputs:
+            raise UnperturbError(f"{out / name} is an input and would be overwritten: choose another --out")
+        check_replaceable(out / name, overwrite=overwrite)
+        plan.replaced += os.path.exists(out / name)
+    return plan
+
+
+def check_replaceable(path: Path, *, overwrite: bool) -> None:
+    """An earlier result may be replaced; anything else of the user's only when they say so."""
+    if os.path.exists(path) and not overwrite and not is_our_output(path):
+        raise UnperturbError(
+            f"{path} exists, and unperturb did not write it: choose another --out, or pass --overwrite"
+        )
+
+
+def check_paths(paths: Sequence[Path], out: Path) -> None:
+    if not paths:
+        raise UnperturbError("name at least one picture or folder")
+    if out.exists() and not out.is_dir():
+        raise UnperturbError(f"--out must be a folder, and {out} is a file")
+    for path in paths:
+        if not path.exists():
+            raise UnperturbError(f"there is no file or folder {path}")
+        if out.exists() and path.samefile(out):
+            raise UnperturbError(f"{out} is the input folder: choose another --out")
+
+
+def _pictures_below(top: Path, out: Path, plan: FolderPlan) -> Iterator[Path]:
+    """A folder's own pictures come before those of its subfolders. The output folder is left out."""
+    real_out = real_path(out)
+
+    def entries(folder: Path) -> list[Path]:
+        try:
+            return [] if folder.resolve() == real_out else sorted(children(folder), key=os.path.isdir)
+        except OSError as error:
+            plan.failures.append(Failure(folder, summary(error)))
+            return []
+
+    for file in files_below(top, entries):
+        if is_picture_name(file.name):
+            yield file
+        else:
+            plan.strays.append(file)
+
+
+def _output_suffix(source: Path, stored: str | None, format: OutputFormat) -> str:
+    """`stored` is the format that the source is in."""
+    if format != "keep":
+        return OUTPUT_SUFFIXES[format.upper()][0]
+    suffixes = OUTPUT_SUFFIXES.get(stored or "PNG", OUTPUT_SUFFIXES["PNG"])
+    return source.suffix if source.suffix.lower() in suffixes else suffixes[0]
+
+
+def _output_names(suffixes: Mapping[Path, str]) -> dict[Path, str]:
+    """cat.jpg gives cat.png. Beside cat.webp it gives cat.jpg.png; whatever still clashes is numbered."""
+    claims = Counter(_folded(source.with_suffix(suffix)) for source, suffix in suffixes.items())
+    taken = {_folded(folder) for source in suffixes for folder in source.parents}
+    names = {}
+    for source, suffix in suffixes.items():
+        keeps_stem = source.suffix.lower() == suffix.lower() or claims[_folded(source.with_suffix(suffix))] == 1
+        stem = source.stem if keeps_stem else source.name
+        name, number = source.with_name(stem + suffix), 1
+        while _folded(name) in taken:
+            number += 1
+            name = source.with_name(f"{stem}-{number}{suffix}")
+        taken.add(_folded(name))
+        names[source] = name.as_posix()
+    return names
+
+
+def _folded(path: Path) -> str:
+    """Names that macOS or Windows would take for one are equal here."""
+    return unicodedata.normalize("NFC", path.as_posix()).casefold()
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path))
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino

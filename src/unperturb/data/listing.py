@@ -13,21 +13,36 @@ from statistics import mode
 from typing import NamedTuple
 
 from unperturb._util.files import read_text
+from unperturb.data.decoding import SUFFIXES
 from unperturb.data.folders import is_picture_name
-from unperturb.data.labels import BLANK_LABELS, unless_unlabelled
-from unperturb.data.pictures.suffixes import SUFFIXES
-from unperturb.data.source import NO_LABEL, PictureFiles, Source, examples
-from unperturb.data.splits import words
+from unperturb.data.source import BLANK_LABELS, NO_LABEL, PictureFiles, Source, unless_unlabelled
+from unperturb.data.specs import examples, words
 from unperturb.errors import UnperturbError, warn
 
-# Finding the picture that a listing names.
+# Headings, in order of preference, without case, spaces or underscores.
+_PATH_HEADINGS = (
+    "path",
+    "filepath",
+    "imagepath",
+    "imgpath",
+    "file",
+    "filename",
+    "image",
+    "img",
+    "imagename",
+    "imageid",
+)
+_LABEL_HEADINGS = ("label", "labels", "truelabel", "class", "classname", "classid", "category", "target", "y")
+# The listing of the NIPS 2017 competition, whose classes count from 1 because 0 is TensorFlow's "background".
+_NIPS_PATH, _NIPS_LABEL = "imageid", "truelabel"
+_DELIMITERS = ",;\t| "
+_ROWS_TO_SNIFF = 50
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?(e[+-]?\d{1,2})?", re.IGNORECASE)
+_SPOILT_NUMBER = re.compile(r"nan|-?inf|n/?a|null|none|[-?]|#.*|.*\d.*", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
-def normalised(written: str) -> str:
-    return posixpath.normpath(unicodedata.normalize("NFC", written).replace("\\", "/"))
-
-
-class Finder:
+class _Finder:
     """Looks beside the listing, and then in the folders where competitions keep their pictures."""
 
     def __init__(self, listing: Path) -> None:
@@ -65,31 +80,12 @@ class Finder:
 
 def _spellings(written: str) -> tuple[str, ...]:
     """macOS stores accents as separate characters, and spreadsheets do not."""
-    composed = normalised(written)
+    composed = _normalised(written)
     return written, composed, unicodedata.normalize("NFD", composed)
 
 
-# Headings, in order of preference, without case, spaces or underscores.
-_PATH_HEADINGS = (
-    "path",
-    "filepath",
-    "imagepath",
-    "imgpath",
-    "file",
-    "filename",
-    "image",
-    "img",
-    "imagename",
-    "imageid",
-)
-_LABEL_HEADINGS = ("label", "labels", "truelabel", "class", "classname", "classid", "category", "target", "y")
-# The listing of the NIPS 2017 competition, whose classes count from 1 because 0 is TensorFlow's "background".
-_NIPS_PATH, _NIPS_LABEL = "imageid", "truelabel"
-_DELIMITERS = ",;\t| "
-_ROWS_TO_SNIFF = 50
-_NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?(e[+-]?\d{1,2})?", re.IGNORECASE)
-_SPOILT_NUMBER = re.compile(r"nan|-?inf|n/?a|null|none|[-?]|#.*|.*\d.*", re.IGNORECASE)
-_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+def _normalised(written: str) -> str:
+    return posixpath.normpath(unicodedata.normalize("NFC", written).replace("\\", "/"))
 
 
 class _Row(NamedTuple):
@@ -110,7 +106,7 @@ class _Columns(NamedTuple):
 
 
 def open_listing(path: Path) -> Source:
-    text, finder = read_text(path), Finder(path)
+    text, finder = read_text(path), _Finder(path)
     delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(text, delimiter, finder))
     header, rows = _find_table(list(_rows(text, delimiter)), finder)
     columns = _find_columns(header, rows, finder)
@@ -126,7 +122,7 @@ def open_listing(path: Path) -> Source:
         if len(found) > 1:
             raise row.error(f"{written!r} could be {examples(file.name for file in found)}: add its suffix")
         paths.append(found[0])
-        name = normalised(written) if columns.id is None else row.cell(columns.id)
+        name = _normalised(written) if columns.id is None else row.cell(columns.id)
         if not name:
             raise row.error("its id is empty")
         if lines.setdefault(name, row.line) != row.line:
@@ -156,7 +152,7 @@ def _rows(text: str, delimiter: str, *, strict: bool = True) -> Iterator[_Row]:
             raise UnperturbError(f"line {line}: its quotation marks do not pair up ({error})") from None
 
 
-def _fit(text: str, delimiter: str, finder: Finder) -> tuple[int, ...]:
+def _fit(text: str, delimiter: str, finder: _Finder) -> tuple[int, ...]:
     """The right delimiter yields files that exist. `csv.Sniffer` is misled by titles and by commas in names."""
     cells = [cell for row in islice(_rows(text, delimiter, strict=False), _ROWS_TO_SNIFF) for cell in row.cells]
     return tuple(
@@ -169,7 +165,7 @@ def _names_picture(cell: str) -> bool:
     return is_picture_name(cell) and "://" not in cell
 
 
-def _picture_columns(row: _Row, finder: Finder) -> list[int]:
+def _picture_columns(row: _Row, finder: _Finder) -> list[int]:
     """Whole names come first, since beside 0.png the label 0 would pass for an id."""
     named = [column for column, cell in enumerate(row.cells) if _names_picture(cell) or finder.by_name(cell)]
     return named or [column for column, cell in enumerate(row.cells) if finder.by_stem(cell)]
@@ -179,7 +175,7 @@ def _headings(row: _Row) -> list[str]:
     return ["".join(words(cell)) for cell in row.cells]
 
 
-def _find_table(rows: list[_Row], finder: Finder) -> tuple[_Row | None, list[_Row]]:
+def _find_table(rows: list[_Row], finder: _Finder) -> tuple[_Row | None, list[_Row]]:
     """The header, if any, and the rows below it. Titles above it and repeats of it are left out."""
     first = next((n for n, row in enumerate(rows) if any(map(_names_picture, row.cells))), None)
     if first is None:
@@ -201,7 +197,7 @@ def _width(header: _Row | None, rows: list[_Row]) -> int:
     return len(header.cells) if header else mode([len(row.cells) for row in rows if len(row.cells) > 1] or [1])
 
 
-def _find_columns(header: _Row | None, rows: list[_Row], finder: Finder) -> _Columns:
+def _find_columns(header: _Row | None, rows: list[_Row], finder: _Finder) -> _Columns:
     path, label, id_ = (_column(header, names) for names in (_PATH_HEADINGS, _LABEL_HEADINGS, ["id"]))
     first = next((row for row in rows if _picture_columns(row, finder)), None)
     if first is None:

@@ -13,9 +13,8 @@ import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 from torch import Tensor
 
-from unperturb.data.labels import LABEL_NAMES, plain_labels
-from unperturb.data.source import NO_LABEL, Source, by_part, decode, examples, row_numbers
-from unperturb.data.splits import choose_split
+from unperturb.data.source import LABEL_NAMES, NO_LABEL, Source, by_part, decode, plain_labels, row_numbers
+from unperturb.data.specs import choose_split, examples
 from unperturb.errors import UnperturbError, explained, foreign_code, warn
 
 _BATCH_ROWS = 32
@@ -29,9 +28,8 @@ def choose_shards(names: Iterable[str], split: str | None) -> list[str]:
     """Of these relative paths, the Parquet files of one split, in order."""
     splits = defaultdict(list)
     for name in sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)):
-        splits[_FOLDER_NUMBER.sub("", _SHARD_NUMBER.sub("", name.removesuffix(".parquet")).rstrip("/"))].append(
-            name
-        )
+        stem = _SHARD_NUMBER.sub("", name.removesuffix(".parquet")).rstrip("/")
+        splits[_FOLDER_NUMBER.sub("", stem)].append(name)
     # A whole split is preferred to a part of the same one, unless the part is asked for.
     by_name = {_PARTIAL.sub("", name): name for name in sorted(splits, key=lambda name: not _PARTIAL.search(name))}
     chosen = choose_split(splits, split) if _PARTIAL.search(split or "") else by_name[choose_split(by_name, split)]
@@ -65,15 +63,11 @@ class ParquetShards(Source):
                 if layout != layouts[0]:
                     raise UnperturbError(f"its columns or class names differ from those of {paths[0].name}")
                 self._sizes.append(size)
-                groups = _group_sizes(file)
                 if layout.label is not None:
                     with foreign_code():
                         labels += file.read([layout.label]).column(0).to_pylist()
-                if (
-                    sum(groups) != size
-                    or min(groups, default=0) < 0
-                    or (layout.label and len(labels) != sum(self._sizes))
-                ):
+                groups, lacks_labels = _group_sizes(file), layout.label and len(labels) != sum(self._sizes)
+                if sum(groups) != size or min(groups, default=0) < 0 or lacks_labels:
                     raise UnperturbError("it is damaged: its counts of rows disagree")
         self._column, _, self.class_names = layouts[0]
         self.ids = row_numbers(sum(self._sizes))
@@ -88,19 +82,14 @@ class ParquetShards(Source):
                 yield decode(picture, f"row {row} of {path}")
 
     def _pictures(self, path: Path, rows: list[int]) -> Iterator[bytes | None]:
-        with explained(f"read {path}"), _opened(path) as file:
+        with explained(f"read {path}"), _opened(path) as file, foreign_code():
             for group, wanted in by_part(rows, _group_sizes(file)):
-                with foreign_code():
-                    batches = file.iter_batches(_BATCH_ROWS, [group], [self._column], use_threads=False)
-                end = 0
+                batches, end = file.iter_batches(_BATCH_ROWS, [group], [self._column], use_threads=False), 0
                 for row in wanted:
                     while row >= end:
-                        with foreign_code():
-                            cells = next(batches).column(0)
+                        cells = next(batches).column(0)
                         end += len(cells)
-                    position = row - end + len(cells)
-                    with foreign_code():
-                        cell = cells[position].as_py()
+                    cell = cells[row - end + len(cells)].as_py()
                     yield cell.get("bytes") if isinstance(cell, dict) else cell
 
 

@@ -1,21 +1,27 @@
-"""What every kind of data set offers, and the parts that they share."""
+"""What every kind of data set offers: ids, plain labels, and images that are read as they are needed."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unperturb.data.pictures.codec import read_picture
-from unperturb.errors import UnperturbError
+from unperturb._util.tensors import check_images
+from unperturb.data.decoding import read_picture
+from unperturb.errors import UnperturbError, explained, warn
 
 MAX_IMAGES = 50_000_000
 NO_LABEL = -1
+# What the column or array of labels is called, in order of preference.
+LABEL_NAMES = ("label", "labels", "fine_label", "fine_labels", "y", "y_true", "class", "cls", "target", "targets")
+# How text says that an image has no label.
+BLANK_LABELS = ("", str(NO_LABEL))
 
 
 class UnreadableImageError(UnperturbError):
@@ -59,6 +65,16 @@ class PictureFiles(Source):
         return (decode(self._paths[index], str(self._paths[index])) for index in indices)
 
 
+class InMemory(Source):
+    def __init__(self, images: Tensor, labels: Any) -> None:
+        self.labels = unless_unlabelled(checked_labels(images, labels).tolist())
+        self.ids, self._images = row_numbers(len(images)), images.detach()
+        self.dtype = images.dtype
+
+    def read(self, indices: Sequence[int]) -> Iterator[Tensor]:
+        return (self._images[index].float().clamp(0, 1).cpu() for index in indices)
+
+
 def decode(picture: Path | bytes, name: str) -> Tensor:
     try:
         return from_integers(read_picture(picture).pixels.transpose(2, 0, 1))
@@ -85,7 +101,95 @@ def by_part(indices: Sequence[int], sizes: Iterable[int]) -> Iterator[tuple[int,
         start += size
 
 
-def examples(names: Iterable[object], most: int = 5) -> str:
-    """The first few, for a message."""
-    shown = [repr(name) for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+# Labels, from whatever form they are stored in.
+
+
+def checked_labels(images: Tensor, labels: Any) -> Tensor:
+    """One class index an image, with `NO_LABEL` where there is none."""
+    check_images(images)
+    if labels is None:
+        return torch.full((len(images),), NO_LABEL)
+    if isinstance(labels, list | tuple):
+        labels = [NO_LABEL if label is None else label for label in labels]
+    with explained("read the labels as class indices", TypeError, ValueError, RuntimeError):
+        indices = torch.as_tensor(labels)
+    if indices.shape != (len(images),) or (
+        len(images) and (indices.is_floating_point() or indices.min() < NO_LABEL)
+    ):
+        raise UnperturbError(f"labels must be one class index an image ({len(images)}), or -1 where there is none")
+    return indices.long()
+
+
+def plain_labels(values: NDArray[Any]) -> Sequence[int | str] | None:
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    elif values.ndim == 2 and values.dtype.kind in "biuf":
+        if not (((values == 0) | (values == 1)).all() and (values.sum(1) == 1).all()):
+            raise UnperturbError("its labels have several columns but are not one-hot: save one index an image")
+        values = values.argmax(1)
+    if values.ndim != 1:
+        raise UnperturbError(f"its labels have the shape {values.shape}: save one index or name an image")
+    if values.dtype.kind in "US":
+        return unless_unlabelled([NO_LABEL if name in BLANK_LABELS else name for name in plain_text(values)])
+    if values.dtype.kind not in "biuf" or not np.isfinite(values).all() or (values % 1).any():
+        raise UnperturbError("its labels are neither whole numbers nor names")
+    return unless_unlabelled([int(value) for value in values.tolist()])
+
+
+def unless_unlabelled(labels: Sequence[int | str]) -> Sequence[int | str] | None:
+    return None if all(label == NO_LABEL for label in labels) else labels
+
+
+def plain_text(values: NDArray[Any]) -> list[str]:
+    if values.dtype.kind not in "USbiuf":
+        raise UnperturbError(f"its names or ids are of type {values.dtype}: save text or numbers")
+    flat = values.ravel()
+    if flat.dtype.kind == "U" and (np.frombuffer(flat.tobytes(), f"{flat.dtype.byteorder}u4") > 0x10FFFF).any():
+        raise UnperturbError("it is damaged: its names or ids are not text")
+    return list(map(as_text, flat.tolist()))
+
+
+def as_text(value: object) -> str:
+    try:
+        return value.decode() if isinstance(value, bytes) else str(value)
+    except UnicodeDecodeError:
+        raise UnperturbError("a name in it is not UTF-8 text") from None
+
+
+# Reading from all over a set.
+
+
+class Survey(NamedTuple):
+    """`identity` is the same wherever the data lies, and another if its names, labels or surveyed images change."""
+
+    shapes: list[torch.Size]
+    identity: str
+
+
+def readable(source: Source, indices: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
+    """Passes over damaged pictures with a warning, since one in a million must not end hours of training."""
+    done = skipped = 0
+    while done < len(indices):
+        try:
+            for image in source.read(indices[done:]):
+                done += 1
+                yield indices[done - 1], image
+            break
+        except UnreadableImageError as error:
+            done, skipped = done + 1, skipped + 1
+            if skipped == len(indices):
+                raise UnperturbError(f"too few of the images can be read: {error}") from error
+            warn(f"{error}. It is left out")
+
+
+def survey(source: Source) -> Survey:
+    """Reads up to 64 images from all over the set."""
+    chosen = sorted(np.random.default_rng(0).permutation(len(source))[:64].tolist())
+    shapes, digest = [], hashlib.sha256()
+    for _, image in readable(source, chosen):
+        shapes.append(image.shape)
+        digest.update(image.contiguous().numpy().data)
+    for values in (source.ids, source.labels or ()):
+        for value in values:
+            digest.update(f"{value}\0".encode(errors="backslashreplace"))
+    return Survey(shapes, f"{len(source):,} images ({digest.hexdigest()[:12]})")
