@@ -13,6 +13,7 @@ nav:
   - User guide:
       - choosing.md
       - models.md
+      - tasks.md
       - data.md
       - methods.md
       - screening.md

@@ -14,6 +14,7 @@ from unperturb.tasks.registry import TASKS
 
 LOGIT_KEYS = ("logits", "logit", "pred_logits", "scores", "output", "out")
 EMBEDDING_KEYS = ("image_embeds", "embeddings", "embedding", "pooler_output", "features")
+_NAME_THE_TASK = "If that holds boxes or each pixel's classes, name the task detect or segment"
 
 
 def fields(returned: Any) -> Mapping[str, Any]:
@@ -25,13 +26,31 @@ def fields(returned: Any) -> Mapping[str, Any]:
     return {} if isinstance(returned, Tensor) else getattr(returned, "__dict__", {})
 
 
+def tensors_in(returned: Any) -> list[Tensor]:
+    """The tensors that a model returned, in their order, without those that are nested deeper."""
+    parts = fields(returned).values() or (returned if isinstance(returned, tuple | list) else [returned])
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+def in_unit_range(values: Tensor) -> bool:
+    """Whether they could be probabilities. Some runtimes' sigmoids overshoot a little."""
+    return bool(((values >= -1e-4) & (values <= 1 + 1e-4)).all())
+
+
+def log_odds_of(probabilities: Tensor) -> Tensor:
+    """Finite everywhere. Unlike `logit` with an `eps`, it keeps the gradient of a tiny probability."""
+    return probabilities.clamp_min(1e-30).log() - (-probabilities.clamp_max(1 - 1e-7)).log1p()
+
+
 def pick_rows(returned: Any, keys: Sequence[str], count: int) -> Tensor:
     """A row of numbers for each of `count` images. `keys` are the names that it may have among several outputs."""
     output = _pick(returned, keys)
     if output.shape[:1] != (count,) and not (count == 1 and output.ndim < 2):  # which `squeeze()` leaves
         raise UnperturbError(f"expected a row of logits an image, and got the shape {tuple(output.shape)}")
     if any(side > 1 for side in output.shape[2:]):
-        raise UnperturbError(f"the model must return logits, one row an image, not the shape {tuple(output.shape)}")
+        raise UnperturbError(
+            f"the model must return logits, one row an image, not the shape {tuple(output.shape)}. {_NAME_THE_TASK}"
+        )
     if not output.is_floating_point():
         raise UnperturbError(f"the model must return logits, not {output.dtype}: remove any argmax")
     return output.reshape(count, -1)
@@ -66,7 +85,8 @@ def _pick(returned: Any, keys: Sequence[str]) -> Tensor:
             f"the model returns several outputs ({', '.join(named)}), and any could be its answer: "
             f"name the right one {keys[0]!r}, or wrap the model in a function that returns it alone"
         )
-    raise UnperturbError(f"the model must return a tensor of logits, not {type(returned).__name__}")
+    advice = f". {_NAME_THE_TASK}" if tensors_in(returned) else ""
+    raise UnperturbError(f"the model must return a tensor of logits, not {type(returned).__name__}{advice}")
 
 
 def _candidates(returned: Any) -> list[Tensor]:
@@ -84,8 +104,12 @@ def choose_task(
     if not fields(returned) and len({part.shape for part in _candidates(returned)}) > 1:
         warn("the model returns several outputs, and the first is taken for its answer")
     stated = getattr(model, "task", None)
-    name = name or (stated if isinstance(stated, str) and stated in TASKS else _guess(returned, count))
-    return TASKS.find(name).load().for_model(model)
+    name = name or (stated if isinstance(stated, str) and stated in TASKS else None)
+    if min_cosine is None:
+        return TASKS.find(name or _guess(returned, count)).load().for_model(model)
+    if name not in (None, "embed"):
+        raise UnperturbError(f"--min-cosine is for the task embed, and this model's task is {name}")
+    return TASKS["embed"].load().within(min_cosine)
 
 
 def _guess(returned: Any, count: int) -> str:
@@ -94,7 +118,17 @@ def _guess(returned: Any, count: int) -> str:
         return "detect"
     if named.keys() & {*EMBEDDING_KEYS} and not _candidates(returned):
         return "embed"
+    logits = next((named[key] for key in LOGIT_KEYS if isinstance(named.get(key), Tensor)), None)
+    # Maps without such a name may as well be features, or a purified image.
+    if any(named.get(key) is logits for key in ("logits", "out")) and _is_map(logits):
+        return "segment"
+    if not _candidates(returned) and TASKS["detect"].load().recognises(returned):
+        return "detect"
     return "binary" if pick_rows(returned, LOGIT_KEYS, count).shape[1] == 1 else "classify"
+
+
+def _is_map(output: Tensor | None) -> bool:
+    return output is not None and output.ndim == 4 and output.shape[2:].numel() > 1
 
 
 # Mixes what a model returned for two versions of a batch, image by image, whatever form that has.
