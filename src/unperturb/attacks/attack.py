@@ -4,21 +4,22 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from unperturb._util.choices import choice_name, names_code, parse_choice
 from unperturb.attacks.registry import ATTACKS, CLEAN, RESERVED, USERS, AttackChoice, AttackEntry, Preset, View
-from unperturb.attacks.target import Algorithm, Passes, Target
+from unperturb.attacks.target import Algorithm, Passes, Target, Targeted
 from unperturb.attacks.threat import Threat
 from unperturb.attacks.users_attack import UsersAttack, opened
 from unperturb.errors import UnperturbError, explained
 from unperturb.keys import Key
-from unperturb.tasks.base import LossName, Names, Task
+from unperturb.tasks.base import Task
+from unperturb.tasks.generate import Generate
 
-Aim = Literal["random"] | int
+Aim = str | int  # "random", the index of a class, or a text
 _MOST_RESTARTS = 1000
 
 
@@ -28,7 +29,7 @@ class Attack:
 
     Attributes:
         restarts: How many times it runs, each with other noise. Each image keeps its most harmful result.
-        target: The class to aim for, if any wrong one will not do.
+        target: The class or the text to aim for, if any wrong answer will not do.
         word: What the user called it, which unlike its row's name does not depend on the other attacks.
     """
 
@@ -78,8 +79,13 @@ class Attack:
         return Passes(self.restarts * forward + comparing + (self.target is not None), self.restarts * backward)
 
     def obstacle(self, task: Task, *, differentiable: bool) -> str | None:
-        """Why it does not apply to such a model, if it does not."""
-        if (self.entry.needs_classes or self.target is not None) and not task.has_classes:
+        """Why it does not apply to such a model, if it does not. A target that it can never reach is an error."""
+        is_text = isinstance(task, Generate) and self.target not in (None, "random")
+        if isinstance(task, Generate) and is_text:
+            task.model.encoded(str(self.target))
+        elif isinstance(self.target, str) and self.target != "random":
+            raise UnperturbError(f"target must be random or the index of a class here, not {self.target!r}")
+        if (self.entry.needs_classes or self.target is not None) and not (task.has_classes or is_text):
             subject = self.name if self.target is None else f"{self.name} with a target"
             return f"{subject} needs one class an image, so it does not apply to the task {task.name}"
         if self.entry.needs_gradient and not (differentiable or self.entry.on_other_model):
@@ -108,10 +114,14 @@ class Attack:
     def _aimed(self, target: Target, images: Tensor, key: Key) -> Target:
         if self.target is None:
             return target
-        classes = target.task.logits(target.model(images[:1], key.with_ids(None))).shape[1]
-        # Not this attack's own key, so that all of a run's attacks aim an image at the same class.
-        shared = Key(key.seed, key.ids, ["target"], generator=key.generator)
-        target.notes["target"] = target_classes(self.target, target.reference, classes, shared)
+        if isinstance(target.task, Generate):
+            tokens = target.task.model.encoded(str(self.target))
+            target.notes["target"] = tokens.to(target.reference).repeat(len(images), 1)
+        else:
+            classes = target.task.logits(target.model(images[:1], key.with_ids(None))).shape[1]
+            # Not this attack's own key, so that all of a run's attacks aim an image at the same class.
+            shared = Key(key.seed, key.ids, ["target"], generator=key.generator)
+            target.notes["target"] = target_classes(self.target, target.reference, classes, shared)
         return replace(target, task=Targeted(target.task), reference=target.notes["target"])
 
     @property
@@ -131,8 +141,10 @@ def make_attack(choice: AttackChoice, settings: Mapping[str, Any] = {}, shared: 
     restarts, target = own.pop("restarts", shared.get("restarts", 1)), own.pop("target", None)
     if type(restarts) is not int or not 1 <= restarts <= _MOST_RESTARTS:
         raise UnperturbError(f"restarts must be a whole number from 1 to {_MOST_RESTARTS:,}, not {restarts!r}")
-    if target not in (None, "random") and (type(target) is not int or target < 0):
-        raise UnperturbError(f"target must be random or the index of a class, not {target!r}")
+    if not isinstance(target, str | None) and (type(target) is not int or target < 0):
+        raise UnperturbError(
+            f"target must be random or the index of a class, or else a text in double quotes, not {target!r}"
+        )
     attack = _users(name, source, own) if callable(choice) or names_code(choice) else _built_in(name, own, shared)
     if target is not None and (attack.entry.needs_classes or attack.entry.tailored or attack.is_users):
         raise UnperturbError(f"{name} takes no target")
@@ -200,39 +212,12 @@ def _by_word(choices: Sequence[AttackChoice]) -> dict[str, AttackChoice]:
     return words
 
 
-# Turns any attack that raises a task's loss into one that aims for a chosen class.
-
-
 def target_classes(aim: Aim, reference: Tensor, classes: int, key: Key) -> Tensor:
     """The class `aim` for every image or, for "random", any but its right one with equal chance."""
-    if aim != "random":
+    if isinstance(aim, int):
         if aim >= classes:
             raise UnperturbError(f"target is {aim}, and the model's classes run from 0 to {classes - 1}")
         return torch.full_like(reference, aim)
     uniform = torch.special.ndtr(key.normal(torch.empty(len(reference), 1))[:, 0])
     offsets = 1 + (uniform * (classes - 1)).long().clamp_max(classes - 2)
     return (reference + offsets.to(reference)) % classes
-
-
-class Targeted(Task):
-    """A task whose reference is the class to reach. An answer counts as right for as long as it is another."""
-
-    name = "targeted"
-
-    def __init__(self, task: Task) -> None:
-        self._task = task
-
-    def read(self, returned: Any, count: int) -> Tensor:
-        return self._task.read(returned, count)
-
-    def answers(self, outputs: Tensor) -> Tensor:
-        return self._task.answers(outputs)
-
-    def agrees(self, answers: Tensor, reference: Tensor) -> Tensor:
-        return ~self._task.agrees(answers, reference)
-
-    def loss(self, name: LossName, outputs: Tensor, reference: Tensor) -> Tensor:
-        return -self._task.loss(name, outputs, reference)
-
-    def text(self, answer: Tensor, names: Names = None) -> str:
-        return self._task.text(answer, names)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Annotated, NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import torch
 from pydantic import Field
@@ -12,8 +12,9 @@ from torch import Tensor
 from unperturb.attacks.threat import Threat, unit_rms
 from unperturb.errors import foreign_code
 from unperturb.keys import Key, key_for_rows
-from unperturb.tasks.base import LossName, Task
+from unperturb.tasks.base import LossName, Names, Task
 from unperturb.tasks.classify import Classify
+from unperturb.tasks.generate import Generate
 
 Model = Callable[[Tensor, Key], Tensor]
 # From images, a key and their right answers to the model's outputs, and what to raise in place of the task's loss.
@@ -30,6 +31,42 @@ def batched_draws(key: Key, images: int, draws: int, batch: int) -> Iterator[tup
         pairs = [divmod(index, draws) for index in range(start, min(start + batch, images * draws))]
         rows = torch.tensor([row for row, _ in pairs])
         yield rows, key.with_ids(f"{draw}/{ids[row]}" for row, draw in pairs)
+
+
+class Targeted(Task):
+    """A task whose reference is the answer to reach. An answer counts as right for as long as it is another.
+
+    It turns any attack that raises a task's loss into one that aims.
+    """
+
+    name = "targeted"
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+
+    def read(self, returned: Any, count: int) -> Tensor:
+        return self.task.read(returned, count)
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        return self.task.answers(outputs)
+
+    def agrees(self, answers: Tensor, reference: Tensor) -> Tensor:
+        return ~self.task.agrees(answers, reference)
+
+    def loss(self, name: LossName, outputs: Tensor, reference: Tensor) -> Tensor:
+        return -self.task.loss(name, outputs, reference)
+
+    def text(self, answer: Tensor, names: Names = None) -> str:
+        return self.task.text(answer, names)
+
+
+def loss_and_right(task: Task, name: LossName, outputs: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+    if isinstance(task, Targeted):
+        loss, reached = loss_and_right(task.task, name, outputs, reference)
+        return -loss, ~reached
+    if isinstance(task, Generate):  # whose answers cost a pass for each token
+        return task.loss_and_right(name, outputs, reference)
+    return task.loss(name, outputs, reference), task.agrees(task.answers(outputs), reference)
 
 
 class Metrics(NamedTuple):
@@ -167,7 +204,7 @@ class Target:
     def _reading(self, outputs: list[Tensor], rows: Tensor, loss: LossName) -> Metrics:
         joined = torch.cat(outputs)
         reference = self.reference[rows.repeat_interleave(len(joined) // len(rows))]
-        values = (self.task.loss(loss, joined, reference), self.task.agrees(self.task.answers(joined), reference))
+        values = loss_and_right(self.task, loss, joined, reference)
         return Metrics(*(value.reshape(len(rows), -1).to(joined).mean(1) for value in values))
 
     def _whole(self, x: Tensor, outputs: list[Tensor], rows: Tensor, loss: LossName) -> Metrics:
