@@ -155,7 +155,7 @@ def test_the_papers_figures_stand_beside_ours(capsys):
     assert [cells(report)["Bare", column]["paper"] for column in report["columns"]] == [100, None, 12.5]
     row = r"| Bare |  | 100.0 (86–100) [100] | 66.7 (47–82) (!) | 66.7 (47–82) (!) [12.5] |"
     assert row in Path("out/report.md").read_text(encoding="utf-8")
-    assert "66.7 (47--82) (!) [12.5] \\\\" in Path("out/report.tex").read_text()
+    assert "66.7 (47--82) (!) {[}12.5{]} \\\\" in Path("out/report.tex").read_text()
     assert (report["claims"][0]["verdict"], report["claims"][0]["difference"]) == (HOLDS, pytest.approx(1 / 3))
     assert "Attacks hurt: holds, +33.3" in capsys.readouterr().out
 

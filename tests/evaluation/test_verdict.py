@@ -80,7 +80,7 @@ def test_a_model_without_a_gradient_gets_the_attacks_that_need_none():
 
 def test_in_a_notebook_it_needs_no_folder_and_shows_progress_and_a_table(capsys):
     report = evaluate(PLAIN[0], Linear(), {"<i>": toys.noise()}, ["pgd-transfer"], progress=True)
-    assert ("%|" in capsys.readouterr().err, list(Path().iterdir())) == (True, [])
+    assert (" left" in capsys.readouterr().err, list(Path().iterdir())) == (True, [])
     assert json.loads(json.dumps(report)) == report == pickle.loads(pickle.dumps(report))
     frame, html = report.to_dataframe(), report._repr_html_()
     assert frame["agreement"].tolist() == [row["accuracy"] for row in report["results"]]

@@ -5,6 +5,7 @@ import pickle
 import random
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from unperturb.errors import UnperturbError, foreign_code
 from unperturb.keys import Key, global_noise
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.runtime.precision import input_dtype
+from unperturb.tasks.activations import Activation
 
 Reader = Callable[[Any, int], Tensor]
 
@@ -93,12 +95,19 @@ class Adapter(nn.Module):
         model: What is called.
         image: One image, on which to find out how the model uses noise.
         read: Takes the tensor from what the model returns for so many images.
+        activation: Any that the model ends in, which is taken off.
     """
 
-    def __init__(self, model: Callable[..., Any], image: Tensor, read: Reader = read_images) -> None:
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        image: Tensor,
+        read: Reader = read_images,
+        activation: Activation | None = None,
+    ) -> None:
         super().__init__()
         refuse_batch_statistics(model)
-        self.model, self._read = model, read
+        self.model, self._read, self._activation = model, read, activation or Activation()
         self._row_by_row = False
         self._draws_globally: bool | None = None  # from torch's generator, as the first call will show
         self.random = takes_key(model) or self._probe(image)
@@ -120,7 +129,7 @@ class Adapter(nn.Module):
                 [] if self._draws_globally is False else stack.enter_context(global_noise(key, images.device))
             )
             before = [generator.get_state() for generator in generators]
-            returned = call(self.model, images, key)
+            returned = self._activation.logits(partial(call, self.model, key=key), images)
             after = [generator.get_state() for generator in generators]
         if self._draws_globally is None:
             self._draws_globally = not _same(before, after)

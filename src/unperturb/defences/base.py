@@ -17,6 +17,7 @@ from unperturb.models.classifier import Classifier
 from unperturb.purify.preprocessor import Preprocessor, with_identity_gradient
 from unperturb.runtime.modules import with_attributes, with_parts
 from unperturb.runtime.precision import float_twin, input_dtype
+from unperturb.tasks.activations import Activation, find_activation
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
 
@@ -53,6 +54,7 @@ class Defence(nn.Module):
     screens: ClassVar[bool] = False
     tailored_attacks: ClassVar[tuple[str, ...]] = ()
     unprotected_part: ClassVar[str | None] = None
+    _activation: Activation | None = None  # until the model's first output shows it
 
     def __init__(self, classifier: Callable[..., Any]) -> None:
         super().__init__()
@@ -81,6 +83,14 @@ class Defence(nn.Module):
             return self.classifier(seen, (key or Key()).fold("classifier"))
         return self.classifier(seen.to(dtype=input_dtype(self.classifier), copy=True))  # some change their input
 
+    def model_logits(self, seen: Tensor, key: Key | None, task: Task) -> Any:
+        """`model_output` with logits in place of any probabilities, for a defence that computes with them."""
+        if self._activation is None:
+            with torch.no_grad():
+                one = partial(self.model_output, key=Key(0))
+                self._activation = find_activation(one, seen[:1], task, one(seen[:1]))
+        return self._activation.logits(partial(self.model_output, key=key), seen)
+
     @torch.no_grad()
     def vote(self, images: Tensor, draws: int = 10, key: Key | None = None) -> Tensor:
         """Each image's most frequent class over `draws` calls. A tie goes to the higher mean probability."""
@@ -88,7 +98,9 @@ class Defence(nn.Module):
             raise UnperturbError(f"draws must be a whole number from 1 up, not {draws!r}")
         if len(images) == 0:
             return images.new_empty(0, dtype=torch.long)
-        outputs = (self(images, key and key.fold("vote").fold(draw)) for draw in range(draws))
+        calls = [partial(self, key=key and key.fold("vote").fold(draw)) for draw in range(draws)]
+        activation = find_activation(self, images[:1], Classify(), self(images[:1]))
+        outputs = (activation.logits(call, images) for call in calls)
         return count_votes(torch.stack([Classify().read(each, len(images)) for each in outputs])).winners
 
     def adapted(self, image: Tensor, task: Task) -> "Defence":
@@ -152,9 +164,11 @@ class Defence(nn.Module):
 
 
 def adapted_model(model: Callable[..., Any], image: Tensor, task: Task) -> Adapter:
-    adapter = Adapter(model, image, partial(_finite_outputs, task))
+    """`(images, key) -> outputs`, with logits in place of any probabilities. It refuses now what gives none."""
+    activation = find_activation(partial(try_on, model), image, task, try_on(model, image))
+    adapter = Adapter(model, image, partial(_finite_outputs, task), activation)
     with torch.no_grad():
-        adapter(image, Key(0))  # to refuse now what gives no outputs for the task
+        adapter(image, Key(0))
     return adapter
 
 

@@ -16,6 +16,7 @@ from unperturb.errors import UnperturbError, warn
 from unperturb.keys import Key, key_for_rows
 from unperturb.purify.denoisers import correction_size
 from unperturb.purify.preprocessor import Preprocessor
+from unperturb.tasks.activations import Activation
 from unperturb.tasks.base import Task
 from unperturb.tasks.outputs import choose_task, where_rows, with_rows
 from unperturb.tasks.registry import TASKS
@@ -44,7 +45,7 @@ _UNCALIBRATED = Thresholds(max_collapse=20, max_correction=1)
 
 
 class Inspection(NamedTuple):
-    """What a gate finds in a batch. `returned` and `again` are the model's own, on the images and on `purified`."""
+    """What a gate finds in a batch. `returned` and `again` are the model's, on the images and on `purified`."""
 
     returned: Any
     again: Any
@@ -97,16 +98,19 @@ class Gated(Defended):
         score = self.score(found)
         flagged = ~(score <= 1)  # NaN is suspect too
         assert self._task is not None
+        assert self._activation is not None
         again = self._task.written(found.again, found.corrected) if self._task.has_logits else found.again
         seen = where_rows(flagged, found.purified, images)
-        return Decision(where_rows(flagged, again, found.returned), seen, score, flagged)
+        outputs = self._activation.restored(where_rows(flagged, again, found.returned), images.shape[0])
+        return Decision(outputs, seen, score, flagged)
 
     def inspect(self, images: Tensor, key: Key | None, *, may_skip: bool = False) -> Inspection:
         """Both answers and both scores. With `may_skip`, an image that is cleared stands for its purified self."""
         count, clear_below = images.shape[0], self.thresholds.clear_below
-        returned = self.model_output(images, key)
         if (task := self._task) is None:
-            task = self._task = self._checked(choose_task(self._task_name, self.classifier, returned, count))
+            first = self.model_output(images[:1], key and key.with_ids(None))
+            task = self._task = self._checked(choose_task(self._task_name, self.classifier, first))
+        returned = self.model_logits(images, key, task)
         bare = at_least_float32(task.read(returned, count))
         if (estimate := self._preprocessor.correction(images)) is not None:
             correction = correction_size(estimate).to(bare)
@@ -117,10 +121,10 @@ class Gated(Defended):
             raise UnperturbError(f"{setting} needs a purifier with a remover, as the bundled default has")
         if may_skip and clear_below is not None:
             rows = (correction > clear_below).nonzero()[:, 0].to(images.device)
-            purified, again = self._some_purified(images, key, estimate, rows, returned)
+            purified, again = self._some_purified(images, key, estimate, rows, returned, task)
         else:
             purified = self._purified(images, key, estimate)
-            again = self.model_output(purified, key)
+            again = self.model_logits(purified, key, task)
         after = at_least_float32(task.read(again, count))
         corrected = after - self.share * bare if self.share else after
         return Inspection(returned, again, purified, bare, corrected, task.collapse(bare, after), correction)
@@ -156,14 +160,14 @@ class Gated(Defended):
         return purified.to(images)
 
     def _some_purified(
-        self, images: Tensor, key: Key | None, estimate: Tensor | None, rows: Tensor, returned: Any
+        self, images: Tensor, key: Key | None, estimate: Tensor | None, rows: Tensor, returned: Any, task: Task
     ) -> tuple[Tensor, Any]:
         """The images and the model's outputs, purified in those `rows`. Each keeps the noise of its place."""
         if len(rows) == 0:
             return images, returned
         key = key and key_for_rows(key, rows, len(images))
         part = self._purified(images[rows], key, None if estimate is None else estimate[rows])
-        again = with_rows(returned, len(images), rows, self.model_output(part, key))
+        again = with_rows(returned, len(images), rows, self.model_logits(part, key, task))
         return images.index_copy(0, rows, part), again
 
     def _checked(self, task: Task) -> Task:
@@ -179,7 +183,12 @@ class Gated(Defended):
 
     def adapted(self, image: Tensor, task: Task) -> Defence:
         plain = self._plain().adapted(image, task)
-        return self._with(purifier=plain.purifier, classifier=plain.classifier, _task=self._checked(task))
+        return self._with(
+            purifier=plain.purifier,
+            classifier=plain.classifier,
+            _task=self._checked(task),
+            _activation=Activation(),
+        )
 
     def seconds(self, timed: Timer, gradient: bool) -> float:
         return self._plain().seconds(timed, gradient) + timed(self.bare(), gradient)

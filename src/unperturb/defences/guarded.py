@@ -15,6 +15,7 @@ from unperturb.keys import Key
 from unperturb.models.classifier import Classifier, class_names
 from unperturb.models.loading import load_classifier
 from unperturb.purify.preprocessor import Preprocessor, with_identity_gradient
+from unperturb.tasks.activations import Activation
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
 from unperturb.tasks.registry import TASKS
@@ -69,11 +70,12 @@ class Guarded(Defended):
 
     def decide(self, images: Tensor, key: Key | None = None) -> Decision:
         check_images(images)
-        returned, seen, *_ = super().decide(images, key)
         if not torch.compiler.is_exporting():
             self._check_size(images)
             if len(images) == 0:
-                return Decision(returned, seen)
+                return super().decide(images, key)
+        seen = self.model_input(images, key)
+        returned = self.model_logits(seen, key, Classify())
         model = at_least_float32(Classify().read(returned, images.shape[0]))
         guard = _logits(self.guard, images, key).to(model)
         if guard.shape[1] != model.shape[1]:
@@ -102,7 +104,9 @@ class Guarded(Defended):
         _check_task(type(task))
         plain = self._plain().adapted(image, task)
         guard = adapted_model(self.guard, image, Classify())
-        whole = self._with(purifier=plain.purifier, classifier=plain.classifier, guard=guard)
+        whole = self._with(
+            purifier=plain.purifier, classifier=plain.classifier, guard=guard, _activation=Activation()
+        )
         with torch.no_grad():
             whole(image, Key(0))  # to refuse now a guard that does not fit
         return whole

@@ -3,7 +3,9 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -23,6 +25,7 @@ from unperturb.purify.preprocessor import Preprocessor
 from unperturb.purify.purifier import Purifier
 from unperturb.purify.tiling import LARGEST_THUMBNAIL
 from unperturb.runtime.precision import input_dtype
+from unperturb.tasks.activations import Activation, find_activation
 from unperturb.tasks.base import Names, Task
 from unperturb.tasks.classify import Classify
 from unperturb.tasks.outputs import choose_task
@@ -139,9 +142,15 @@ def check_has_classes(task: Task, user: str, advice: str) -> None:
         )
 
 
+_ACTIVATIONS: WeakKeyDictionary[nn.Module, Activation] = WeakKeyDictionary()
+
+
 def read_outputs(model: nn.Module, images: Tensor, task: Task) -> Tensor:
     """The model's outputs as the task reads them, in float32 or better. Gradients pass through."""
-    return checked_outputs(_call(model, images), len(images), task)
+    call = partial(_call, model)
+    if model not in _ACTIVATIONS:
+        _ACTIVATIONS[model] = find_activation(call, images[:1], task, call(images[:1].detach()))
+    return checked_outputs(_ACTIVATIONS[model].logits(call, images), len(images), task)
 
 
 def checked_outputs(returned: Any, count: int, task: Task) -> Tensor:

@@ -302,9 +302,6 @@ class ScreenJob:
             torch.cat(collapses), correction, config.false_alarms, config.shortcut, under_noise=under_noise
         )
         share = self._method.settings.get("share")
-        if self._task.has_logits and all(map(self._task.are_probabilities, outputs)):
-            warn("the model returns probabilities, which hide most of an answer's collapse: give it logits instead")
-            share = share or 0
         self._gate, self._task = self._gate.with_settings(thresholds, share), self._task.fitted(outputs)
         if answers_by_gallery(self._task):
             self._names = paths

@@ -1,28 +1,22 @@
 """The signs that a robust accuracy is too high because the evaluation failed, not because the defence held."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from unperturb._util.choices import parse_assignments
 from unperturb._util.words import plural
 from unperturb.attacks.attack import Attack
 from unperturb.attacks.registry import CLEAN, RESERVED, UNBOUNDED, WORST
 from unperturb.defences.base import Defence
 from unperturb.defences.registry import BARE
+from unperturb.evaluation.examination import is_near_chance
 from unperturb.evaluation.judge import Arrays, Reference, view_of
 from unperturb.evaluation.statistics import image_accuracy, interval, paired_interval
-from unperturb.models.classifier import NORMALISATIONS, chosen_normalisation
-from unperturb.tasks.base import Task
 
-_ABOVE_CHANCE = 0.15  # of the way from chance to perfect
 _RISING = 0.1  # of the loss's whole rise, within the last quarter of the steps
 _FEWEST_STEPS = 8
-_BETTER_SHIFTED = 0.2
 
 
 class Finding(NamedTuple):
@@ -39,19 +33,9 @@ class Finding(NamedTuple):
             return False
         if attack == CLEAN or self.attack == CLEAN:
             return attack == self.attack
-        everywhere = self.code in (
-            "probabilities",
-            "no-gradient",
-            "nothing-found",
-            "hidden-noise",
-            "unchecked-resume",
-        ) or (self.code == UNBOUNDED and view == "exact")
+        everywhere = self.code in ("no-gradient", "hidden-noise", "unchecked-resume")
+        everywhere = everywhere or (self.code == UNBOUNDED and view == "exact")
         return everywhere or attack in (WORST, self.attack)
-
-
-def probabilities(method: str) -> Finding:
-    message = "The model returns probabilities, whose gradients vanish. Remove its softmax or sigmoid."
-    return Finding("probabilities", message, None if method == BARE else method)
 
 
 def without_gradients(findings: Sequence[Finding]) -> list[Finding]:
@@ -62,27 +46,13 @@ def without_gradients(findings: Sequence[Finding]) -> list[Finding]:
     return [Finding("no-gradient", message), *(each for each in findings if each.code != "no-exact-attack")]
 
 
-def check_label_shift(labels: NDArray[Any], answers: NDArray[Any], first_label: int) -> Iterator[Finding]:
-    """Data sets count their classes from 1 as often as from 0, and some models start with a background class."""
-    fit = float(np.mean(labels == answers))
-    for shift in (1, -1):
-        shifted = labels - shift == answers
-        if interval(shifted)[0] > fit + _BETTER_SHIFTED and len(set(answers[shifted].tolist())) > 1:
-            message = (
-                f"The labels seem to be shifted by one: {fit:.0%} match the model's answers, and "
-                f"{shifted.mean():.0%} would if each were one {'lower' if shift > 0 else 'higher'}. "
-                f"Pass --first-label={first_label + shift}."
-            )
-            yield Finding("shifted-labels", message, BARE, CLEAN)
-
-
 def check_empty(reference: Reference) -> Iterator[Finding]:
     if empty := int(reference.task.is_empty(reference.values).sum()):
         message = (
             f"The model finds nothing with confidence in {empty} of {len(reference.values)} clean images. "
             "On those, an attack can only win by making something appear."
         )
-        yield Finding("nothing-found" if empty == len(reference.values) else "input", message)
+        yield Finding("input", message)
 
 
 def check_other_model(agrees: NDArray[Any]) -> Iterator[Finding]:
@@ -94,10 +64,6 @@ def check_other_model(agrees: NDArray[Any]) -> Iterator[Finding]:
             "Check its class order and normalisation."
         )
         yield Finding("input", message)
-
-
-def is_near_chance(accuracy: float, classes: int) -> bool:
-    return accuracy < 1 / classes + _ABOVE_CHANCE * (1 - 1 / classes)
 
 
 def check_clean_accuracy(method: str, accuracy: float, classes: int | None) -> Iterator[Finding]:
@@ -211,46 +177,3 @@ def _still_rising(outcome: Arrays, accuracy: NDArray[Any]) -> Iterator[Finding]:
     standard_error = np.diff(loss[:, -2 * quarter :]).std() / np.sqrt(quarter * len(loss))
     if late.mean() > max(_RISING * whole, 3 * standard_error, 1e-6):
         yield Finding("still-rising", "The loss was still rising at the last step. Raise --steps.")
-
-
-# Whether a model from a lone file lacks its normalisation, found by trying the usual ones.
-
-
-_GOOD_ENOUGH = 0.9
-# By the words that ask for each. CIFAR-100's is too like CIFAR-10's to be told from it.
-_USUAL = {
-    words: parse_assignments(words.split(","))
-    for words in ("mean=0,std=1", "mean=0.5,std=0.5", "mean=0,std=1/255", "mean=imagenet", "mean=cifar10")
-}
-
-
-def check_normalisation(
-    classifier: Any, task: Task, batches: Iterable[Tensor], labels: NDArray[Any]
-) -> Iterator[Finding]:
-    """Warns if another normalisation gives clearly more right answers. Other models' batches are left unread."""
-    if not getattr(classifier, "normalisation_is_assumed", False):
-        return
-    batches = list(batches)
-    own = _right(classifier, task, batches, labels)
-    if own.mean() >= _GOOD_ENOUGH:
-        return
-    channels = classifier.network_input(batches[0][:1]).shape[1]
-    others = {}
-    for words, options in _USUAL.items():
-        if channels == 3 or options["mean"] not in NORMALISATIONS:
-            other = classifier.renormalised(*chosen_normalisation(options, [0.0] * channels, [1.0] * channels))
-            others[words] = _right(other, task, batches, labels)
-    words, best = max(others.items(), key=lambda item: item[1].mean())
-    if paired_interval(best, own)[0] > 0:
-        message = (
-            f"The model's normalisation seems to be missing: {own.mean():.0%} of {len(labels)} clean images are "
-            f"answered rightly, and {best.mean():.0%} with {words}. Add the one that it was trained with to its "
-            f"name, as in FILE,{words}."
-        )
-        yield Finding("normalisation", message, BARE, CLEAN)
-
-
-@torch.no_grad()
-def _right(classifier: Any, task: Task, batches: Sequence[Tensor], labels: NDArray[Any]) -> NDArray[Any]:
-    answers = torch.cat([task.answers(task.read(classifier(batch), len(batch))) for batch in batches])
-    return np.equal(answers.cpu().numpy(), labels).astype(float)

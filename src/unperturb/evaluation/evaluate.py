@@ -34,7 +34,6 @@ from unperturb.keys import Key
 from unperturb.migrate import Defaults
 
 REPORT_VERSION = 1
-_CHECKED_IMAGES = 4
 _GROWING = ("methods", "attacks", "saved attacks", "budgets", "other model")
 
 
@@ -102,14 +101,15 @@ class Evaluation(Job):
         return {name: replace(make_attack(name, shared=shared), word=name) for name in usable}
 
     def _applicable(self, attacks: Mapping[str, Attack]) -> dict[str, Attack]:
-        task, differentiable = self.setup.models.task, self.setup.is_differentiable
+        task, differentiable = self.setup.models.task, self.setup.gives_gradient
         obstacles = {name: attack.obstacle(task, differentiable=differentiable) for name, attack in attacks.items()}
         for name, attack in attacks.items():
             if attack.entry.tailored and attack.name not in self._tailored_names:
                 obstacles[name] = f"{attack.name} {attack.entry.summary}, so it applies to none of these methods"
         reasons = [reason for reason in obstacles.values() if reason]
         if attacks and len(reasons) == len(attacks):
-            raise UnperturbError(f"{reasons[0]}. Leave out --attack to run the attacks that apply")
+            why = "" if differentiable or not self.setup.gradients else f"{self.setup.gradients} "
+            raise UnperturbError(f"{reasons[0]}. {why}Leave out --attack to run the attacks that apply")
         self.findings += [checks.Finding("not-applicable", f"{reason}. It was left out.") for reason in reasons]
         return {name: attack for name, attack in attacks.items() if not obstacles[name]}
 
@@ -154,9 +154,6 @@ class Evaluation(Job):
     @torch.no_grad()
     def _early_findings(self) -> list[checks.Finding]:
         image, threat, task, findings = self.setup.image, self._threats[0], self.setup.sample.reference.task, []
-        for name, defence in self.setup.models.defences.items():
-            if defence.bare() is defence and task.are_probabilities(self._outputs(name)):
-                findings.append(checks.probabilities(name))
         if 0 < threat.per_pixel(image.numel()) < 1 / 255:
             message = f"{threat} is under one grey level a pixel, so an 8-bit file loses much of the attack."
             findings.append(checks.Finding("under-one-level", message))
@@ -166,13 +163,6 @@ class Evaluation(Job):
             ours, theirs = (task.answers(each(images, key)) for each in (self.setup.models.defences[BARE], other))
             findings += checks.check_other_model(task.agrees(theirs, ours).cpu().numpy())
         return findings
-
-    def _outputs(self, method: str) -> torch.Tensor:
-        """On a few images, since one small positive logit would look like a probability."""
-        sample, models = self.setup.sample, self.setup.models
-        numbers = [number for number, batch in enumerate(sample.batches) if batch.start < _CHECKED_IMAGES]
-        batches = (batch.images[:_CHECKED_IMAGES].to(models.device) for batch in sample.read(numbers))
-        return torch.cat([models.defences[method](images, Key(0)) for images in batches])
 
     def steps(self) -> Iterator[Sequence[Unit]]:
         for plan in self.plans:

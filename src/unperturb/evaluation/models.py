@@ -14,6 +14,7 @@ from unperturb.defences.building import Builder
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError, explained
+from unperturb.evaluation.examination import examine_inputs, gradient_fault, has_no_gradient, own_answers
 from unperturb.evaluation.judge import OTHER_MODEL
 from unperturb.identity import fingerprint
 from unperturb.keys import Key
@@ -30,6 +31,7 @@ class LoadedModels:
     """`modules` are the methods as built. `defences` has each around the model, and always the bare one.
 
     `other` is the model of --transfer-from, on which attacks are made and nothing is scored.
+    `gradient_fault` says why the model's gradient is of no use, if it has one that is not.
     """
 
     classifier: nn.Module
@@ -38,6 +40,7 @@ class LoadedModels:
     task: Task
     device: torch.device
     other: Defence | None = None
+    gradient_fault: str | None = None
 
     @property
     def attackable(self) -> Mapping[str, Defence]:
@@ -115,6 +118,11 @@ class ModelSpecs:
                 classifier = classifier.checked_on(trial)
             task = choose_task(self.task, classifier, try_on(classifier, trial[:1]), min_cosine=self.min_cosine)
             defences = {BARE: Defence(classifier).adapted(trial[:1], task)}
+        with explained("use the classifier"), torch.no_grad():
+            examine_inputs(classifier, defences[BARE], task, trial)
+            fitted, reference = own_answers(defences[BARE], task, trial)
+            differentiable = getattr(classifier, "differentiable", True)
+            fault = gradient_fault(defences[BARE], fitted, trial, reference) if differentiable else None
         modules: dict[str, nn.Module | None] = {}
         for name, method in self.methods.items():
             stays = isinstance(method.source, nn.Module) and self.device is None
@@ -123,8 +131,11 @@ class ModelSpecs:
             if name != BARE:
                 with explained(f"run {name}"):
                     defences[name] = as_defence(modules[name], classifier, trial[:1]).adapted(trial[:1], task)
+                    is_doubtful = method.is_users_code and differentiable and not fault
+                    if is_doubtful and has_no_gradient(defences[name], fitted, trial, reference):
+                        defences[name] = defences[name].bpda()
         other = None if self.other is None else self._load_other(self.other, defences[BARE], task, trial)
-        return LoadedModels(classifier, modules, defences, task, device, other)
+        return LoadedModels(classifier, modules, defences, task, device, other, fault)
 
     @torch.no_grad()
     def _load_other(self, spec: Spec | Callable[..., Any], bare: Defence, task: Task, trial: Tensor) -> Defence:

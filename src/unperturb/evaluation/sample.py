@@ -25,9 +25,13 @@ from unperturb.evaluation.checks import (
     Finding,
     check_clean_accuracy,
     check_empty,
-    check_label_shift,
-    check_normalisation,
+)
+from unperturb.evaluation.examination import (
+    examine_accuracy,
+    examine_convention,
+    examine_label_shift,
     is_near_chance,
+    refuse_nothing_found,
 )
 from unperturb.evaluation.judge import Batch, Reference, with_clean_answers
 from unperturb.evaluation.models import LoadedModels
@@ -42,6 +46,7 @@ _SHOWN = 8
 _TRIED = 8
 _SPOT_CHECKED = 16
 _RENORMALISED = 64
+_NEAR_CHANCE = 1024
 
 
 def draw_sample(
@@ -177,7 +182,10 @@ class Sample:
                 outputs.append(self._outputs(images, self.batches[-1]))
         self.shown = _spread(len(self.groups[0]), _SHOWN)  # which stay as the run grows
         self.reference = self._reference(outputs)
-        self.findings = [*self._check_labels(), *check_empty(self.reference)]
+        with explained("use the classifier"):
+            if self.reference.task.is_empty(self.reference.values).all():
+                refuse_nothing_found(models.classifier, models.task, self._on_device(self.shown)[0])
+            self.findings = [*self._examine_labels(), *check_empty(self.reference)]
 
     def _labels(self) -> np.ndarray:
         config = self._config
@@ -227,22 +235,38 @@ class Sample:
     def shown_rows(self, batch: int) -> list[int]:
         return [position - self.batches[batch].start for position in self.shown if position in self.batches[batch]]
 
-    def _check_labels(self) -> Iterator[Finding]:
+    def _examine_labels(self) -> Iterator[Finding]:
         """A few images settle it where they can: a large classifier would take an hour over all of them."""
         if not self.reference.labelled or not self.label_count:
             return
-        labelled = np.flatnonzero(self.labels != NO_LABEL)
-        some = labelled[_spread(len(labelled), _SPOT_CHECKED)]
-        answers = self._answers(some.tolist())
-        if len(some) < len(labelled) and is_near_chance(
-            interval(self.labels[some] == answers)[0], self.label_count
+        labelled, models = np.flatnonzero(self.labels != NO_LABEL), self._models
+        # A file that says nothing of its normalisation may be a little wrong, which takes more images to show.
+        is_assumed = getattr(models.classifier, "normalisation_is_assumed", False)
+        for most in (_RENORMALISED if is_assumed else _SPOT_CHECKED, _RENORMALISED, _NEAR_CHANCE):
+            some = labelled[_spread(len(labelled), most)]
+            labels, answers = self.labels[some], self._answers(some.tolist())
+            if len(some) == len(labelled) or not is_near_chance(interval(labels == answers)[0], self.label_count):
+                break
+        examine_label_shift(labels, answers, self._config.first_label)
+        few = _spread(len(some), _RENORMALISED)
+        right, places = labels == answers, some[few]
+        if (
+            is_assumed
+            or not isinstance(models.classifier, Classifier)
+            or is_near_chance(right.mean(), self.label_count, 0.5)
         ):
-            some, answers = labelled, self._answers(labelled.tolist())
-        yield from check_label_shift(self.labels[some], answers, self._config.first_label)
-        yield from check_clean_accuracy(BARE, float(np.mean(self.labels[some] == answers)), self.label_count)
-        some, models = labelled[_spread(len(labelled), _RENORMALISED)], self._models
-        batches = (batch.to(models.device) for batch in self._images_at(some.tolist()))
-        yield from check_normalisation(models.classifier, models.task, batches, self.labels[some])
+            examine_convention(
+                models.classifier,
+                models.task,
+                lambda rows: self._on_device(places[list(rows)].tolist()),
+                labels[few],
+                right[few],
+            )
+        examine_accuracy(right, self.label_count)
+        yield from check_clean_accuracy(BARE, float(right.mean()), self.label_count)
+
+    def _on_device(self, positions: Sequence[int]) -> list[Tensor]:
+        return [batch.to(self._models.device) for batch in self._images_at(positions)]
 
     def _images_at(self, positions: Sequence[int]) -> Iterator[Tensor]:
         images = read_in_order(self.source, [self.indices[at] for at in positions])

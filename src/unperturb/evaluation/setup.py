@@ -176,14 +176,16 @@ class Setup:
         return not is_ours(inspect.unwrap(self.models.classifier))
 
     @property
-    def is_differentiable(self) -> bool:
-        """False for a model that says that it has no gradient, such as an ONNX file that does not convert."""
-        return bool(getattr(self.models.classifier, "differentiable", True))
+    def gives_gradient(self) -> bool:
+        """False if the model says that it has none, or if its gradient was tried and is of no use."""
+        return getattr(self.models.classifier, "differentiable", True) and not self.models.gradient_fault
 
     @property
-    def gives_gradient(self) -> bool:
-        """False also for a model of the user's that was tried, and left torch."""
-        return self.is_differentiable and not (self._is_users_model and self.probes[BARE].gradient == [])
+    def gradients(self) -> str | None:
+        """A sentence on the model's gradients, if there is anything to say of them."""
+        if fault := self.models.gradient_fault:
+            return f"The model gives no gradient that an attack can follow: {fault}."
+        return getattr(self.models.classifier, "gradients", None)
 
     def run_folder(
         self, out: Path, settings: Mapping[str, Any], outputs: Sequence[str], growing: Sequence[str] = ()
@@ -254,7 +256,7 @@ class Setup:
                 "classes": self.sample.label_count,
                 "weights": self._weights,
                 "differentiable": self.gives_gradient,
-                "gradients": getattr(self.models.classifier, "gradients", None),
+                "gradients": self.gradients,
             },
             "methods": self.methods,
             "seed": self.seed,

@@ -86,10 +86,6 @@ class Task(ABC):
         """For each image, whether the model found nothing in it that an attack could take away."""
         return reference.new_zeros(len(reference), dtype=torch.bool)
 
-    def are_probabilities(self, outputs: Tensor) -> bool:
-        """Whether the outputs seem to have been through a softmax or a sigmoid."""
-        return False
-
     def _refuse(self, loss: LossName) -> UnperturbError:
         return UnperturbError(f"the loss {loss} does not apply to the task {self.name}: use log-odds or margin")
 

@@ -91,9 +91,6 @@ class Classify(Task):
         classes, votes = answers.unique(return_counts=True)
         return float((classes[votes == votes.max()] == reference).cpu().double().mean())
 
-    def are_probabilities(self, outputs: Tensor) -> bool:
-        return bool(outputs.min() >= 0) and torch.allclose(outputs.sum(1), outputs.new_ones(()), atol=1e-3)
-
 
 class Binary(Classify):
     """One logit, which is positive for class 1."""
@@ -105,7 +102,3 @@ class Binary(Classify):
         if logits.shape[1] != 2:
             raise UnperturbError(f"the task binary needs one logit an image, and the model gives {logits.shape[1]}")
         return logits
-
-    def are_probabilities(self, outputs: Tensor) -> bool:
-        logit = outputs[:, 1] - outputs[:, 0]
-        return bool(((logit >= 0) & (logit <= 1)).all())

@@ -42,6 +42,3 @@ class Multilabel(Task):
 
     def text(self, answer: Tensor, names: Names = None) -> str:
         return "+".join(class_name(index, names) for index in answer.nonzero()[:, 0].tolist()) or "nothing"
-
-    def are_probabilities(self, outputs: Tensor) -> bool:
-        return bool(((outputs >= 0) & (outputs <= 1)).all())

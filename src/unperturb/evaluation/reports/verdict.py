@@ -15,7 +15,7 @@ Result = Mapping[str, Any]
 _MOST_METHODS = 3
 _FEW_IMAGES = 100
 _DEAR, _LITTLE = 0.3, 0.1  # shares of the images: lost when clean, and recovered under attack
-_BROKEN_MODEL = ("near-chance", "shifted-labels", "normalisation", "probabilities", "nothing-found")
+_BROKEN_MODEL = ("near-chance",)
 _BROKEN_ATTACK = ("zero-gradient", "non-finite-gradient", "unbounded", "weaker-view-wins", "hidden-noise")
 
 
