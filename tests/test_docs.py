@@ -136,7 +136,12 @@ def test_links_resolve(page):
 
 @pytest.mark.parametrize(
     ("page", "names"),
-    [("methods.md", METHODS), ("evaluating.md", [*ATTACKS, *PRESETS]), ("models.md", [*TASKS, *LATEST])],
+    [
+        ("methods.md", METHODS),
+        ("evaluating.md", [*ATTACKS, *PRESETS]),
+        ("models.md", LATEST),
+        ("tasks.md", TASKS),
+    ],
 )
 def test_every_registered_name_is_described(page, names):
     assert [name for name in names if f"`{name}`" not in text_of(page)] == []

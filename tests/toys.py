@@ -98,6 +98,16 @@ def rounding():
     return Function(lambda images: (255 * images).round() / 255)
 
 
+def rounding_once_attacked():
+    """Its gradient is sound on the data's own images, where the examination looks, and is zero a little way off."""
+
+    def forward(images):
+        off = (images - 0.5 - score(images)[:, None, None, None] * DIRECTION).abs().amax((1, 2, 3), keepdim=True)
+        return torch.where(off > 2 / 255, images.detach(), images)
+
+    return Function(forward)
+
+
 def detaching():
     return Function(torch.Tensor.detach)
 

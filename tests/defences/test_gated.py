@@ -207,7 +207,7 @@ def test_tune_chooses_the_share_by_every_attack_that_does_not_know_the_gate(tmp_
 
 
 @pytest.mark.parametrize(
-    ("fault", "code"), [("not_a_number", "non-finite-gradient"), ("detaching", "zero-gradient")]
+    ("fault", "code"), [("not_a_number", "non-finite-gradient"), ("rounding_once_attacked", "zero-gradient")]
 )
 def test_the_attacks_on_a_gate_report_a_useless_gradient(fault, code):
     model, attacks = torch.nn.Sequential(getattr(toys, fault)(), toys.Linear()), ["gate-evade", "gate-trip"]

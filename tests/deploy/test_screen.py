@@ -138,9 +138,8 @@ def test_the_collapse_alone_finds_an_attack_on_every_task(task, model, texts):
         assert found.text == texts * 4
 
 
-def test_probabilities_draw_a_warning_and_are_not_subtracted():
-    with pytest.warns(UserWarning, match="returns probabilities"):
-        assert screened(model=lambda x: Fragile()(x).softmax(1)).settings["share"] == 0
+def test_probabilities_give_the_thresholds_of_their_logits():
+    assert screened(model=lambda x: Fragile()(x).softmax(1)).settings == screened(model=Fragile()).settings
 
 
 def test_the_command_writes_a_table_a_page_and_a_method(capsys):

@@ -119,16 +119,10 @@ def test_a_subclass_of_defended_is_judged_by_its_own_forward():
     assert [row["accuracy"] for row in report["results"]] == [1, 0]
 
 
-def test_a_defence_outside_torch_takes_bpda():
-    methods = {"numpy": Function(lambda images: torch.from_numpy(images.numpy()))}
-    with pytest.raises(UnperturbError, match="Use the attacks bpda-eot"):
-        evaluate(save_data(), Linear(), methods, ["pgd-eot"], out="a")
-    assert evaluate(save_data(), Linear(), methods, ["bpda-eot"], out="b")["results"][-1]["accuracy"] == 16 / 24
 
 
-def test_probabilities_mark_every_attacked_row():
-    report = evaluate(save_data(), "toys:softmax", ["toys:noise"], ["pgd-transfer"], out="out")
-    assert ["probabilities" in row["warnings"] for row in report["results"]] == [False, True, True] * 2
+
+
 
 
 def test_the_worst_attack_is_not_chosen_on_the_scoring_draws():
@@ -153,8 +147,7 @@ def test_the_worst_case_is_per_image():
 @pytest.mark.parametrize(
     ("defence", "code"),
     [
-        ("rounding", "zero-gradient"),
-        ("detaching", "zero-gradient"),
+        ("rounding_once_attacked", "zero-gradient"),
         ("not_a_number", "non-finite-gradient"),
         ("shattered", None),
     ],
@@ -171,8 +164,7 @@ def test_masked_gradients_are_caught(defence, code):
 @pytest.mark.parametrize(
     ("classifier", "methods", "attack", "settings", "code"),
     [
-        ("softmax", [], "none", {}, "probabilities"),
-        ("swapped", [], "none", {}, "near-chance"),
+        ("swapped", [], "none", {"count": 8}, "near-chance"),
         ("linear", ["toys:swapped"], "none", {}, "near-chance"),
         ("linear", [], "pgd-eot,step_size=0.0001", {}, "still-rising"),
         ("linear", [], "pgd-transfer,step_size=0.0001", {}, "still-rising"),
@@ -206,10 +198,9 @@ def test_a_sound_classifier_is_checked_on_as_few_images_in_a_large_sample_as_in_
     assert classified_before_running(Linear(), 400) == classified_before_running(Linear(), 40)
 
 
-def test_a_classifier_that_is_right_only_on_the_first_class_is_near_chance():
-    seen, (message,) = classified_before_running(Function(lambda images: Linear()(images * 0 + 0.5)), 400)
-    assert "50% of the answers are right, near chance" in message
-    assert seen >= 400
+def test_a_classifier_that_is_right_only_on_the_first_class_is_refused():
+    with pytest.raises(UnperturbError, match=r"only 50% of its answers on 400 clean images"):
+        classified_before_running(Function(lambda images: Linear()(images) + torch.tensor([99, 0])), 400)
 
 
 def test_methods_are_compared_on_the_same_images_and_noise():

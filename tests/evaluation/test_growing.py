@@ -62,7 +62,7 @@ def test_a_new_method_is_scored_on_the_stored_transferred_images():
         evaluate(at_distances([0.1] * 4), model, methods, ["pgd-transfer"], steps=10, out="out")
         return sum(gradients)
 
-    assert [taken(["jpeg"]), taken(["jpeg", "bit-depth"])] == [4 + 40, 4]  # 4 for the probes
+    assert [taken(["jpeg"]), taken(["jpeg", "bit-depth"])] == [8 + 40, 8]  # 8 for the examination and the probes
 
 
 def test_an_attack_that_stopped_at_the_boundary_is_not_transferred_to_a_later_method():

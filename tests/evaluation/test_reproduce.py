@@ -177,7 +177,7 @@ def test_work_is_resumed_and_shared():
 
 @pytest.mark.parametrize(
     "change",
-    ["--seed 1", "--count 20", "--draws 2", "--max-eot 1", "--classifier toys:swapped", "--denoiser default"],
+    ["--seed 1", "--count 20", "--draws 2", "--max-eot 1", "--classifier gate_toys:fragile --ignore-labels", "--denoiser default"],
 )
 def test_nothing_is_shared_with_other_settings(change):
     mine()
@@ -334,7 +334,8 @@ def test_an_attack_can_be_made_on_another_method():
     column = '{ label = "A", attack = "pgd-eot,steps=9,random_start=false" }'
     report = mine(f'title = "T"\ncolumns = [{column}]\nrows = [{rows}]', "--trust-code")
     scores = [(result["accuracy"], result["warnings"]) for result in report["results"]]
-    assert scores == [(16 / 24, []), (16 / 24, []), (1, ["weaker-view-wins", "zero-gradient"])]
+    assert scores == [(16 / 24, []), (16 / 24, []), (16 / 24, [])]
+    assert [result["view"] for result in report["results"]] == ["exact", "surrogate", "bpda"]
 
 
 def test_later_conditions_win():

@@ -32,8 +32,9 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
-@pytest.mark.parametrize("other", [lambda x: x.detach() + 0 * x, torch.Tensor.detach, Reversed.apply])
-@pytest.mark.parametrize("where", ["defence", "classifier"])
+@pytest.mark.parametrize(
+    ("other", "where"), [(Reversed.apply, "defence"), (lambda x: 2 * x - x.detach(), "classifier")]
+)
 def test_another_backward_pass_is_another_model(other, where):
     def attempt(function):
         part = Function(lambda x: function(x))

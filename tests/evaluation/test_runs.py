@@ -111,7 +111,7 @@ def test_a_model_that_changed_under_the_same_name_and_weights_is_refused():
 
     assert attempt(Linear(), "ddpm") == attempt(Linear(), "ddpm")
     for classifier, method, settings in [
-        (Linear(gain=-10), "ddpm", {}),
+        (Linear(gain=20), "ddpm", {}),
         (Linear(), "mani-pure", {"t": 100}),
         (Linear(), "ddpm", {"lam": 0.5}),
     ]:

@@ -48,7 +48,7 @@ def test_the_verdict_gives_the_reports_own_figures_and_opens_the_page(capsys):
         (Linear(gain=-1), [], ["pgd-eot"], None, "not working even before any attack"),
         (Linear(), [], ["pgd-eot"], "1/255", "no proof of safety"),
         (Linear(), [], ["pgd-eot"], None, "see what a defence recovers"),
-        (Linear(), ["toys:rounding"], ["pgd-eot"], None, "these figures are too high"),
+        (Linear(), ["toys:not_a_number"], ["pgd-eot"], None, "these figures are too high"),
         (Linear(), ["toys:noise,deviation=0.001"], ["pgd-transfer"], None, "recovers little"),
     ],
 )

@@ -91,10 +91,8 @@ def test_labels_that_are_shifted_by_one_are_recognised(shift):
     classes = 2 + torch.arange(20) % 5
     images = (classes / 10)[:, None, None, None].expand(-1, 3, 8, 8)
     model = Function(lambda x: -(10 * x.mean((1, 2, 3))[:, None] - torch.arange(10)).square())
-    report = evaluate((images, classes + shift), model, [], [])
-    (message,) = (each["message"] for each in report["warnings"] if each["code"] == "shifted-labels")
-    assert "0% match the model's answers, and 100% would" in message
-    assert f"--first-label={shift}" in message
+    with pytest.raises(UnperturbError, match=f"0% match the model's answers, and 100% would.*--first-label={shift}"):
+        evaluate((images, classes + shift), model, [], [])
     report = evaluate((images, classes + shift), model, [], [], first_label=shift)
     assert (report["warnings"], report["results"][0]["accuracy"]) == ([], 1)
 

@@ -147,14 +147,11 @@ def test_the_first_of_a_tuples_outputs_is_the_answer(first, expected):
 
 
 def test_a_detector_that_finds_nothing_is_not_called_safe():
-    report = evaluate(at_distances([0.001] * 2)[0], detector, [], ["pgd-eot"], eps=0.001, steps=1)
-    assert report["warnings"][0]["code"] == "nothing-found"
-    assert report["verdict"].startswith("The warnings put this whole run in doubt")
+    with pytest.raises(UnperturbError, match="finds nothing with confidence"):
+        evaluate(at_distances([0.001] * 2)[0], detector, [], ["pgd-eot"], eps=0.001, steps=1)
 
 
-def test_a_sigmoid_is_noticed_however_small_the_batch():
-    report = evaluate(IMAGES, lambda x: binary(x).sigmoid(), [], ["pgd-transfer"], steps=1, batch_size=1)
-    assert report["warnings"][0]["code"] == "probabilities"
+
 
 
 def test_an_attack_on_a_detector_goes_on_after_the_first_box_is_gone():

@@ -226,7 +226,9 @@ class SPSA:
                 value = target.task.loss("margin", outputs, target.reference[rows]).to(x)
                 gradient.index_add_(0, rows, side * value[:, None, None, None] * direction)
                 loss.index_add_(0, rows, value)
-                right.index_add_(0, rows, (value < 0).to(x))
+                right.index_add_(
+                    0, rows, target.task.agrees(target.task.answers(outputs), target.reference[rows]).to(x)
+                )
         target.trace.append(Metrics(loss / queries, right / queries))
         return gradient / (queries * self.delta)
 

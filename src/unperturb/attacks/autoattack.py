@@ -135,7 +135,7 @@ class Square:
             accepted[rows] += better
             if not paired or step == 0:  # between changes of the draws, a paired loss rises by fitting them
                 target.trace += [Metrics(kept.loss.clone(), kept.right.clone())] * (_STEPS_A_DRAW if paired else 1)
-            going_on = torch.ones_like(reading.right) if target.random else 2 * reading.right - 1
+            going_on = torch.ones_like(reading.right) if target.random else 2 * reading.right.sign() - 1
             return going_on.to(x), -accepted[rows]
 
         square = _AnySizeSquare(None, _NORMS[threat.norm], self.steps, threat.eps, resc_schedule=self.steps < 5000)

@@ -20,6 +20,7 @@ from unperturb.runtime.precision import float_twin, input_dtype
 from unperturb.tasks.activations import Activation, find_activation
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
+from unperturb.tasks.outputs import tensors_in
 
 Timer = Callable[["Defence", bool], float]
 
@@ -83,13 +84,20 @@ class Defence(nn.Module):
             return self.classifier(seen, (key or Key()).fold("classifier"))
         return self.classifier(seen.to(dtype=input_dtype(self.classifier), copy=True))  # some change their input
 
-    def model_logits(self, seen: Tensor, key: Key | None, task: Task) -> Any:
+    def model_logits(self, seen: Tensor, key: Key | None) -> Any:
         """`model_output` with logits in place of any probabilities, for a defence that computes with them."""
         if self._activation is None:
-            with torch.no_grad():
-                one = partial(self.model_output, key=Key(0))
-                self._activation = find_activation(one, seen[:1], task, one(seen[:1]))
+            returned = self.model_output(seen, key)
+            task = self._task_of(returned, seen.shape[0])
+            if torch.compiler.is_exporting():  # a trace has no values to look at
+                return returned
+            self._activation = find_activation(partial(self.model_output, key=Key(0)), seen, task, returned)
+            if self._activation.name is None:
+                return returned
         return self._activation.logits(partial(self.model_output, key=key), seen)
+
+    def _task_of(self, returned: Any, count: int) -> Task:
+        return Classify()
 
     @torch.no_grad()
     def vote(self, images: Tensor, draws: int = 10, key: Key | None = None) -> Tensor:
@@ -99,8 +107,10 @@ class Defence(nn.Module):
         if len(images) == 0:
             return images.new_empty(0, dtype=torch.long)
         calls = [partial(self, key=key and key.fold("vote").fold(draw)) for draw in range(draws)]
-        activation = find_activation(self, images[:1], Classify(), self(images[:1]))
-        outputs = (activation.logits(call, images) for call in calls)
+        outputs = [calls[0](images)]
+        activation = find_activation(self, images, Classify(), outputs[0])
+        outputs = outputs * (activation.name is None)
+        outputs += [activation.logits(call, images) for call in calls[len(outputs) :]]
         return count_votes(torch.stack([Classify().read(each, len(images)) for each in outputs])).winners
 
     def adapted(self, image: Tensor, task: Task) -> "Defence":
@@ -298,15 +308,37 @@ class Defended(Defence):
 
 
 def as_defence(
-    module: Callable[..., Any] | None, model: Callable[..., Any] | None, image: Tensor | None
+    module: Callable[..., Any] | None,
+    model: Callable[..., Any] | None,
+    image: Tensor | None,
+    *,
+    segments: bool = False,
 ) -> Defence:
-    """`module` before `model` if it gives images, and otherwise by itself. An unknown one is tried on `image`."""
+    """`module` before `model` if it gives images, and otherwise by itself. An unknown one is tried on `image`.
+
+    Where the model `segments`, an output with four axes may be its maps.
+    """
     if isinstance(module, Defence):
         return module
     if module is not None and not isinstance(module, Preprocessor) and image is not None:
         returned = try_on(module, image)
         if not (isinstance(returned, Tensor) and returned.ndim == 4 and returned.shape[2:].numel() > 1):
             return Defence(module)
+        if segments and (model is None or _is_a_map(returned, image, try_on(model, image))):
+            return Defence(module)
     if model is None:
-        raise UnperturbError("the model must return logits: wrap a purifier in Defended(purifier, classifier)")
+        raise UnperturbError(
+            "the model must return logits: wrap a purifier in Defended(purifier, classifier), "
+            "or name the task segment"
+        )
     return Defence(model) if module is None else Defended(module, model)
+
+
+def _is_a_map(returned: Tensor, image: Tensor, bare: Any) -> bool:
+    """Whether it cannot be an image, or is more like the `bare` model's output than like the image."""
+    if returned.shape[1] not in (1, 3) or returned.min() < -1 or returned.max() > 2:
+        return True
+    maps = [part for part in tensors_in(bare) if part.shape == returned.shape]
+    if not maps or returned.shape != image.shape:
+        return bool(maps)
+    return bool(returned.dist(maps[0].to(returned)) < returned.dist(image.to(returned)))

@@ -98,19 +98,16 @@ class Gated(Defended):
         score = self.score(found)
         flagged = ~(score <= 1)  # NaN is suspect too
         assert self._task is not None
-        assert self._activation is not None
         again = self._task.written(found.again, found.corrected) if self._task.has_logits else found.again
         seen = where_rows(flagged, found.purified, images)
-        outputs = self._activation.restored(where_rows(flagged, again, found.returned), images.shape[0])
+        outputs = (self._activation or Activation()).restored(where_rows(flagged, again, found.returned), images.shape[0])
         return Decision(outputs, seen, score, flagged)
 
     def inspect(self, images: Tensor, key: Key | None, *, may_skip: bool = False) -> Inspection:
         """Both answers and both scores. With `may_skip`, an image that is cleared stands for its purified self."""
         count, clear_below = images.shape[0], self.thresholds.clear_below
-        if (task := self._task) is None:
-            first = self.model_output(images[:1], key and key.with_ids(None))
-            task = self._task = self._checked(choose_task(self._task_name, self.classifier, first))
-        returned = self.model_logits(images, key, task)
+        returned, task = self.model_logits(images, key), self._task
+        assert task is not None
         bare = at_least_float32(task.read(returned, count))
         if (estimate := self._preprocessor.correction(images)) is not None:
             correction = correction_size(estimate).to(bare)
@@ -121,10 +118,10 @@ class Gated(Defended):
             raise UnperturbError(f"{setting} needs a purifier with a remover, as the bundled default has")
         if may_skip and clear_below is not None:
             rows = (correction > clear_below).nonzero()[:, 0].to(images.device)
-            purified, again = self._some_purified(images, key, estimate, rows, returned, task)
+            purified, again = self._some_purified(images, key, estimate, rows, returned)
         else:
             purified = self._purified(images, key, estimate)
-            again = self.model_logits(purified, key, task)
+            again = self.model_logits(purified, key)
         after = at_least_float32(task.read(again, count))
         corrected = after - self.share * bare if self.share else after
         return Inspection(returned, again, purified, bare, corrected, task.collapse(bare, after), correction)
@@ -160,15 +157,19 @@ class Gated(Defended):
         return purified.to(images)
 
     def _some_purified(
-        self, images: Tensor, key: Key | None, estimate: Tensor | None, rows: Tensor, returned: Any, task: Task
+        self, images: Tensor, key: Key | None, estimate: Tensor | None, rows: Tensor, returned: Any
     ) -> tuple[Tensor, Any]:
         """The images and the model's outputs, purified in those `rows`. Each keeps the noise of its place."""
         if len(rows) == 0:
             return images, returned
         key = key and key_for_rows(key, rows, len(images))
         part = self._purified(images[rows], key, None if estimate is None else estimate[rows])
-        again = with_rows(returned, len(images), rows, self.model_logits(part, key, task))
+        again = with_rows(returned, len(images), rows, self.model_logits(part, key))
         return images.index_copy(0, rows, part), again
+
+    def _task_of(self, returned: Any, count: int) -> Task:
+        self._task = self._checked(choose_task(self._task_name, self.classifier, returned, count))
+        return self._task
 
     def _checked(self, task: Task) -> Task:
         stated = TASKS.find(self._task_name or task.name).load()

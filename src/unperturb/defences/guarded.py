@@ -75,7 +75,7 @@ class Guarded(Defended):
             if len(images) == 0:
                 return super().decide(images, key)
         seen = self.model_input(images, key)
-        returned = self.model_logits(seen, key, Classify())
+        returned = self.model_logits(seen, key)
         model = at_least_float32(Classify().read(returned, images.shape[0]))
         guard = _logits(self.guard, images, key).to(model)
         if guard.shape[1] != model.shape[1]:

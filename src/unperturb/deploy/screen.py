@@ -269,7 +269,7 @@ class ScreenJob:
             if config.out is not None:
                 suspects = heapq.nlargest(_MOST_SHOWN, [*suspects, *self._suspects(batch, found, score)])
             advance(len(batch))
-        score, answer = torch.cat(scores), torch.cat(answers or [torch.empty(0, dtype=torch.long)])
+        score, answer = torch.cat(scores), self._task.joined(answers) if answers else torch.empty(0).long()
         file = self._settings_file(fingerprints)
         settings = (
             {"method": GATED} | ({} if file.denoiser is None else {"denoiser": file.denoiser}) | file.settings
@@ -290,7 +290,7 @@ class ScreenJob:
             fingerprints += [item.fingerprint for item in batch]
             collapses.append(found.collapse.cpu())
             corrections.append(found.correction.cpu())
-            outputs.append(found.bare.cpu())
+            outputs.append(self._task.kept(found.bare).cpu())
             if self._has_remover and config.sensor_noise:
                 images, key = self._stacked(batch)
                 noisy.append(correction_under_noise(self.purifier, images, config.sensor_noise, key).cpu())

@@ -17,6 +17,7 @@ from unperturb.evaluation.statistics import image_accuracy, interval, paired_int
 
 _RISING = 0.1  # of the loss's whole rise, within the last quarter of the steps
 _FEWEST_STEPS = 8
+_ROUNDING = 0.01  # the share of an image's pixels whose class may depend on its place in a batch
 
 
 class Finding(NamedTuple):
@@ -59,7 +60,7 @@ def check_other_model(agrees: NDArray[Any]) -> Iterator[Finding]:
     """`agrees` says where the model of --transfer-from gives the attacked model's answer, on a few clean images."""
     if interval(agrees)[1] < 0.5:
         message = (
-            f"The model of --transfer-from gives the attacked model's answer on only {agrees.sum()} of "
+            f"The model of --transfer-from gives the attacked model's answer on only {agrees.sum():.0f} of "
             f"{plural(len(agrees), 'clean image')}, so its attacks may miss. "
             "Check its class order and normalisation."
         )
@@ -126,7 +127,11 @@ def check_method(
             own.append(Finding("one-draw", message))
         findings += [finding._replace(method=method, attack=name) for finding in own]
     draws = (outcome["right"] for outcome in outcomes.values())
-    if attacks and not defence.random and any((right != right[:, :1]).any() for right in draws):
+    if (
+        attacks
+        and not defence.random
+        and any(np.ptp(right.astype(float), axis=1).max() > _ROUNDING for right in draws)
+    ):
         message = (
             "It gave other answers on other draws, and was attacked as if it had no noise. Draw it from torch."
         )

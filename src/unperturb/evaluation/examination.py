@@ -102,9 +102,11 @@ def _outputs(defence: Defence, batches: Sequence[Tensor]) -> list[Tensor]:
 # Inputs, which need no labels.
 
 # The share of the outputs' size that varies between images. On seven pretrained models it was 0.86 among photos,
-# 0.44 or more among near copies of one image with its opposites, and at most 0.43 on a 255th of their range.
-_DEAF, _HEARING = 0.44, 0.7
-_STILL_LOGITS, _UNTRAINED = 0.35, 0.15
+# and 0.44 or more among copies of one with its opposites. On a 255th of their range it fell to at most 0.22 in
+# logits, and to 0.43 in an embedding.
+_DEAF, _DEAF_LOGITS, _HEARING = 0.44, 0.25, 0.7
+_STILL, _UNTRAINED = 0.5, 0.15  # in logits
+_EXPLODED = 30  # times their size, which a sound model's outputs pass on pixels from 0 to 255
 
 
 def _variation(outputs: Tensor, task: Task) -> tuple[float, float]:
@@ -115,17 +117,20 @@ def _variation(outputs: Tensor, task: Task) -> tuple[float, float]:
 
 
 def examine_inputs(model: Any, bare: Defence, task: Task, images: Tensor) -> None:
-    """Refuses a model that hardly tells pictures apart, if it clearly does on pixels from 0 to 255."""
+    """Refuses a model that tells no pictures apart, or does so clearly only on pixels from 0 to 255."""
     batches = [images[:_FEW], *unlike(images[:1])[:3]]
     outputs: list[Tensor] = []
     for more in (batches[:1], batches[1:]):  # the user's images alone settle it, unless they are alike
         spread, size = _variation(torch.cat(outputs := outputs + _outputs(bare, more)), task)
-        if spread >= _DEAF * size or (task.has_logits and (spread > _STILL_LOGITS or size < _UNTRAINED)):
+        if spread > (min(_DEAF_LOGITS * size, _STILL) if task.has_logits else _DEAF * size):
             return
-    for convention, other in _alternatives(_TO_255, model, images[:1], task):
+    for convention, other in _alternatives(_TO_255[:1], model, images[:1], task):
         theirs, their_size = _variation(torch.cat(_outputs(other, batches)), task)
-        if theirs > _HEARING * their_size and their_size < 30 * max(size, 1):  # a sound model's outputs explode
+        is_trained = not task.has_logits or (size > _UNTRAINED and theirs > _STILL)
+        if is_trained and theirs > _HEARING * their_size and their_size < _EXPLODED * max(size, 1):
             raise convention.refusal("its outputs hardly depend on an image in [0, 1]")
+    if spread <= 1e-6 * size and not bare.random and not task.is_empty(task.fitted(outputs).reference(outputs[0])).any():
+        raise UnperturbError("it gives the same outputs for every picture, so no attack could move it")
 
 
 def refuse_nothing_found(model: Any, task: Task, images: Tensor) -> None:

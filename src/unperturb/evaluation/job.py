@@ -138,7 +138,7 @@ class Measurement:
                 own = self.result(unit)
                 answers = [sample.reference.text(answer, named=True) for answer in own["predictions"][rows, 0]]
                 yield from map(
-                    Shown, own["shown_input"], own["shown_output"], answers, own["right"][rows, 0].tolist()
+                    Shown, own["shown_input"], own["shown_output"], answers, (own["right"][rows, 0] > 0.5).tolist()
                 )
 
 

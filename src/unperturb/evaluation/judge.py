@@ -252,7 +252,7 @@ def view_of(defence: Defence, attack: Attack) -> str:
 def with_clean_answers(task: Task, labels: Tensor, outputs: Sequence[Tensor]) -> tuple[Task, Tensor]:
     """The task as the clean batches' `outputs` fit it, and `labels` with the clean answer where there is none."""
     task, labelled = task.fitted(outputs), labels != NO_LABEL
-    answers = torch.cat([task.reference(each) for each in outputs])
+    answers = task.joined([task.reference(each) for each in outputs])
     return task, torch.where(labelled, labels, answers) if labelled.any() else answers
 
 
@@ -281,9 +281,14 @@ class Reference:
     def judged(self, predictions: NDArray[Any], positions: Sequence[int]) -> Arrays:
         """Whether each draw of these images is right, and the chance that a vote among each one's draws is."""
         answers, wanted = torch.from_numpy(predictions), self.values[list(positions)]
-        right = self.task.agrees(answers.flatten(0, 1), wanted.repeat_interleave(answers.shape[1], 0))
+        draws = answers.flatten(0, 1), wanted.repeat_interleave(answers.shape[1], 0)
+        right, summary = self.task.agrees(*draws), self.task.summary(*draws).unflatten(0, answers.shape[:2])
         votes = [self.task.majority_agrees(*pair) for pair in zip(answers, wanted, strict=True)]
-        return {"right": right.reshape(answers.shape[:2]).numpy(), "vote": np.array(votes)}
+        return {
+            "right": right.reshape(answers.shape[:2]).numpy(),
+            "vote": np.array(votes),
+            "predictions": summary.numpy(),
+        }
 
     def text(self, answer: Tensor | NDArray[Any], *, named: bool = False) -> str:
         if self.classes and int(answer) >= self.classes:  # a guard's floor, where the model would decide

@@ -130,7 +130,8 @@ class ModelSpecs:
                 modules[name] = (Builder() if stays else builder).build(method, classifier)
             if name != BARE:
                 with explained(f"run {name}"):
-                    defences[name] = as_defence(modules[name], classifier, trial[:1]).adapted(trial[:1], task)
+                    defence = as_defence(modules[name], classifier, trial[:1], segments=task.name == "segment")
+                    defences[name] = defence.adapted(trial[:1], task)
                     is_doubtful = method.is_users_code and differentiable and not fault
                     if is_doubtful and has_no_gradient(defences[name], fitted, trial, reference):
                         defences[name] = defences[name].bpda()

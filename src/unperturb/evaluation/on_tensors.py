@@ -36,6 +36,7 @@ def attack(
     key: Key | None = None,
     batch_size: int | None = None,
     task: str | None = None,
+    min_cosine: float | None = None,
     **settings: Any,
 ) -> Tensor:
     """Make adversarial images, within [0, 1] and within `eps` of `images`, or the attack's own budget.
@@ -50,7 +51,8 @@ def attack(
         eps: The budget, for pixels in [0, 1]. By default 8/255, or 0.5 in l2.
         key: Makes the attack repeatable.
         batch_size: The most images in one call of the model.
-        task: "classify", "binary", "multilabel", "embed" or "detect". By default it is guessed from the output.
+        task: What the output means, such as "embed", "detect" or "segment". By default it is guessed.
+        min_cosine: For embeddings, the cosine with the clean one below which an image is won.
         **settings: The attack's own, such as `steps`, `eot`, `restarts` and `target`.
     """
     chosen, threat = make_attack(name, settings), Threat.parse(norm, eps)
@@ -62,7 +64,7 @@ def attack(
     if len(images) == 0:
         return images.clone()
     x, key = _on_device_of(model, images).clamp(0, 1), _checked_key(key, images)
-    defence, meaning, differentiable = _adapted(as_module(model, images.dtype), x[:1], task)
+    defence, meaning, differentiable = _adapted(as_module(model, images.dtype), x[:1], task, min_cosine)
     batch = _batch(batch_size, x)
     if obstacle := chosen.obstacle(meaning, differentiable=differentiable):
         raise UnperturbError(obstacle)
@@ -114,10 +116,12 @@ def certify(
     return smoothing(defence, task, x, _checked_key(key, images), _batch(batch_size, x))
 
 
-def _adapted(model: Callable[..., Any], image: Tensor, task: str | None) -> tuple[Defence, Task, bool]:
+def _adapted(
+    model: Callable[..., Any], image: Tensor, task: str | None, min_cosine: float | None = None
+) -> tuple[Defence, Task, bool]:
     """The model as attacks call it, its task, and whether it has a gradient."""
-    defence = as_defence(model, None, image)
-    meaning = choose_task(task, defence.classifier, try_on(defence, image))
+    defence = as_defence(model, None, image, segments=(task or getattr(model, "task", None)) == "segment")
+    meaning = choose_task(task, defence.classifier, try_on(defence, image), min_cosine=min_cosine)
     return defence.adapted(image, meaning), meaning, getattr(defence.classifier, "differentiable", True)
 
 
@@ -132,7 +136,9 @@ def _reference(bare: Defence, task: Task, x: Tensor, labels: Tensor, key: Key, b
             raise UnperturbError(f"the model has {classes} classes, and the labels reach {int(labels.max())}")
         if labelled.all():
             return task, labels.clone()
-    outputs = [bare(x[rows], own) for rows, own in batched_draws(key.fold("reference"), len(x), 1, batch)]
+    outputs = [
+        task.kept(bare(x[rows], own)) for rows, own in batched_draws(key.fold("reference"), len(x), 1, batch)
+    ]
     return with_clean_answers(task, labels, outputs)
 
 

@@ -179,7 +179,7 @@ class Sample:
             self.batches.append(range(start, start + len(images)))
             self.shapes.append(shape)
             if lacks_labels:
-                outputs.append(self._outputs(images, self.batches[-1]))
+                outputs.append(models.task.kept(self._outputs(images, self.batches[-1])))
         self.shown = _spread(len(self.groups[0]), _SHOWN)  # which stay as the run grows
         self.reference = self._reference(outputs)
         with explained("use the classifier"):

@@ -51,7 +51,13 @@ def mean_interval(values: NDArray[Any], bounds: tuple[float, float]) -> list[flo
 
 
 def always_right(right: NDArray[Any], tries: int) -> NDArray[np.float64]:
-    """For each image, an unbiased estimate of the chance that `tries` draws are all right."""
+    """For each image, an unbiased estimate of the chance that `tries` draws are all right.
+
+    Where each draw is right by a share, it is the expected lowest of `tries` shares.
+    """
+    if right.dtype != bool:
+        draws = right.shape[1]
+        return np.sort(right, 1) @ comb(np.arange(draws)[::-1], tries - 1) / comb(draws, tries)
     return comb(right.sum(1), tries) / comb(right.shape[1], tries)
 
 

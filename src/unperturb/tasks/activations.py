@@ -91,12 +91,12 @@ class _Arguments(TorchDispatchMode):
 
 
 @torch.no_grad()
-def find_activation(call: Call, image: Tensor, task: Task, returned: Any) -> Activation:
-    """`returned` is the model's for this one `image`. Most logits show at once that they are no probabilities."""
-    if not task.has_logits:
+def find_activation(call: Call, images: Tensor, task: Task, returned: Any) -> Activation:
+    """`returned` is the model's for the images. Most logits show there that they are no probabilities."""
+    if not task.has_logits or len(images) == 0:
         return Activation()
-    row = at_least_float32(pick_rows(returned, LOGIT_KEYS, len(image)))
-    scale = 100 if (row.sum(1) / 100 - 1).abs().max() < _SUMS_TO_ONE else 1
+    row, image = at_least_float32(pick_rows(returned, LOGIT_KEYS, len(images))), images[:1].detach()
+    scale = 100 if (row.detach().sum(1) / 100 - 1).abs().max() < _SUMS_TO_ONE else 1
     if not ((row <= 0).all() or ((row >= 0) & (row <= scale)).all()):
         return Activation()
     is_log = bool((row < 0).any())
@@ -104,7 +104,7 @@ def find_activation(call: Call, image: Tensor, task: Task, returned: Any) -> Act
         if (activation := Activation(name, scale, is_log))._watched(call, image)[1] is not None:
             return activation
     # It runs outside torch, or works its probabilities out in another way. No logits stay in range on all of these.
-    rows = torch.cat([row, *(pick_rows(call(each), LOGIT_KEYS, len(image)) for each in unlike(image))]) / scale
+    rows = torch.cat([row, *(pick_rows(call(each), LOGIT_KEYS, 1).to(row) for each in unlike(image))]) / scale
     if not ((rows >= 0) & (rows <= 1)).all():
         return Activation()
     if rows.shape[1] == 1 or not task.has_classes:

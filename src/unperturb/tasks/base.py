@@ -44,11 +44,11 @@ class Task(ABC):
 
     @abstractmethod
     def agrees(self, answers: Tensor, reference: Tensor) -> Tensor:
-        """For each image, whether its answer counts as right."""
+        """For each image, whether its answer counts as right, or the share of it that does."""
 
     @abstractmethod
     def loss(self, name: LossName, outputs: Tensor, reference: Tensor) -> Tensor:
-        """What an attack raises. The loss "margin" is positive exactly where the answer is wrong."""
+        """What an attack raises. The loss "margin" is positive exactly where the answer is wholly wrong."""
 
     @abstractmethod
     def text(self, answer: Tensor, names: Names = None) -> str:
@@ -65,6 +65,18 @@ class Task(ABC):
     def reference(self, outputs: Tensor) -> Tensor:
         """The reference that the outputs on the clean images give, where there are no labels."""
         return self.answers(outputs)
+
+    def kept(self, outputs: Tensor) -> Tensor:
+        """As much of a clean batch's outputs as `fitted` and `reference` need."""
+        return outputs
+
+    def joined(self, answers: Sequence[Tensor]) -> Tensor:
+        """The answers for batches whose images may differ in size."""
+        return torch.cat(list(answers))
+
+    def summary(self, answers: Tensor, reference: Tensor) -> Tensor:
+        """What a report keeps of each answer, for `text`. Its shape does not depend on the image's."""
+        return answers
 
     def fitted(self, outputs: Sequence[Tensor]) -> Self:
         """The task for a run whose batches of clean images gave these outputs."""

@@ -125,6 +125,15 @@ def _scope(report: Report) -> Iterator[str]:
             f"Agreement is with the label on the {data['labelled']:,} that have one, "
             "and otherwise with the model's own answer on the clean image."
         )
+    elif report["task"] == "segment":
+        yield "Agreement is the share of an image's pixels that keep the class they had on the clean image."
+    elif "min_cosine" in report:
+        yield f"Agreement means a cosine of at least {report['min_cosine']:g} with the clean image's embedding."
+    elif report["task"] == "embed":
+        yield (
+            "Agreement means that the nearest of these images' clean embeddings is the image's own. "
+            "A small gallery flatters the model, so pass the threshold that you deploy as --min-cosine."
+        )
     elif report["reference"] != "labels":
         yield "Agreement means that the model gives the answer that it gave on the clean image."
     if report["classifier"]["gradients"]:
