@@ -16,7 +16,7 @@ from unperturb import Defended, Key, attack, load_classifier, load_purifier
 from unperturb.attacks.ascent import PGD
 from unperturb.attacks.target import Reading, Target
 from unperturb.attacks.threat import Threat
-from unperturb.data.sources import open_data
+from unperturb.data.loading import open_data
 from unperturb.evaluation.reports.tables import percent
 from unperturb.evaluation.sample import draw_sample
 from unperturb.evaluation.statistics import interval, paired_interval

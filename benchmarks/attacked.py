@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from unperturb import Key, attack
 from unperturb._util.tensors import device_of
-from unperturb.data.sources import open_data
+from unperturb.data.loading import open_data
 from unperturb.evaluation.sample import Resize, usual_batch
 from unperturb.evaluation.statistics import interval
 from unperturb.identity import fingerprint

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from unperturb import Key, attack, load_classifier, load_purifier
-from unperturb.data.sources import open_data
+from unperturb.data.loading import open_data
 from unperturb.evaluation.sample import draw_sample
 from unperturb.evaluation.statistics import paired_interval
 

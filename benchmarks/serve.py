@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import to_tensor
 
 from unperturb import Defended, load_classifier, load_purifier
-from unperturb.data.pictures.suffixes import SUFFIXES
+from unperturb.data.decoding import SUFFIXES
 from unperturb.deploy.options import KEY_VARIABLE, ServeConfig
 
 SIDE, PHOTOS = 224, 64

@@ -23,7 +23,7 @@ from PIL import Image
 
 from unperturb import UnperturbError, evaluate, integrations, load_classifier
 from unperturb.cli.app import run
-from unperturb.data.pictures.codec import read_picture
+from unperturb.data.decoding import read_picture
 from unperturb.models.specs import FOLDER
 
 ROOT = Path(__file__).parents[1]

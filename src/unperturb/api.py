@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from unperturb._util.progress import watching
 from unperturb.attacks.registry import CLEAN, AttackChoice
-from unperturb.data.in_memory import InMemory
+from unperturb.data.in_python import InMemory, as_source
 from unperturb.defences.adapter import as_module
 from unperturb.defences.registry import AUTO
 from unperturb.errors import UnperturbError
@@ -23,7 +25,7 @@ from unperturb.evaluation.reports.documents import Report
 from unperturb.evaluation.tune import Tuning
 from unperturb.models.specs import Spec
 
-Data = Spec | Tensor | tuple[Tensor, Any]
+Data = Spec | Tensor | NDArray[Any] | tuple[Any, Any] | Dataset[Any] | DataLoader[Any]
 Model = Spec | Callable[..., Any]
 Attacks = Sequence[AttackChoice] | Mapping[str, AttackChoice]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -61,7 +63,8 @@ def evaluate(
     """Measure what defences are worth under attack, as `unperturb evaluate` does.
 
     Args:
-        data: A data set's path or name, a float NCHW batch in [0, 1], or a pair of such a batch and its labels.
+        data: A data set's path or name, a DataLoader, images, or a pair of images and labels. Images are floats
+            in [0, 1] or bytes, in a tensor or a NumPy array. Labels are indices or one-hot rows.
             Where there is no label, the model's own answer on the clean image is the reference.
         classifier: A spec, a module, or a plain function of a batch of images.
         methods: As `--method` takes them, or in a mapping from names of your choice. With a name, a method may be
@@ -122,14 +125,9 @@ def _fields(
     """Python's values in the form that flags give."""
     if unknown := [name for name in options if name in _NOT_KEYWORDS]:
         raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
-    if isinstance(data, Tensor) or (isinstance(data, tuple | list) and len(data) == 2):
-        source: Any = InMemory(data, None) if isinstance(data, Tensor) else InMemory(*data)
-        classifier = as_module(classifier, source.dtype) if callable(classifier) else classifier
-    elif isinstance(data, str | os.PathLike):
-        source = data
-    else:
-        kind = type(data).__name__
-        raise UnperturbError(f"data must be a path, a name, images, or a pair of images and labels, not {kind}")
+    source = data if isinstance(data, str | os.PathLike) else as_source(data)
+    if isinstance(source, InMemory) and callable(classifier):
+        classifier = as_module(classifier, source.dtype)
     attack = () if attacks is None else (attacks if isinstance(attacks, Mapping) else _listed(attacks)) or (CLEAN,)
     fields = {**options, **more, "data": source, "classifier": classifier, "attack": attack}
     return fields | {"out": None if out is None else Path(out), "set": _listed(options.get("set", ()))}

@@ -197,12 +197,12 @@ def test_ctrl_c_that_a_library_turns_into_its_own_error(monkeypatch):
     def interrupted(*_, **__):
         raise ImportError("initialization failed") from KeyboardInterrupt()
 
-    monkeypatch.setattr("unperturb.data.pictures.plan.make_plan", interrupted)
+    monkeypatch.setattr("unperturb.data.folders.make_plan", interrupted)
     assert run(arguments("purify")) == 130
 
 
 def test_a_bug_keeps_its_traceback(monkeypatch):
-    monkeypatch.setattr("unperturb.data.pictures.plan.make_plan", None)
+    monkeypatch.setattr("unperturb.data.folders.make_plan", None)
     with pytest.raises(TypeError):
         run(arguments("purify"))
 

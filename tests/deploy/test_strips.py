@@ -9,7 +9,7 @@ from PIL import Image
 from small_models import smooth_images
 
 from unperturb import Key, load_purifier
-from unperturb.data.pictures.plan import make_plan
+from unperturb.data.folders import make_plan
 from unperturb.deploy import folder
 from unperturb.deploy.folder import FolderJob
 from unperturb.purify.denoisers import GaussianDenoiser

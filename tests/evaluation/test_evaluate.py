@@ -119,12 +119,6 @@ def test_a_subclass_of_defended_is_judged_by_its_own_forward():
     assert [row["accuracy"] for row in report["results"]] == [1, 0]
 
 
-
-
-
-
-
-
 def test_the_worst_attack_is_not_chosen_on_the_scoring_draws():
     """A coin that depends on the exact pixels: the lowest of six scores would be far under a half."""
     coin = Function(lambda x: Linear()(x) * torch.sin(1e3 * x.sum((1, 2, 3)) + 7 * torch.rand(len(x)))[:, None])

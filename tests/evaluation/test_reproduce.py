@@ -177,7 +177,14 @@ def test_work_is_resumed_and_shared():
 
 @pytest.mark.parametrize(
     "change",
-    ["--seed 1", "--count 20", "--draws 2", "--max-eot 1", "--classifier gate_toys:fragile --ignore-labels", "--denoiser default"],
+    [
+        "--seed 1",
+        "--count 20",
+        "--draws 2",
+        "--max-eot 1",
+        "--classifier gate_toys:fragile --ignore-labels",
+        "--denoiser default",
+    ],
 )
 def test_nothing_is_shared_with_other_settings(change):
     mine()

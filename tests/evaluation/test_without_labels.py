@@ -91,7 +91,9 @@ def test_labels_that_are_shifted_by_one_are_recognised(shift):
     classes = 2 + torch.arange(20) % 5
     images = (classes / 10)[:, None, None, None].expand(-1, 3, 8, 8)
     model = Function(lambda x: -(10 * x.mean((1, 2, 3))[:, None] - torch.arange(10)).square())
-    with pytest.raises(UnperturbError, match=f"0% match the model's answers, and 100% would.*--first-label={shift}"):
+    with pytest.raises(
+        UnperturbError, match=f"0% match the model's answers, and 100% would.*--first-label={shift}"
+    ):
         evaluate((images, classes + shift), model, [], [])
     report = evaluate((images, classes + shift), model, [], [], first_label=shift)
     assert (report["warnings"], report["results"][0]["accuracy"]) == ([], 1)

@@ -1,10 +1,12 @@
 """Classifiers whose files do not state their normalisation."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
 
-from unperturb import evaluate, load_classifier
+from unperturb import UnperturbError, evaluate, load_classifier
 from unperturb.models.architectures.classifiers import WideResNet
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
@@ -42,13 +44,8 @@ def test_a_robustbench_file_is_normalised_as_its_class_does(spec, classes, store
     assert torch.autograd.grad(logits.sum(), images)[0].isfinite().all()
 
 
-def warnings_of(data, spec, **options):
-    report = evaluate(data, spec, ["none"], ["none"], trust_code=True, **options)
-    return [each["message"] for each in report["warnings"] if each["code"] == "normalisation"]
-
-
-@pytest.mark.parametrize(("options", "warned"), [("", True), (",mean=0.5,std=0.5", False), (",mean=0", False)])
-def test_an_evaluation_names_the_normalisation_that_fits(options, warned):
+@pytest.mark.parametrize(("options", "refused"), [("", True), (",mean=0.5,std=0.5", False), (",mean=0", True)])
+def test_an_evaluation_names_the_normalisation_that_fits(options, refused):
     """The model tells dark from light by the sign of the mean, so it needs grey at zero."""
     model = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 4, bias=False), torch.nn.Flatten())
     model[0].weight.data = torch.tensor([-1.0, 1.0]).reshape(2, 1, 1, 1).repeat(1, 1, 4, 4)
@@ -59,7 +56,6 @@ def test_an_evaluation_names_the_normalisation_that_fits(options, warned):
         images=np.ones((24, 1, 4, 4), np.float32) * (0.3 + 0.4 * labels[:, None, None, None]),
         labels=labels,
     )
-    found = warnings_of("data.npz", f"model.pt2{options}")
-    assert [
-        "50% of 24 clean images are answered rightly, and 100% with mean=0.5,std=0.5" in each for each in found
-    ] == [True] * warned
+    cause = "50% of 24 clean images are answered rightly, and 100% in that way.*mean=0.5,std=0.5"
+    with pytest.raises(UnperturbError, match=cause) if refused else nullcontext():
+        evaluate("data.npz", f"model.pt2{options}", ["none"], ["none"], trust_code=True)

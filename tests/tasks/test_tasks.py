@@ -151,9 +151,6 @@ def test_a_detector_that_finds_nothing_is_not_called_safe():
         evaluate(at_distances([0.001] * 2)[0], detector, [], ["pgd-eot"], eps=0.001, steps=1)
 
 
-
-
-
 def test_an_attack_on_a_detector_goes_on_after_the_first_box_is_gone():
     """One of two boxes has changed its class. The other is still to be lowered, and the wrong one raised."""
     task, far = Detect(), [9, 9, 12, 12]

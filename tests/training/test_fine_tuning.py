@@ -25,7 +25,7 @@ from torch import nn
 
 import unperturb
 from unperturb.cli.app import run
-from unperturb.data.sources import open_data
+from unperturb.data.loading import open_data
 from unperturb.models.specs import FOLDER, LATEST
 from unperturb.training.crops import CropSampler
 

@@ -11,7 +11,7 @@ from toys import DIRECTION, score
 
 from unperturb import Key, train
 from unperturb.attacks.threat import Threat
-from unperturb.data.sources import open_data
+from unperturb.data.loading import open_data
 from unperturb.models.architectures.by_name import build_classifier
 from unperturb.models.trained import DenoiserConfig
 from unperturb.purify.schedules import VP

@@ -23,7 +23,7 @@ from unperturb.deploy.options import (
 )
 
 if TYPE_CHECKING:
-    from unperturb.data.pictures.plan import PlannedPicture
+    from unperturb.data.folders import PlannedPicture
 
 _PATHS = Parameter(name="PATH", negative=())
 _LARGE_SIDE = 1000
@@ -84,7 +84,7 @@ def purify(paths: Annotated[list[Path], _PATHS], /, *, config: PurifyConfig) -> 
 
 def _purify(config: PurifyConfig, pictures: "list[PlannedPicture]") -> tuple[int, int]:
     """Prints each outcome. Returns how many pictures were written, and how many of those got no label."""
-    from unperturb.data.pictures.plan import Failure
+    from unperturb.data.folders import Failure
     from unperturb.deploy.folder import FolderJob
     from unperturb.deploy.models import caption
 

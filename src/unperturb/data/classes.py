@@ -153,6 +153,12 @@ class _Classes:
                     f"{label!r} could be class {' or '.join(map(str, sorted(indices)))} of the classifier: "
                     f"label the data by index or WordNet id, or {_PASS_CLASSES}"
                 )
+        listed: dict[int, str] = {}
+        for label in (label for label in labels if "," in label):
+            if _synonyms(other := listed.setdefault(min(found[label]), label)) != _synonyms(label):
+                raise UnperturbError(
+                    f"{other!r} and {label!r} would be one class of the classifier: {_PASS_CLASSES}"
+                )
         return [min(found[label]) for label in labels]
 
     def _candidates(self, label: str, labels: Collection[str]) -> set[int]:
@@ -180,8 +186,10 @@ class _Vocabulary:
     def __init__(self, *name_lists: Sequence[str]) -> None:
         self._main: dict[str, set[int]] = defaultdict(set)
         self._other: dict[str, set[int]] = defaultdict(set)
+        self._synonyms: dict[int, list[set[str]]] = defaultdict(list)
         for names in name_lists:
             for index, name in enumerate(names):
+                self._synonyms[index].append(_synonyms(name))
                 main, other = _keys(name)
                 for key in main:
                     self._main[key].add(index)
@@ -191,9 +199,18 @@ class _Vocabulary:
     def find(self, name: str) -> set[int]:
         """The classes that fit best: "missile" is the class "missile" before it is "projectile, missile"."""
         for key in chain(*_keys(name)):
-            if found := self._main.get(key) or self._other.get(key):
-                return found
+            found = self._main.get(key) or self._other.get(key) or ()
+            if fitting := {index for index in found if key == _wordnet_id(name) or self._may_be(name, index)}:
+                return fitting
         return set()
+
+    def _may_be(self, name: str, index: int) -> bool:
+        """One may list more synonyms than the other, but "crane, bird" is not "crane, machine"."""
+        own = _synonyms(name)
+        return any(
+            own <= theirs or theirs <= own or len(own & theirs) > 1 or len(own) == 1
+            for theirs in self._synonyms[index]
+        )
 
     def has_order_of(self, names: Sequence[str]) -> bool:
         """Most of `names` are known, and none belongs in another place."""
@@ -209,6 +226,10 @@ def _keys(name: str) -> tuple[list[str], list[str]]:
     first, *others = text.split(",")
     main = [identifier, _plain(text), _plain(first)]
     return [key for key in main if key], [key for key in map(_plain, others) if key]
+
+
+def _synonyms(name: str) -> set[str]:
+    return {*map(_plain, unicodedata.normalize("NFKC", name[len(_wordnet_id(name) or "") :]).casefold().split(","))}
 
 
 def _plain(text: str) -> str:

@@ -12,9 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unperturb._util.tensors import check_images
 from unperturb.data.decoding import read_picture
-from unperturb.errors import UnperturbError, explained, warn
+from unperturb.errors import UnperturbError, warn
 
 MAX_IMAGES = 50_000_000
 NO_LABEL = -1
@@ -65,16 +64,6 @@ class PictureFiles(Source):
         return (decode(self._paths[index], str(self._paths[index])) for index in indices)
 
 
-class InMemory(Source):
-    def __init__(self, images: Tensor, labels: Any) -> None:
-        self.labels = unless_unlabelled(checked_labels(images, labels).tolist())
-        self.ids, self._images = row_numbers(len(images)), images.detach()
-        self.dtype = images.dtype
-
-    def read(self, indices: Sequence[int]) -> Iterator[Tensor]:
-        return (self._images[index].float().clamp(0, 1).cpu() for index in indices)
-
-
 def decode(picture: Path | bytes, name: str) -> Tensor:
     try:
         return from_integers(read_picture(picture).pixels.transpose(2, 0, 1))
@@ -102,22 +91,6 @@ def by_part(indices: Sequence[int], sizes: Iterable[int]) -> Iterator[tuple[int,
 
 
 # Labels, from whatever form they are stored in.
-
-
-def checked_labels(images: Tensor, labels: Any) -> Tensor:
-    """One class index an image, with `NO_LABEL` where there is none."""
-    check_images(images)
-    if labels is None:
-        return torch.full((len(images),), NO_LABEL)
-    if isinstance(labels, list | tuple):
-        labels = [NO_LABEL if label is None else label for label in labels]
-    with explained("read the labels as class indices", TypeError, ValueError, RuntimeError):
-        indices = torch.as_tensor(labels)
-    if indices.shape != (len(images),) or (
-        len(images) and (indices.is_floating_point() or indices.min() < NO_LABEL)
-    ):
-        raise UnperturbError(f"labels must be one class index an image ({len(images)}), or -1 where there is none")
-    return indices.long()
 
 
 def plain_labels(values: NDArray[Any]) -> Sequence[int | str] | None:

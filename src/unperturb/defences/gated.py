@@ -100,7 +100,9 @@ class Gated(Defended):
         assert self._task is not None
         again = self._task.written(found.again, found.corrected) if self._task.has_logits else found.again
         seen = where_rows(flagged, found.purified, images)
-        outputs = (self._activation or Activation()).restored(where_rows(flagged, again, found.returned), images.shape[0])
+        outputs = (self._activation or Activation()).restored(
+            where_rows(flagged, again, found.returned), images.shape[0]
+        )
         return Decision(outputs, seen, score, flagged)
 
     def inspect(self, images: Tensor, key: Key | None, *, may_skip: bool = False) -> Inspection:

@@ -19,7 +19,7 @@ from unperturb._util.tensors import device_of
 from unperturb.attacks.ascent import PGD
 from unperturb.attacks.target import Target
 from unperturb.attacks.threat import Threat
-from unperturb.data.pictures.codec import SOFTWARE
+from unperturb.data.decoding import SOFTWARE
 from unperturb.deploy.models import (
     Prediction,
     check_has_classes,

@@ -17,10 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from unperturb._util.tensors import device_of
-from unperturb.data.pictures.codec import as_written, read_picture
-from unperturb.data.pictures.picture import Picture, shrink
-from unperturb.data.pictures.plan import Failure, PlannedPicture
-from unperturb.data.pictures.writing import check_fits, format_of, write_picture
+from unperturb.data.decoding import Picture, read_picture, shrink
+from unperturb.data.encoding import as_written, check_fits, format_of, write_picture
+from unperturb.data.folders import Failure, PlannedPicture
 from unperturb.deploy.models import (
     Prediction,
     answers_by_gallery,

@@ -36,7 +36,7 @@ from unperturb.options import (
 from unperturb.tasks.registry import TASKS
 
 if TYPE_CHECKING:
-    from unperturb.data.pictures.plan import FolderPlan
+    from unperturb.data.folders import FolderPlan
 
 GATED = "gated"
 TABLE_NAME, PAGE_NAME, SETTINGS_NAME = SCREEN_OUTPUTS = ("screen.csv", "screen.html", "settings.toml")
@@ -121,7 +121,7 @@ class PurifyConfig(DeployOptions):
         super().check()
 
     def plan(self, paths: Sequence[Path]) -> "FolderPlan":
-        from unperturb.data.pictures.plan import make_plan
+        from unperturb.data.folders import make_plan
 
         inputs = [*map(expand_home, paths)]
         plan = make_plan(inputs, self.folder, overwrite=self.overwrite, format=self.format, size=self.size)
@@ -164,7 +164,7 @@ class DemoConfig(DeployOptions):
         return out / "demo.png" if out.is_dir() or not out.suffix else out
 
     def check(self) -> None:
-        from unperturb.data.pictures.plan import check_replaceable
+        from unperturb.data.folders import check_replaceable
 
         if self.file.suffix.lower() != ".png":
             raise UnperturbError(f"--out must be a .png file or a folder, not {self.file}")

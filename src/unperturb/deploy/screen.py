@@ -21,9 +21,9 @@ from unperturb._util.files import as_text, atomic_write, expand_home
 from unperturb._util.tensors import device_of
 from unperturb._util.words import plural
 from unperturb.data.folders import files_below, is_picture_name
-from unperturb.data.in_memory import InMemory
+from unperturb.data.in_python import InMemory
+from unperturb.data.loading import open_data
 from unperturb.data.source import PictureFiles, Source, UnreadableImageError
-from unperturb.data.sources import open_data
 from unperturb.defences.adapter import as_module, try_on
 from unperturb.defences.building import build_defence
 from unperturb.defences.gated import Gated, Inspection

@@ -42,15 +42,15 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from torch import Tensor
 
-from unperturb.data.pictures.codec import (
+from unperturb.data.decoding import (
     MAX_PIXELS,
     MAX_SIDE,
     Picture,
     TooLargeError,
-    encode_png,
     read_picture,
     read_shape,
 )
+from unperturb.data.encoding import encode_png
 from unperturb.deploy.models import store_levels, to_images
 from unperturb.deploy.options import ServeConfig
 from unperturb.deploy.pipeline import SMALL_PIXELS, Batcher, Pipeline, Query, Verdict

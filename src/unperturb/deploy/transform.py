@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from unperturb.data.pictures.codec import to_srgb
+from unperturb.data.decoding import to_srgb
 from unperturb.defences.adapter import as_preprocessor
 from unperturb.errors import UnperturbError
 from unperturb.keys import Key

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from unperturb._util.files import atomic_write, write_csv
 from unperturb.attacks.threat import Threat
-from unperturb.data.pictures.picture import Picture
-from unperturb.data.pictures.writing import write_picture
+from unperturb.data.decoding import Picture
+from unperturb.data.encoding import write_picture
+from unperturb.data.loading import LISTING_NAME
 from unperturb.data.source import NO_LABEL
-from unperturb.data.sources import LISTING_NAME
 from unperturb.defences.methods import Method
 from unperturb.evaluation import statistics
 from unperturb.evaluation.evaluate import Evaluation

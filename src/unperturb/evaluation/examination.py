@@ -129,7 +129,11 @@ def examine_inputs(model: Any, bare: Defence, task: Task, images: Tensor) -> Non
         is_trained = not task.has_logits or (size > _UNTRAINED and theirs > _STILL)
         if is_trained and theirs > _HEARING * their_size and their_size < _EXPLODED * max(size, 1):
             raise convention.refusal("its outputs hardly depend on an image in [0, 1]")
-    if spread <= 1e-6 * size and not bare.random and not task.is_empty(task.fitted(outputs).reference(outputs[0])).any():
+    if (
+        spread <= 1e-6 * size
+        and not bare.random
+        and not task.is_empty(task.fitted(outputs).reference(outputs[0])).any()
+    ):
         raise UnperturbError("it gives the same outputs for every picture, so no attack could move it")
 
 

@@ -10,7 +10,7 @@ from unperturb._util.tensors import at_least_float32, check_images, device_of
 from unperturb.attacks.attack import make_attack
 from unperturb.attacks.target import Target, batched_draws
 from unperturb.attacks.threat import Threat
-from unperturb.data.in_memory import checked_labels
+from unperturb.data.in_python import label_indices
 from unperturb.data.source import NO_LABEL
 from unperturb.defences.adapter import as_module, try_on
 from unperturb.defences.base import Defence, as_defence
@@ -60,7 +60,7 @@ def attack(
         raise UnperturbError(
             f"{chosen.name} is for evaluate: here, pass the other model itself to a transfer attack"
         )
-    labels = checked_labels(images, labels)
+    labels = label_indices(images, labels)
     if len(images) == 0:
         return images.clone()
     x, key = _on_device_of(model, images).clamp(0, 1), _checked_key(key, images)

@@ -17,8 +17,8 @@ from torchvision.transforms.v2 import functional
 from unperturb._util.files import as_text, expand_home
 from unperturb.attacks.threat import Threat, whole_levels
 from unperturb.data.classes import match_classes
+from unperturb.data.loading import LISTING_NAME, open_data
 from unperturb.data.source import NO_LABEL, Source
-from unperturb.data.sources import LISTING_NAME, open_data
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError, explained, warn
 from unperturb.evaluation.checks import (

@@ -16,9 +16,8 @@ from torch import nn
 from unperturb._util.choices import is_function, is_ours
 from unperturb.attacks.attack import Attack
 from unperturb.attacks.threat import Threat
-from unperturb.data.source import Source
-from unperturb.data.sources import open_data
-from unperturb.data.survey import survey
+from unperturb.data.loading import open_data
+from unperturb.data.source import Source, survey
 from unperturb.defences.adapter import as_preprocessor
 from unperturb.defences.base import Defence
 from unperturb.defences.methods import Method, with_auto_resolved

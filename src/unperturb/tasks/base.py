@@ -103,5 +103,8 @@ class Task(ABC):
 
 
 def class_name(index: int, names: Names) -> str:
-    """The first of a class's names, or its index if it has none."""
-    return str(names[index]).split(",")[0] if names and index < len(names) else str(index)
+    """The first of a class's names, or all of them if another class starts alike. Its index if it has none."""
+    if not names or index >= len(names):
+        return str(index)
+    first = str(names[index]).split(",")[0]
+    return first if sum(str(name).split(",")[0] == first for name in names) == 1 else str(names[index])

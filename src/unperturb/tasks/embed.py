@@ -55,9 +55,6 @@ class Embed(Classify):
     def label_count(self, outputs: Tensor) -> None:
         return None
 
-    def are_probabilities(self, outputs: Tensor) -> bool:
-        return False
-
 
 class EmbedWithin(Task):
     """The answer is right while its cosine with the image's clean embedding is at least `min_cosine`."""

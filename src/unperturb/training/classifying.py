@@ -16,8 +16,7 @@ from unperturb._util.tensors import queued
 from unperturb._util.words import plural
 from unperturb.attacks.threat import Threat
 from unperturb.data.classes import match_classes
-from unperturb.data.source import NO_LABEL, Source
-from unperturb.data.survey import readable
+from unperturb.data.source import NO_LABEL, Source, readable
 from unperturb.errors import UnperturbError, warn
 from unperturb.keys import Key
 from unperturb.models.classifier import Classifier, class_names

@@ -13,9 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
-from unperturb.data.labels import unless_unlabelled
-from unperturb.data.source import Source
-from unperturb.data.survey import readable
+from unperturb.data.source import Source, readable, unless_unlabelled
 from unperturb.errors import UnperturbError, warn
 
 LARGEST_CROP = 64

@@ -14,10 +14,9 @@ from torch import Tensor, nn
 
 from unperturb._util.files import atomic_write, write_json
 from unperturb._util.progress import progress_bar
-from unperturb.data.in_memory import InMemory
-from unperturb.data.source import Source
-from unperturb.data.sources import open_data
-from unperturb.data.survey import survey
+from unperturb.data.in_python import InMemory
+from unperturb.data.loading import open_data
+from unperturb.data.source import Source, survey
 from unperturb.errors import UnperturbError, explained
 from unperturb.identity import fingerprint
 from unperturb.models.specs import Spec

@@ -1,8 +1,8 @@
 """The whole graph: the classifier's resizing, the method traced as it is, and the classifier."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -102,7 +102,9 @@ def build_graph(method: Preprocessor | Defence, *, size: Size | None = None, noi
     defence = defence and with_attributes(defence, purifier=preprocessor)
     if defence is not None:  # a gate or a guard learns from real outputs whether they are probabilities
         with torch.no_grad(), suppress(UnperturbError):  # the trace explains a model that does not run
-            defence.model_logits(Key(0).normal(torch.empty(1, channels, *(purified_size or (64, 64)))).sigmoid(), Key(0))
+            defence.model_logits(
+                Key(0).normal(torch.empty(1, channels, *(purified_size or (64, 64)))).sigmoid(), Key(0)
+            )
 
     # A gate's thresholds were set on images that were rounded to 8 bits after their resizing.
     run = partial(_outputs, rounded=SCORE in outputs and shape != purified_shape)
