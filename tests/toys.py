@@ -103,7 +103,7 @@ def rounding_once_attacked():
 
     def forward(images):
         off = (images - 0.5 - score(images)[:, None, None, None] * DIRECTION).abs().amax((1, 2, 3), keepdim=True)
-        return torch.where(off > 2 / 255, images.detach(), images)
+        return torch.where(off > 1e-4, images.detach(), images)
 
     return Function(forward)
 

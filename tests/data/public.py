@@ -72,7 +72,7 @@ class Model(nn.Module):
         self.labels, self.count = names, count
 
     def forward(self, images):
-        return images.mean((1, 2, 3))[:, None] + torch.arange(self.count)
+        return (1 + images.mean((1, 2, 3))[:, None]) * torch.arange(self.count)
 
 
 class Data(NamedTuple):

@@ -70,7 +70,7 @@ def test_a_random_transform_gives_each_image_one_form():
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (DataLoader(TensorDataset(4 * IMAGES - 2, LABELS)), "before normalisation"),
+        (DataLoader(TensorDataset(9 * IMAGES - 2, LABELS)), "before normalisation"),
         (DataLoader(Rows(lambda row: "a.png")), "each batch must be images"),
         ((IMAGES, torch.rand(12, 2)), "not one-hot"),
         ((BYTES.numpy(), [0, 1]), "one class index an image"),

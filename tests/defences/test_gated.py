@@ -207,12 +207,16 @@ def test_tune_chooses_the_share_by_every_attack_that_does_not_know_the_gate(tmp_
 
 
 @pytest.mark.parametrize(
-    ("fault", "code"), [("not_a_number", "non-finite-gradient"), ("rounding_once_attacked", "zero-gradient")]
+    ("fault", "code"), [("not_a_number", "non-finite-gradient"), ("detaching", "zero-gradient")]
 )
 def test_the_attacks_on_a_gate_report_a_useless_gradient(fault, code):
-    model, attacks = torch.nn.Sequential(getattr(toys, fault)(), toys.Linear()), ["gate-evade", "gate-trip"]
+    def faulty(images):
+        """Sound on the two images together, which is how the examination tries them."""
+        return images if len(images) == 2 else getattr(toys, fault)()(images)
+
+    model, attacks = torch.nn.Sequential(toys.Function(faulty), toys.Linear()), ["gate-evade", "gate-trip"]
     model.append(toys.Function(lambda logits: logits + 0 * torch.ones(1, requires_grad=True)))  # still in torch
-    options = {"denoiser": "small_models:gaussian", "steps": 3, "eot": 1, "draws": 1}
+    options = {"denoiser": "small_models:gaussian", "steps": 3, "eot": 1, "draws": 1, "batch_size": 1}
     method = {"gate": "gated,purifier=one-shot,max_collapse=1000"}
     report = evaluate(toys.at_distances([2, 2]), model, method, attacks, **options)
     marked = {row["attack"] for row in report["results"] if code in row["warnings"]}

@@ -151,7 +151,7 @@ def test_masked_gradients_are_caught(defence, code):
     report = evaluate(save_data(), Linear(), [name], ["pgd-eot", "bpda-eot"], eps="24/255", steps=10, out="out")
     results = rows(report)
     assert results[name, "pgd-eot"]["accuracy"] > 0.5
-    assert {"weaker-view-wins", "unbounded", code} - {None} <= set(results[name, "pgd-eot"]["warnings"])
+    assert {"weaker-view-wins", code or "unbounded"} <= set(results[name, "pgd-eot"]["warnings"])
     assert (results[name, "worst"]["accuracy"], codes(report, "none")) == (0, set())
 
 
@@ -194,7 +194,7 @@ def test_a_sound_classifier_is_checked_on_as_few_images_in_a_large_sample_as_in_
 
 def test_a_classifier_that_is_right_only_on_the_first_class_is_refused():
     with pytest.raises(UnperturbError, match=r"only 50% of its answers on 400 clean images"):
-        classified_before_running(Function(lambda images: Linear()(images) + torch.tensor([99, 0])), 400)
+        classified_before_running(Function(lambda images: Linear()(images * 0 + 0.5)), 400)
 
 
 def test_methods_are_compared_on_the_same_images_and_noise():

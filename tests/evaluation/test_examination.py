@@ -120,6 +120,11 @@ def test_a_model_for_pixels_up_to_255_is_refused_without_labels(ending, count):
         figures(Then(lambda x: x / 255, linear(gain=10), ending), pictures(count))
 
 
+def test_a_model_that_ignores_the_image_is_not_called_robust():
+    with pytest.raises(UnperturbError, match="same outputs for every picture"):
+        figures(Then(torch.zeros_like, linear()), attacks=None, preset="quick")
+
+
 def test_copies_of_one_picture_do_not_make_a_sound_model_look_deaf():
     alike = (pictures(1) + 0.002 * torch.randn(8, 3, 16, 16)).clamp(0, 1)
     assert figures(linear(), alike)[0][3] == figures(linear(1), alike)[0][3] == 1

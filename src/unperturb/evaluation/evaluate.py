@@ -67,9 +67,9 @@ class Evaluation(Job):
         distinct = len(set(names)) == len(names)
         self._saved = {saved.name if distinct else f"saved:{saved.spec}": saved for saved in setup.saved}
         self._threats = [Threat(*budget) for budget in config.budgets]
+        setup.check_attackable(self._threats[-1], bool(attacks or self._saved))
         self.attacks = self._applicable(attacks | self._tailored(suite))
         self.unpriced = [name for name, attack in self.attacks.items() if attack.is_users]
-        setup.check_budget(self._threats[-1])
         self.findings += self._early_findings()
         self.folder = setup.run_folder(out, self._settings(), self.outputs, _GROWING)
         self.plans = self._plans(suite)

@@ -116,25 +116,26 @@ def _variation(outputs: Tensor, task: Task) -> tuple[float, float]:
     return float((rows - rows.mean(0)).square().mean().sqrt()), float(rows.square().mean().sqrt())
 
 
-def examine_inputs(model: Any, bare: Defence, task: Task, images: Tensor) -> None:
-    """Refuses a model that tells no pictures apart, or does so clearly only on pixels from 0 to 255."""
+def examine_inputs(model: Any, bare: Defence, task: Task, images: Tensor) -> bool:
+    """Whether its outputs depend on the image. Refuses it if they clearly do so only on pixels from 0 to 255."""
+    if not task.has_dense_outputs:
+        return True
     batches = [images[:_FEW], *unlike(images[:1])[:3]]
     outputs: list[Tensor] = []
     for more in (batches[:1], batches[1:]):  # the user's images alone settle it, unless they are alike
         spread, size = _variation(torch.cat(outputs := outputs + _outputs(bare, more)), task)
         if spread > (min(_DEAF_LOGITS * size, _STILL) if task.has_logits else _DEAF * size):
-            return
+            return True
     for convention, other in _alternatives(_TO_255[:1], model, images[:1], task):
-        theirs, their_size = _variation(torch.cat(_outputs(other, batches)), task)
-        is_trained = not task.has_logits or (size > _UNTRAINED and theirs > _STILL)
-        if is_trained and theirs > _HEARING * their_size and their_size < _EXPLODED * max(size, 1):
+        theirs, their_size = _variation(found := torch.cat(_outputs(other, batches)), task)
+        if task.has_logits and len(task.answers(found).unique(dim=0)) == 1:
+            continue
+        # An untrained model's logits are small in any range. Other outputs have no scale, so they need more images.
+        is_clear = size > _UNTRAINED and theirs > _STILL if task.has_logits else len(images) > 1
+        most = _EXPLODED * (max(size, 1) if task.has_logits else size / 4)
+        if is_clear and theirs > _HEARING * their_size and their_size < most:
             raise convention.refusal("its outputs hardly depend on an image in [0, 1]")
-    if (
-        spread <= 1e-6 * size
-        and not bare.random
-        and not task.is_empty(task.fitted(outputs).reference(outputs[0])).any()
-    ):
-        raise UnperturbError("it gives the same outputs for every picture, so no attack could move it")
+    return spread > 1e-6 * size or bare.random
 
 
 def refuse_nothing_found(model: Any, task: Task, images: Tensor) -> None:
@@ -228,7 +229,9 @@ def examine_label_shift(labels: NDArray[Any], answers: NDArray[Any], first_label
             )
 
 
-def examine_convention(model: Any, task: Task, read: Images, labels: NDArray[Any], right: NDArray[Any]) -> None:
+def examine_convention(
+    model: Any, task: Task, read: Images, labels: NDArray[Any], right: NDArray[Any], classes: int
+) -> None:
     """Refuses it if another convention gives clearly more right answers. Each is first tried on the mistakes."""
     wrong, tried = np.flatnonzero(~right), {}
     if len(wrong) < _FEWEST_TO_TELL:
@@ -242,7 +245,7 @@ def examine_convention(model: Any, task: Task, read: Images, labels: NDArray[Any
     for convention, other in _alternatives(_CONVENTIONS, model, mistakes[0][:1], task):
         if right_under(other, mistakes, some).sum() >= math.ceil(0.3 * len(some)):
             tried[convention] = right_under(other, read(everyone), everyone)
-    tried = {each: own for each, own in tried.items() if own.mean() >= 0.5}  # or it is only less wrong
+    tried = {each: own for each, own in tried.items() if not is_near_chance(own.mean(), classes, 0.5)}
     best = max(tried, key=lambda each: tried[each].mean(), default=None)
     if best and paired_interval(tried[best].astype(float), right.astype(float))[0] > 0:
         raise best.refusal(

@@ -41,6 +41,7 @@ class LoadedModels:
     device: torch.device
     other: Defence | None = None
     gradient_fault: str | None = None
+    sees_images: bool = True
 
     @property
     def attackable(self) -> Mapping[str, Defence]:
@@ -119,7 +120,7 @@ class ModelSpecs:
             task = choose_task(self.task, classifier, try_on(classifier, trial[:1]), min_cosine=self.min_cosine)
             defences = {BARE: Defence(classifier).adapted(trial[:1], task)}
         with explained("use the classifier"), torch.no_grad():
-            examine_inputs(classifier, defences[BARE], task, trial)
+            sees = examine_inputs(classifier, defences[BARE], task, trial)
             fitted, reference = own_answers(defences[BARE], task, trial)
             differentiable = getattr(classifier, "differentiable", True)
             fault = gradient_fault(defences[BARE], fitted, trial, reference) if differentiable else None
@@ -136,7 +137,7 @@ class ModelSpecs:
                     if is_doubtful and has_no_gradient(defences[name], fitted, trial, reference):
                         defences[name] = defences[name].bpda()
         other = None if self.other is None else self._load_other(self.other, defences[BARE], task, trial)
-        return LoadedModels(classifier, modules, defences, task, device, other, fault)
+        return LoadedModels(classifier, modules, defences, task, device, other, fault, sees)
 
     @torch.no_grad()
     def _load_other(self, spec: Spec | Callable[..., Any], bare: Defence, task: Task, trial: Tensor) -> Defence:

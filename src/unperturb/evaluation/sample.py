@@ -261,6 +261,7 @@ class Sample:
                 lambda rows: self._on_device(places[list(rows)].tolist()),
                 labels[few],
                 right[few],
+                self.label_count,
             )
         examine_accuracy(right, self.label_count)
         yield from check_clean_accuracy(BARE, float(right.mean()), self.label_count)

@@ -132,7 +132,9 @@ class Setup:
         module = self.models.modules[method]
         return list(as_preprocessor(module).for_size(*self.largest_size).rounds) if module is not None else []
 
-    def check_budget(self, threat: Threat) -> None:
+    def check_attackable(self, threat: Threat, attacked: bool) -> None:
+        if attacked and not self.models.sees_images:
+            raise UnperturbError("the classifier gives the same outputs for every picture, so it would seem robust")
         if threat.per_pixel(self.image.numel()) > 1:
             raise UnperturbError(
                 f"eps is for pixels in [0, 1], and {threat} is more than the whole image: divide by 255"

@@ -23,12 +23,14 @@ class Task(ABC):
         has_classes: Whether each answer is one class index, which `logits` then scores.
         takes_labels: Whether a data set's labels can be the reference.
         has_logits: Whether its outputs are logits, which can be added and subtracted and then be `written` back.
+        has_dense_outputs: Whether each place in its outputs means the same for every image, unlike a list of boxes.
     """
 
     name: ClassVar[str]
     has_classes: ClassVar[bool] = False
     takes_labels: ClassVar[bool] = False
     has_logits: ClassVar[bool] = False
+    has_dense_outputs: ClassVar[bool] = True
 
     @classmethod
     def for_model(cls, model: Any) -> Self:

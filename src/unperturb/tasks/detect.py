@@ -24,6 +24,7 @@ class Detect(Task):
     """
 
     name = "detect"
+    has_dense_outputs = False
 
     def __init__(self, model: Any = None) -> None:
         self._reader = BoxReader(model)

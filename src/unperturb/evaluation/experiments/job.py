@@ -70,7 +70,7 @@ class Reproduction(Job):
 
     def _measurement(self, cell: Cell) -> Measurement:
         setup, method, attack = self._setups[cell.classifier], _name(cell.method), cell.attack
-        setup.check_budget(cell.threat)
+        setup.check_attackable(cell.threat, attack is not None)
         defence, settings = setup.models.defences[method], setup.settings()
         if attack and attack.entry.tailored and (attack.name not in defence.tailored_attacks or cell.attack_on):
             raise UnperturbError(f"{attack.name} is for another kind of defence than {cell.method.source}")
