@@ -34,6 +34,19 @@ class OwnDenoiser(nn.Module):
         return x - sigma * self.layers(x)
 
 
+class Rows(nn.Module):
+    """A recurrent classifier of 4 × 4 images."""
+
+    def __init__(self):
+        super().__init__()
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            self.rows = nn.LSTM(12, 3, batch_first=True)
+
+    def forward(self, x):
+        return self.rows(x.transpose(1, 2).flatten(2))[0][:, -1]
+
+
 def own_denoiser():
     with torch.random.fork_rng([]):
         torch.manual_seed(0)

@@ -10,7 +10,7 @@ from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from unperturb.models import devices
+from unperturb.runtime import devices
 
 NAME = "simulated"
 aten = torch.ops.aten

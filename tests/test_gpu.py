@@ -18,6 +18,7 @@ from unperturb.attacks.registry import ATTACKS
 from unperturb.cli.app import run
 from unperturb.deploy.options import ServeConfig
 from unperturb.deploy.pipeline import Pipeline, Query
+from unperturb.models.classifier import Preprocessing
 from unperturb.runtime.devices import choose_device
 
 GPU = choose_device(None)
@@ -45,6 +46,23 @@ def pictures(scratch_folder):
 def finish(command, capsys):
     assert run(command.split()) == 0
     assert f"Running on {GPU.type}" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(GPU.type != "cuda", reason="only cuDNN refuses it")
+def test_a_recurrent_model_has_the_cpus_gradient():
+    images, gradients = torch.rand(2, 3, 4, 4, requires_grad=True), []
+    for device in ("cpu", GPU):
+        logits = load_classifier("model_kinds:Rows", device=device)(images.to(device))
+        gradients += torch.autograd.grad(logits.sum(), images)
+    assert_near(gradients[1], gradients[0], 1e-2)
+
+
+@pytest.mark.parametrize("interpolation", ["nearest", "lanczos"])
+def test_resizing_and_padding_give_the_cpus_images(interpolation):
+    colours = {"mean": [0] * 3, "std": [1] * 3, "fill": [0.1, 0.2, 0.3]}
+    fitted = Preprocessing(size=(8, 8), resize=(8, 8), fit="inside", interpolation=interpolation, **colours)
+    images = smooth_images(2, 3, 16, 32)
+    assert_near(fitted.at_size(images.to(GPU)), fitted.at_size(images), 1e-3)
 
 
 def test_the_noise_is_the_cpus():

@@ -5,7 +5,7 @@ import torch
 from model_kinds import CLASSIFIERS
 from torch import nn
 
-from unperturb import UnperturbError, load_classifier
+from unperturb import UnperturbError, evaluate, load_classifier
 
 pytestmark = [pytest.mark.usefixtures("scratch_folder"), pytest.mark.filterwarnings("ignore")]
 IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
@@ -37,6 +37,26 @@ def test_a_list_starts_with_blue_and_a_name_follows_the_colours(write):
     torch.testing.assert_close(tried(images), caffe, atol=1e-4, rtol=0)
     named = ((images - IMAGENET[0]) / IMAGENET[1]).flip(1).flatten(1)
     torch.testing.assert_close(load_classifier(f"{spec},mean=imagenet,channels=bgr")(images), named)
+
+
+class Means(nn.Flatten):
+    labels = ("a", "b", "c")
+
+    def forward(self, x):
+        return x.mean((2, 3))
+
+
+def test_a_factory_takes_the_options_and_keeps_its_labels():
+    images, grey = torch.rand(2, 3, 4, 4), torch.rand(2, 1, 4, 4)
+    model = load_classifier("test_channels:Means,channels=bgr,mean=[0.1,0.2,0.3],std=1/255")
+    expected = 255 * (images.flip(1).mean((2, 3)) - torch.tensor([0.1, 0.2, 0.3]))
+    torch.testing.assert_close(model(images), expected, atol=1e-4, rtol=0)
+    assert model.labels == Means.labels
+    torch.testing.assert_close(load_classifier("test_channels:Means,mean=0.5")(grey), grey.mean((2, 3)) - 0.5)
+    report = evaluate(
+        (images, expected.argmax(1)), "test_channels:Means,channels=bgr,mean=[0.1,0.2,0.3]", ["none"], ["none"]
+    )
+    assert report["results"][0]["accuracy"] == 1
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,30 @@ from torch.testing import assert_close
 from unperturb import Key, load_classifier, load_denoiser, load_purifier
 from unperturb.errors import UnperturbError
 from unperturb.identity import fingerprint
-from unperturb.models.architectures.int8_layers import Int8Conv, Quantiser
+from unperturb.models.architectures.int8_layers import Int8Conv, Quantiser, kernels_work
 from unperturb.models.trained import DenoiserConfig, save_trained
+from unperturb.runtime.devices import precision_of
 from unperturb.runtime.precision import choose_dtype, float_twin, has_int8
 
 pytestmark = pytest.mark.skipif(not has_int8(), reason="int8 needs an x86 CPU")
+
+
+def test_torchs_private_kernels_still_do_what_we_call_them_for():
+    assert kernels_work(), "torch.ops.onednn has changed, so `auto` has fallen back to floats"
+
+
+@pytest.mark.parametrize("change", ["signature", "result"])
+def test_changed_kernels_are_not_used(monkeypatch, change):
+    real = torch.ops.onednn.qconv_pointwise
+    changed = {"signature": lambda *given: real(*given[1:]), "result": lambda *given: real(*given) + 2}
+    monkeypatch.setattr(torch.ops.onednn, "qconv_pointwise", changed[change])
+    kernels_work.cache_clear()
+    try:
+        assert precision_of(load_denoiser("small")) != "int8"
+        with pytest.raises(UnperturbError, match="int8 does not work with torch"):
+            load_denoiser("small", precision="int8")
+    finally:
+        kernels_work.cache_clear()
 
 
 def grid(low, high, channels):

@@ -77,6 +77,14 @@ def test_what_has_no_gradients_runs_under_onnx_runtime(kind, step, expected, rea
     assert model.checked_on(images) is model
 
 
+def test_bytes_are_scaled_once():
+    write("(uint8[1,3,4,4] i) => (float[1,3] y)", f"x = Cast<to=1>(i) {POOL}")
+    levels = torch.randint(256, (2, 3, 4, 4)).float()
+    torch.testing.assert_close(load_classifier("model.onnx,std=1/255")(levels / 255), levels.mean((2, 3)))
+    with pytest.raises(UnperturbError, match=r"uint8.*leave out mean and std"):
+        load_classifier("model.onnx,mean=imagenet")
+
+
 def test_a_conversion_that_differs_on_the_users_images_is_dropped():
     write("(float[n,3,4,4] x) => (float[n,3] y)", POOL)
     model, images = load_classifier("model.onnx"), torch.ones(2, 3, 4, 4)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from unperturb import UnperturbError, load_classifier
 from unperturb.models.specs import beside, from_anywhere, local_path
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
@@ -24,6 +25,16 @@ def test_a_name_may_hold_the_marks_that_start_a_split_or_a_setting(name, after):
 def test_settings_stay_after_the_path():
     Path("model.pt").touch()
     assert from_anywhere("model.pt,size=32,mean=0.5") == f"{Path('model.pt').absolute()},size=32,mean=0.5"
+
+
+def test_only_a_model_hides_a_bundled_name():
+    Path("cifar10-airbench").mkdir()
+    Path("cifar10-airbench/holiday.png").touch()
+    assert load_classifier("cifar10-airbench").labels[0] == "airplane"
+    assert from_anywhere("cifar10-airbench,channels=bgr") == "cifar10-airbench@1,channels=bgr"
+    Path("cifar10-airbench/config.json").write_text("{}")
+    with pytest.raises(UnperturbError, match=r"expected the config\.json"):
+        load_classifier("cifar10-airbench")
 
 
 def test_a_bundled_name_is_no_path_even_beside_a_folder_of_that_name():

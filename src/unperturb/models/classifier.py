@@ -7,20 +7,22 @@ A reader gives either a `Pretrained` network, whose library states its preproces
 import copy
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
-from unperturb._util.tensors import antialiased, at_least_float32, check_images, device_of, sent_to
+from unperturb._util.tensors import at_least_float32, check_images, device_of, sent_to
 from unperturb.errors import UnperturbError, explained, foreign_code
+from unperturb.models.resizing import INTERPOLATIONS, centre_crop, centre_pad, resized
 from unperturb.runtime.modules import map_tensors
 from unperturb.runtime.precision import Frozen
 
 _LUMA = (0.299, 0.587, 0.114)
 WIDEST = 4  # a longer strip is cropped before it is resized, so that enlarging it stays cheap
+_LONGEST_STRIP = 32  # the same, for an image that keeps more than its central square
 _LARGEST_SIDE = 4096
 NORMALISATIONS = {
     "imagenet": {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
@@ -37,10 +39,15 @@ class Preprocessing:
     Attributes:
         size: Its input's height and width. An image of exactly this size is neither resized nor cropped.
         resize: Before the centre crop to `size`: the length of the shorter side, or a height and width.
-        interpolation: "bicubic" or "bilinear", both antialiased.
+        interpolation: The name of one of Pillow's filters, or torch's "nearest-exact".
         mean: One for each channel of the image (so red first), on the [0, 1] scale.
         std: Likewise.
         bgr: Whether the channels are then reversed.
+        fit: How an image meets a `resize` of height and width. It may "stretch" to it, or keep its proportions and
+            "cover" it or lie "inside" it, or be cropped "unscaled". A "whole" image is never cropped, and `size` is
+            then only what a square becomes.
+        fill: The colour around an image that ends up smaller than `size`. Without one, it is enlarged.
+        rounds_down: Whether a crop that cannot be centred lies up and to the left, as in transformers.
     """
 
     size: tuple[int, int]
@@ -49,6 +56,9 @@ class Preprocessing:
     mean: Sequence[float]
     std: Sequence[float]
     bgr: bool = False
+    fit: Literal["stretch", "cover", "inside", "unscaled", "whole"] = "stretch"
+    fill: Sequence[float] | None = None
+    rounds_down: bool = False
 
     def __post_init__(self) -> None:
         """The values come from a model's config, which may be damaged."""
@@ -60,6 +70,36 @@ class Preprocessing:
                 raise UnperturbError(f"its {name} must be one number for each channel, not {values!r}")
         if 0 in self.std:
             raise UnperturbError("its std must not be zero")
+        if self.interpolation not in INTERPOLATIONS:
+            raise UnperturbError(
+                f"its interpolation must be one of {', '.join(INTERPOLATIONS)}, not {self.interpolation!r}"
+            )
+
+    def settings(self) -> dict[str, Any]:
+        """For the fingerprint. Stored ones lack the last fields, and half a pixel does not make another model."""
+        usual = {"fit": "stretch", "fill": None, "rounds_down": self.rounds_down}
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if (name, value) not in usual.items()}
+
+    def at_size(self, images: Tensor) -> Tensor:
+        """The images resized, and then cropped or padded to `size`."""
+        if images.shape[2:] == self.size:
+            return images
+        if isinstance(self.resize, int):
+            short = min(images.shape[2:])
+            images = centre_crop(images, (WIDEST * short, WIDEST * short))
+            target = [self.resize * side // short for side in images.shape[2:]]
+        elif self.fit in ("cover", "inside"):
+            ratios = (side / wanted for side, wanted in zip(images.shape[2:], self.resize, strict=True))
+            ratio = min(ratios) if self.fit == "cover" else max(ratios)
+            images = centre_crop(images, [math.ceil(_LONGEST_STRIP * ratio * side) for side in self.resize])
+            target = [max(1, round(side / ratio)) for side in images.shape[2:]]
+        else:
+            target = list(images.shape[2:] if self.fit == "unscaled" else self.resize)
+        if self.fill is None:
+            target = list(map(max, target, self.size))
+        images = centre_crop(resized(images, target, self.interpolation), self.size, rounds_down=self.rounds_down)
+        return images if self.fill is None else centre_pad(images, self.size, self.fill)
 
 
 class Classifier(nn.Module):
@@ -67,7 +107,7 @@ class Classifier(nn.Module):
 
     Attributes:
         labels: The names of the classes, if they are known.
-        task: None for a classifier; otherwise "embed", "multilabel" or "detect".
+        task: None for a classifier; otherwise "embed", "multilabel", "detect" or "segment".
     """
 
     def __init__(
@@ -89,7 +129,7 @@ class Classifier(nn.Module):
 
     def fingerprint_settings(self) -> dict[str, Any]:
         return {
-            "preprocessing": self.preprocessing,
+            "preprocessing": self.preprocessing.settings(),
             "labels": self.labels,
             "task": self.task,
             "config": self._config,
@@ -103,16 +143,7 @@ class Classifier(nn.Module):
 
     def resize(self, images: Tensor) -> Tensor:
         """The images as the network will see them, still in [0, 1]."""
-        size, target = self.preprocessing.size, self.preprocessing.resize
-        if images.shape[2:] == size:
-            return images
-        if isinstance(target, int):
-            short = min(images.shape[2:])
-            images = _centre_crop(images, (WIDEST * short, WIDEST * short))
-            target = (target * images.shape[2] // short, target * images.shape[3] // short)
-        target = (max(target[0], size[0]), max(target[1], size[1]))
-        resized = antialiased(images, target, self.preprocessing.interpolation)
-        return _centre_crop(resized, size).clamp(0, 1)
+        return self.preprocessing.at_size(images)
 
     def _at_network_size(self, images: Tensor) -> Tensor:
         return self.resize(images)
@@ -127,6 +158,38 @@ class Classifier(nn.Module):
         return map_tensors(lambda tensor: tensor.to(images.device), self.network(self.network_input(images)))
 
 
+class Sides(Protocol):
+    """A library's rule for the height and width that an image is resized to. `settings` tell it from others."""
+
+    @property
+    def settings(self) -> Mapping[str, Any]: ...
+
+    def __call__(self, height: int, width: int) -> tuple[int, int]: ...
+
+
+class WholeImageClassifier(Classifier):
+    """Its network sees all of an image, in about its own proportions.
+
+    For a detector, `resize` still gives squares, so that photos of different shapes can share a batch.
+    """
+
+    def __init__(self, *arguments: Any, sides: Sides, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._sides = sides
+
+    def fingerprint_settings(self) -> dict[str, Any]:
+        return {**super().fingerprint_settings(), **self._sides.settings}
+
+    def resize(self, images: Tensor) -> Tensor:
+        return self._at_network_size(images) if self.preprocessing.fit == "whole" else super().resize(images)
+
+    def _at_network_size(self, images: Tensor) -> Tensor:
+        if (given := images.shape[2:]) == self.preprocessing.size:
+            return images
+        size = self._sides(*(max(side, max(given) // _LONGEST_STRIP) for side in given))
+        return images if size == given else resized(images, size, self.preprocessing.interpolation)
+
+
 class AnySizeClassifier(nn.Module):
     """A classifier whose network states no size. It normalises images, and leaves their size as it is."""
 
@@ -137,13 +200,20 @@ class AnySizeClassifier(nn.Module):
         std: Sequence[float],
         labels: Sequence[str] | None,
         bgr: bool = False,
+        *,
+        task: str | None = None,
+        config: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.network = network
         self.mean, self.std, self.labels, self.bgr = mean, std, labels, bgr
+        self.task, self._config = task, config
 
     def fingerprint_settings(self) -> dict[str, Any]:
-        return {"mean": self.mean, "std": self.std, "labels": self.labels} | ({"bgr": True} if self.bgr else {})
+        others = {"bgr": self.bgr, "task": self.task, "config": self._config}
+        return {"mean": self.mean, "std": self.std, "labels": self.labels} | {
+            name: value for name, value in others.items() if value
+        }
 
     def renormalised(self, mean: Sequence[float], std: Sequence[float], bgr: bool = False) -> Self:
         """As `Classifier.renormalised`."""
@@ -173,11 +243,6 @@ def normalise(x: Tensor, mean: Sequence[float], std: Sequence[float], bgr: bool)
 def _turned(values: Sequence[float], bgr: bool) -> Sequence[float]:
     """From the image's order of channels to the network's, or back."""
     return values[::-1] if bgr else values
-
-
-def _centre_crop(images: Tensor, size: tuple[int, int]) -> Tensor:
-    top, left = (max(0, round((have - want) / 2)) for have, want in zip(images.shape[2:], size, strict=True))
-    return images[:, :, top : top + size[0], left : left + size[1]]
 
 
 def class_names(classifier: nn.Module) -> list[str] | None:
@@ -263,6 +328,8 @@ def with_options(preprocessing: Preprocessing, options: Mapping[str, Any]) -> Pr
             resize = (resize[0] * size[0] // preprocessing.size[0], resize[1] * size[1] // preprocessing.size[1])
         else:
             resize = resize * size[0] // min(preprocessing.size) if size[0] == size[1] else size
+    if "size" in options and preprocessing.fit == "whole":
+        preprocessing = replace(preprocessing, fit="stretch")
     return replace(preprocessing, size=size, resize=resize, mean=mean, std=std, bgr=bgr)
 
 
@@ -277,7 +344,7 @@ class Pretrained:
         task: None for a classifier.
         config: What decides the output beside the weights and the preprocessing.
         channels_last: Whether the network is known to take that layout, and to gain by it on a CPU.
-        wrapper: `Classifier`, or a kind of it.
+        sides: For a network that sees whole images, how they are resized. Without it, they are not.
     """
 
     network: nn.Module
@@ -286,14 +353,21 @@ class Pretrained:
     task: str | None = None
     config: Mapping[str, Any] | None = None
     channels_last: bool = False
-    wrapper: Callable[..., Classifier] = Classifier
+    sides: Sides | None = None
 
-    def as_classifier(self, options: Mapping[str, Any], dtype: torch.dtype, device: torch.device) -> Classifier:
+    def as_classifier(self, options: Mapping[str, Any], dtype: torch.dtype, device: torch.device) -> nn.Module:
         preprocessing = with_options(self.preprocessing, options)
         if preprocessing.size != self.preprocessing.size:
             require_size(self.network.eval(), len(preprocessing.mean), preprocessing.size)
         frozen = Frozen(self.network, dtype, device, channels_last=self.channels_last and device.type == "cpu")
-        return self.wrapper(frozen, preprocessing, self.labels, task=self.task, config=self.config)
+        known: dict[str, Any] = {"task": self.task, "config": self.config}
+        if self.sides and "size" not in options:
+            return WholeImageClassifier(frozen, preprocessing, self.labels, sides=self.sides, **known)
+        if preprocessing.fit == "whole":
+            return AnySizeClassifier(
+                frozen, preprocessing.mean, preprocessing.std, self.labels, preprocessing.bgr, **known
+            )
+        return Classifier(frozen, preprocessing, self.labels, **known)
 
 
 def require_size(network: nn.Module, channels: int, size: tuple[int, int]) -> None:

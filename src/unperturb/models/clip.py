@@ -118,9 +118,11 @@ def _preprocessing(config: dict[str, Any]) -> Preprocessing:
     height, width = (config["size"],) * 2 if isinstance(config["size"], int) else config["size"]
     if config["resize_mode"] not in ("shortest", "squash"):
         raise UnperturbError(f"its resize_mode, {config['resize_mode']}, is not supported")
+    covers = config["resize_mode"] == "shortest" and height != width
     return Preprocessing(
         size=(height, width),
-        resize=(height, width) if config["resize_mode"] == "squash" else min(height, width),
+        resize=(height, width) if config["resize_mode"] == "squash" or covers else height,
+        fit="cover" if covers else "stretch",
         interpolation="bilinear" if config["interpolation"] == "bilinear" else "bicubic",
         mean=config["mean"],
         std=config["std"],

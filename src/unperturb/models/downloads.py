@@ -3,22 +3,30 @@
 import hashlib
 import re
 import sys
+import time
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
+from threading import Thread
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from filelock import FileLock
-from huggingface_hub import snapshot_download
+from huggingface_hub import HfApi, constants, snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 from huggingface_hub.utils.tqdm import tqdm
 
 from unperturb._util.progress import download_bar
 from unperturb.errors import UnperturbError, foreign_code, summary, warn
-from unperturb.models.specs import Checkpoint
+from unperturb.models.specs import Checkpoint, Repository
 
 _PATIENCE = 30  # seconds of silence from the server
+_PATIENCE_WITH_COPY = 3  # from the hub, for a model that is cached
+_REMEMBERED = 60  # seconds for which a silent hub is not asked again: one command looks a model up many times
+_unreachable_until: dict[str, float] = {}
 _CHUNK = 1 << 20
 _RANGE = re.compile(r"bytes (?P<start>\d+)-\d+/(?P<total>\d+)")
 
@@ -30,14 +38,48 @@ class _Silent(tqdm):
         super().__init__(*arguments, **options | {"disable": True})
 
 
-def fetch_configs(name: str) -> Path:
-    """The folder that holds a model's configs. Its name is their commit."""
-    patterns = ["*config.json", "model_index.json"]
+def fetch_configs(name: str) -> Repository:
+    """A hub model whose configs have arrived. If the hub cannot be reached, its cached copy as a plain folder."""
+    if (cached := _cached(name)) and not _is_reachable(name):
+        return Repository(cached)  # since each library would otherwise wait for the hub too
+    folder: Future[str] = Future()
+
+    def fetch() -> None:
+        try:
+            patterns = ["*config.json", "model_index.json"]
+            folder.set_result(snapshot_download(name, allow_patterns=patterns, tqdm_class=_Silent))
+        except Exception as error:
+            folder.set_exception(error)
+
+    Thread(target=fetch, daemon=True).start()  # its first request has no time limit, and takes none
+    if not wait([folder], _PATIENCE).done:
+        raise UnperturbError(f"there is no such folder here, and the hub did not answer in {_PATIENCE} seconds")
     try:
         with foreign_code():
-            return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_Silent))
+            return Repository(Path(folder.result()), name)
     except UnperturbError as error:
         raise UnperturbError(f"there is no such folder here, and the hub says: {summary(error)}") from error
+
+
+def _cached(name: str) -> Path | None:
+    """The model's folder in the cache, if it holds more than configs."""
+    with suppress(UnperturbError), foreign_code():
+        folder = Path(snapshot_download(name, allow_patterns=["*config.json"], local_files_only=True))
+        return folder if any(path.suffix != ".json" and path.is_file() for path in folder.rglob("*")) else None
+    return None
+
+
+def _is_reachable(name: str) -> bool:
+    if time.monotonic() < _unreachable_until.get(constants.ENDPOINT, 0):
+        return False
+    try:
+        # `snapshot_download` explains, or overcomes, a refusal and the offline mode.
+        with suppress(HfHubHTTPError, OfflineModeIsEnabled):
+            HfApi().model_info(name, timeout=_PATIENCE_WITH_COPY)
+    except Exception:  # the hub's HTTP library differs between its versions, and so do these
+        _unreachable_until[constants.ENDPOINT] = time.monotonic() + _REMEMBERED
+        return False
+    return True
 
 
 def fetch_file(name: str, commit: str, file: str) -> None:

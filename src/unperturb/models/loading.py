@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from unperturb._util.choices import imported, is_function
-from unperturb._util.tensors import dtype_name
+from unperturb._util.tensors import check_images, dtype_name
 from unperturb.errors import UnperturbError, explained, foreign_code, require_extra, warn
 from unperturb.models import (
     clip,
@@ -22,12 +22,23 @@ from unperturb.models import (
     vision_language,
 )
 from unperturb.models.architectures.int8 import in_int8
-from unperturb.models.classifier import Pretrained
+from unperturb.models.architectures.int8_layers import kernels_work
+from unperturb.models.classifier import Colours, Pretrained, normalise
 from unperturb.models.specs import CHECKPOINTS, ONE_STEP, Spec, is_trained, loading_errors, locate, pinned, resolve
 from unperturb.models.transformers import read_transformers
-from unperturb.runtime.devices import choose_device
+from unperturb.runtime.devices import choose_device, precision_of
 from unperturb.runtime.modules import like, ordinary_modes
-from unperturb.runtime.precision import choose_dtype, float_twin, has_int8, input_dtype
+from unperturb.runtime.precision import (
+    QUANTISED_BY_TORCH,
+    Frozen,
+    choose_dtype,
+    float_twin,
+    gradient_possible,
+    has_int8,
+    input_dtype,
+    is_quantised,
+    is_recurrent,
+)
 
 # The denoisers on which int8 was measured to cost about a point at most, and so is what "auto" means on a CPU.
 _ONE_STEP_IN_INT8 = ("default@2", "small@1", "photo@1")
@@ -46,13 +57,14 @@ def load_classifier(
 ) -> nn.Module:
     """Load a module from float NCHW images in [0, 1] to logits. It resizes and normalises them itself.
 
-    A model for another task has the attribute `task`: "embed", "multilabel" or "detect".
+    A model for another task has the attribute `task`: "embed", "multilabel", "detect" or "segment".
 
     Args:
         spec: The hub id or folder of a timm, transformers or open_clip model; `torchvision/NAME` or
             `open_clip/NAME`, each with an optional `.WEIGHTS`; an ONNX, TorchScript or .pt2 file; a file of
             weights, as in `weights.pt,arch=resnet18`; or `package.module:function` for a factory whose module
-            takes images in [0, 1]. `size=`, `mean=` and `std=` may follow it. docs/models.md has the details.
+            takes images in [0, 1]. `size=`, `mean=`, `std=` and `channels=bgr` may follow it.
+            docs/models.md has the details.
         precision: "float32" gives the labels that the model gives elsewhere; "auto" is faster.
         device: By default CUDA, then MPS, then the CPU: the first that works.
         classes: For CLIP, a list of names, a text file of them, "cifar10", or "imagenet" (the default).
@@ -69,19 +81,22 @@ def load_classifier(
         kind, source, options = resolve(spec, "classifier", trust_code, prompts)
         if kind == "factory":
             model = from_factory(source, precision, device)
+            model = _Normalised(model, options) if options else model
         elif kind == "open_clip":
             model = clip.load_clip(source, options, dtype, device)
         elif kind == "transformers" and vision_language.is_generative(source):
             model = vision_language.load(source, options, dtype, device)
         elif kind in ("onnx", "torchscript", "pt2"):
             model = _load_graph(kind, source, options, device)
-            if precision not in ("auto", "float32"):
+            if precision not in ("auto", "float32", precision_of(model)):
                 warn(f"{source.name} runs in the precision that it was saved in, not in {precision}")
         else:
             model = _read_network(kind, source, options).as_classifier(options, dtype, device)
         if isinstance(source, Path) and not options.keys() & {"mean", "std"}:
             model.normalisation_is_assumed = True  # type: ignore[assignment]  # an evaluation then tries others
-        return in_int8(model.eval()) if precision == "int8" else model.eval()
+        if is_quantised(model):
+            model.differentiable, model.gradients = False, QUANTISED_BY_TORCH  # type: ignore[assignment]
+        return in_int8(model.eval()) if precision == "int8" != precision_of(model) else model.eval()
 
 
 def _load_graph(kind: str, path: Path, options: Mapping[str, Any], device: torch.device) -> nn.Module:
@@ -127,7 +142,7 @@ def load_denoiser(
     """
     spec, device = ONE_STEP if spec is None else spec, choose_device(device)
     dtype = twin_dtype = choose_dtype(precision, device)
-    if precision == "auto" and device.type == "cpu" and has_int8():
+    if precision == "auto" and device.type == "cpu" and has_int8() and kernels_work():
         if pinned(spec) in (*_ONE_STEP_IN_INT8, *_SEVERAL_STEPS_IN_INT8):
             precision, dtype = "int8", torch.float32
         if pinned(spec) in _ONE_STEP_IN_INT8:  # stored runs took their gradients in float32
@@ -171,7 +186,8 @@ def from_factory(spec: str, precision: str, device: torch.device) -> nn.Module:
         module = factory()
     if not isinstance(module, nn.Module):
         raise UnperturbError(f"a factory must return a torch.nn.Module, not {type(module).__name__}")
-    return placed(module.eval().requires_grad_(False), precision, device)
+    module = placed(module.eval().requires_grad_(False), precision, device)
+    return _Recurrent(module) if device.type == "cuda" and is_recurrent(module) else module
 
 
 def placed(module: Any, precision: str, device: torch.device | None) -> Any:
@@ -183,24 +199,21 @@ def placed(module: Any, precision: str, device: torch.device | None) -> Any:
     dtype = choose_dtype(precision, device or torch.device("cpu"))
     if precision == "int8":
         return in_int8(module.to(device))
-    module = float_twin(module)
-    weights = [weight for weight in module.state_dict().values() if weight.is_floating_point()]
+    module = float_twin(module, Frozen)  # another's quantised model must go on giving its own answers
+    stored = module.state_dict().values()  # of which a quantised layer's are not all tensors
+    weights = [weight for weight in stored if isinstance(weight, Tensor) and weight.is_floating_point()]
     if dtype.itemsize > 2 and any(weight.dtype != dtype for weight in weights):
         module = copy.deepcopy(module).to(dtype)  # the caller may go on using theirs
     return (module if dtype == torch.float32 else _InPrecision(module, dtype)).to(device)
 
 
-class _InPrecision(nn.Module):
-    """Half precision by autocast, which leaves the weights alone; float64 by casting the input.
+class _Wrapper(nn.Module):
+    """Stands for a user's module, with its attributes and its signature."""
 
-    After a later cast, such as `.half()`, it runs in the precision of that cast.
-    """
-
-    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.module, self.dtype, self.training = module, dtype, module.training
-        self.precision, self._loaded_in = dtype_name(dtype), input_dtype(module)
-        for name in ("channels", "labels", "task", "differentiable", "gradients"):
+        self.module, self.training = module, module.training
+        for name in ("channels", "labels", "task", "differentiable", "gradients", "has_float_twin"):
             if hasattr(module, name):
                 setattr(self, name, getattr(module, name))
 
@@ -208,6 +221,42 @@ class _InPrecision(nn.Module):
     def __wrapped__(self) -> nn.Module:
         """Whose signature this one's `forward` has."""
         return self.module
+
+
+class _Normalised(_Wrapper):
+    """The module may take grey images, so they stay grey unless the options tell the colours apart."""
+
+    def __init__(self, module: nn.Module, options: Mapping[str, Any]) -> None:
+        super().__init__(module)
+        is_grey = isinstance(mean := options.get("mean", options.get("std")), list) and len(mean) == 1
+        self._colours = Colours([0.0] * (1 if is_grey else 3), [1.0] * (1 if is_grey else 3)).amended(options)
+
+    def fingerprint_settings(self) -> dict[str, Any]:
+        return self._colours._asdict()
+
+    def forward(self, images: Tensor, **key: Any) -> Any:
+        check_images(images)
+        mean, std, bgr = self._colours
+        if images.shape[1] == 1 == len(set(mean)) == len(set(std)) and not bgr:
+            mean, std = mean[:1], std[:1]
+        return self.module(normalise(images, mean, std, bgr), **key)
+
+
+class _Recurrent(_Wrapper):
+    def forward(self, x: Tensor, *conditions: Any, **options: Any) -> Any:
+        with gradient_possible(x, recurrent=True):
+            return self.module(x, *conditions, **options)
+
+
+class _InPrecision(_Wrapper):
+    """Half precision by autocast, which leaves the weights alone; float64 by casting the input.
+
+    After a later cast, such as `.half()`, it runs in the precision of that cast.
+    """
+
+    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__(module)
+        self.dtype, self.precision, self._loaded_in = dtype, dtype_name(dtype), input_dtype(module)
 
     def forward(self, x: Tensor, *conditions: Any, **options: Any) -> Any:
         if (dtype := input_dtype(self.module)) != self._loaded_in:

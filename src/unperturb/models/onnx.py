@@ -1,9 +1,9 @@
 """A classifier from an ONNX file. It runs in torch, with gradients, if its conversion agrees with ONNX Runtime.
 
+A quantised one is answered by ONNX Runtime, and gets its gradients from a float twin that is converted in that way.
 This file's libraries are an extra, so it is imported only for such a model.
 """
 
-import copy
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -20,9 +20,16 @@ from torch import Tensor, nn
 
 from unperturb.errors import UnperturbError, explained, foreign_code, is_out_of_memory
 from unperturb.keys import Key
-from unperturb.models.classifier import AnySizeClassifier, Classifier, GraphInput, graph_classifier
-from unperturb.runtime.modules import in_batches, like
-from unperturb.runtime.precision import call_exactly
+from unperturb.models.classifier import (
+    AnySizeClassifier,
+    Classifier,
+    GraphInput,
+    chosen_normalisation,
+    graph_classifier,
+)
+from unperturb.models.onnx_twin import dequantised, quantised_operators
+from unperturb.runtime.modules import in_batches, like, with_attributes
+from unperturb.runtime.precision import Twinned, call_exactly, is_recurrent
 
 Outputs = dict[str, Tensor]
 
@@ -37,6 +44,8 @@ _DTYPES = {
 _TRIAL_SIDES = (64, 224, 32, 28)
 # Of an output's largest value. Rounding alone stays well below it, and a wrongly converted layer does not.
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2
+# Of an output's length. Rounded activations cost far less on a typical image, and a misread operator more.
+_TWIN_TOLERANCE = 0.5
 _CHECKED_AT_ONCE = 8
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
@@ -47,20 +56,21 @@ def load_onnx(path: Path, options: Mapping[str, Any], device: torch.device) -> n
         content = model.SerializeToString()
     if model.producer_name == "unperturb" and [output.name for output in model.graph.output] == ["purified"]:
         raise UnperturbError("it holds only a purifier. Export it with --classifier to get a model that classifies")
-    network = OnnxNetwork(content, device)
+    operators = quantised_operators(_nodes(model))
+    network = QuantisedNetwork(content, device, operators) if operators else OnnxNetwork(content, device)
+    if network.takes_bytes:
+        options = _for_bytes(options, network.input.channels)
     classifier = graph_classifier(network, _labels(model), options, OnnxClassifier, AnySizeOnnxClassifier)
-    if not network.dtype.is_floating_point:
-        network.obstacle = "it takes whole numbers"
-        return classifier
-    try:
-        network.converted = _convert(model).to(device)
-    except UnperturbError as error:
-        network.obstacle = f"it does not convert to torch ({error})"
-        return classifier
-    x = _trial_input(classifier, network)
-    if obstacle := _mismatch(network, x) or _mismatch(network, x[:1]) or _missing_gradient(network, x[:1]):
-        network.converted, network.obstacle = None, obstacle
+    network.convert(model, lambda: _trial_input(classifier, network))
     return classifier
+
+
+def _for_bytes(options: Mapping[str, Any], channels: int) -> Mapping[str, Any]:
+    """Its network is given 0 to 255 in any case, so `std=1/255` must not scale the pixels again."""
+    mean, std = chosen_normalisation(options, [0.0] * channels, [1.0] * channels)
+    if any(mean) or not all(each == 1 or abs(255 * each - 1) < 0.01 for each in std):
+        raise UnperturbError("its input is uint8, so it is given bytes from 0 to 255: leave out mean and std")
+    return {name: value for name, value in options.items() if name not in ("mean", "std")}
 
 
 def _labels(model: Any) -> list[str] | None:
@@ -80,10 +90,11 @@ class OnnxNetwork(nn.Module):
         obstacle: Why it runs under ONNX Runtime, as a clause.
     """
 
-    def __init__(self, content: bytes, device: torch.device, obstacle: str = "") -> None:
+    def __init__(self, content: bytes, device: torch.device) -> None:
         super().__init__()
-        self.content, self.obstacle, self.training = content, obstacle, False
+        self.content, self.obstacle, self.training = content, "", False
         self.converted: nn.Module | None = None
+        self._recurrent = False
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
         self._inputs = [each.name for each in inputs]
         self._outputs = [each.name for each in outputs]
@@ -98,6 +109,7 @@ class OnnxNetwork(nn.Module):
         if not self._tensor_outputs:
             raise UnperturbError("none of its outputs is a tensor of numbers")
         self.input, self.dtype = GraphInput.of_shape(inputs[0].shape), _DTYPES[inputs[0].type]
+        self.takes_bytes = self.dtype == torch.uint8
         # Empty, but `.to()` keeps its dtype and device in step with the converted weights'.
         self.register_buffer("_like", torch.empty(0, dtype=self.dtype, device=device), persistent=False)
         self._like: Tensor
@@ -113,22 +125,51 @@ class OnnxNetwork(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_session"}
 
-    def under_runtime(self, obstacle: str) -> "OnnxNetwork":
-        return OnnxNetwork(self.content, self._like.device, obstacle)
+    @property
+    def differentiable(self) -> bool:
+        return self.converted is not None
+
+    @property
+    def gradients(self) -> str:
+        if self.differentiable:
+            return "Gradients are exact: the ONNX model was converted to torch, and agrees with ONNX Runtime."
+        return f"The ONNX model runs under ONNX Runtime, which gives no gradients, because {self.obstacle}."
+
+    def convert(self, model: onnx.ModelProto, trial: Callable[[], Tensor]) -> None:
+        """Gives it gradients, or else an `obstacle`. `trial` makes the input on which they are checked."""
+        if not self.dtype.is_floating_point:
+            self.obstacle = "it takes whole numbers"
+            return
+        try:
+            self.converted = _convert(model).to(self._like.device)
+        except UnperturbError as error:
+            self.obstacle = f"it does not convert to torch ({error})"
+            return
+        self._recurrent = is_recurrent(self.converted)
+        x = trial()
+        if obstacle := _mismatch(self, x) or _mismatch(self, x[:1]) or _missing_gradient(self, x[:1]):
+            self.converted, self.obstacle = None, obstacle
+
+    def checked_on(self, x: Tensor) -> "OnnxNetwork":
+        """Itself, or a copy without gradients if they cannot be trusted on this input."""
+        obstacle = self.differentiable and _mismatch(self, x)
+        return with_attributes(self, converted=None, obstacle=obstacle) if obstacle else self
 
     def fingerprint_weights(self) -> str:
         return hashlib.sha256(self.content).hexdigest()
 
     def fingerprint_settings(self) -> dict[str, Any]:
-        return {"differentiable": self.converted is not None}  # which decides the attacks that can run
+        return {"differentiable": self.differentiable}  # which decides the attacks that can run
 
     def forward(self, x: Tensor) -> Tensor | Outputs:
-        outputs = self.in_runtime(x, Key()) if self.converted is None else self.in_torch(x, Key())
+        outputs = self._outputs_for(x, Key())
         return outputs if len(outputs) > 1 else outputs[self._tensor_outputs[0]]
+
+    def _outputs_for(self, x: Tensor, key: Key) -> Outputs:
+        return self.in_runtime(x, key) if self.converted is None else self.in_torch(x, key)
 
     def in_runtime(self, x: Tensor, key: Key) -> Outputs:
         def run(batch: Tensor) -> Outputs:
-            batch = batch if self.dtype.is_floating_point else (255 * batch).round().clamp(0, 255)
             arrays = [each.detach().to("cpu", self.dtype).numpy() for each in self._feed(batch, key)]
             feed = dict(zip(self._inputs, arrays, strict=True))
             with explained(f"run the model on a batch of shape {arrays[0].shape}"), foreign_code():
@@ -143,16 +184,73 @@ class OnnxNetwork(nn.Module):
             # Copies, since some converted layers work in place.
             inputs = [each.to(self._like, copy=True) for each in self._feed(batch, key)]
             with explained(f"run the model in torch on a batch of shape {tuple(inputs[0].shape)}"), foreign_code():
-                found = call_exactly(self.converted, *inputs)
+                found = call_exactly(self.converted, *inputs, recurrent=self._recurrent)
                 named = dict(zip(self._outputs, found if len(self._outputs) > 1 else [found], strict=True))
                 return {name: torch.as_tensor(named[name]) for name in self._tensor_outputs}
 
         return like(in_batches(run, x, self.input.batch), x)
 
     def _feed(self, x: Tensor, key: Key) -> list[Tensor]:
+        if self.takes_bytes:
+            x = 255 * x if self.dtype.is_floating_point else (255 * x).round().clamp(0, 255)
         if not self._draws:
             return [self.input.arranged(x)]
         return [x, key.normal(x[:, None].expand(-1, self._draws, -1, -1, -1))]
+
+
+class QuantisedNetwork(OnnxNetwork, Twinned):
+    """Its outputs always come from ONNX Runtime. Rounding has no gradient, so they carry that of its float twin."""
+
+    precision = "int8"
+
+    def __init__(self, content: bytes, device: torch.device, operators: set[str]) -> None:
+        super().__init__(content, device)
+        self.twin: OnnxNetwork | None = None
+        if self.input.batch is None and any(name.startswith("Dynamic") for name in operators):
+            self.input = self.input._replace(batch=1)  # its ranges would otherwise depend on the other images
+
+    def float_twin(self) -> nn.Module:
+        return self if self.twin is None else self.twin
+
+    @property
+    def differentiable(self) -> bool:
+        return self.twin is not None
+
+    @property
+    def gradients(self) -> str:
+        start = "The ONNX model is quantised, and its answers come from ONNX Runtime"
+        if self.differentiable:
+            return f"{start}. Attacks follow the gradients of a float twin, made by dequantising its graph."
+        return f"{start}. Rounding has no gradient, and a float twin cannot stand in, because {self.obstacle}."
+
+    def convert(self, model: onnx.ModelProto, trial: Callable[[], Tensor]) -> None:
+        try:
+            with foreign_code():  # a scale, for one, may have a shape that only ONNX Runtime makes sense of
+                model = dequantised(onnx.inliner.inline_local_functions(model))
+            if left := quantised_operators(_nodes(model)):
+                raise UnperturbError(f"{min(left)} has no float form here")
+            twin = OnnxNetwork(model.SerializeToString(), self._like.device)
+        except UnperturbError as error:
+            self.obstacle = f"its graph cannot be dequantised ({error})"
+            return
+        twin.takes_bytes = self.takes_bytes
+        twin.convert(model, trial)
+        self.twin, self.obstacle = twin if twin.differentiable else None, twin.obstacle
+
+    def checked_on(self, x: Tensor) -> OnnxNetwork:
+        obstacle = self.twin is not None and (_mismatch(self.twin, x) or _departure(self.twin, self, x))
+        return with_attributes(self, twin=None, obstacle=obstacle) if obstacle else self
+
+    def _outputs_for(self, x: Tensor, key: Key) -> Outputs:
+        found = self.in_runtime(x, key)
+        outputs = {
+            name: each.to(x) if each.dtype in (torch.uint8, torch.int8) else each for name, each in found.items()
+        }
+        if self.twin is not None and x.requires_grad and torch.is_grad_enabled():
+            for name, smooth in self.twin.in_torch(x, key).items():
+                if smooth.requires_grad and smooth.shape == outputs[name].shape:
+                    outputs[name] = outputs[name] + (smooth - smooth.detach())
+        return outputs
 
 
 class _CheckedConversion(nn.Module):
@@ -161,20 +259,22 @@ class _CheckedConversion(nn.Module):
 
     @property
     def differentiable(self) -> bool:
-        return self.network.converted is not None
+        return self.network.differentiable
+
+    @property
+    def has_float_twin(self) -> bool:
+        return isinstance(self.network, QuantisedNetwork) and self.differentiable
 
     @property
     def gradients(self) -> str:
         """One sentence for a report, which says whether the model has gradients."""
-        if self.differentiable:
-            return "Gradients are exact: the ONNX model was converted to torch, and agrees with ONNX Runtime."
-        return f"The ONNX model runs under ONNX Runtime, which gives no gradients, because {self.network.obstacle}."
+        return self.network.gradients
 
     def checked_on(self, images: Tensor) -> nn.Module:
         """Itself if torch and ONNX Runtime agree on these images, and otherwise a copy that uses ONNX Runtime."""
         for batch in images.detach().split(_CHECKED_AT_ONCE) if self.differentiable and len(images) else ():
-            if obstacle := _mismatch(self.network, self.network_input(batch)):
-                return copy.deepcopy(self, {id(self.network): self.network.under_runtime(obstacle)})
+            if (network := self.network.checked_on(self.network_input(batch))) is not self.network:
+                return with_attributes(self, network=network)
         return self
 
 
@@ -195,7 +295,7 @@ def _convert(model: onnx.ModelProto) -> nn.Module:
 
     with foreign_code():
         model = onnx.inliner.inline_local_functions(model)
-    for node in (node for graph in _graphs(model.graph) for node in graph.node):
+    for node in _nodes(model):
         # The converter looks an unknown name up among torch's functions, and a file must not choose one to call.
         if node.domain not in ("", "ai.onnx") or not onnx.defs.has(node.op_type):
             raise UnperturbError(f"it uses {node.op_type}, which is not a standard operator")
@@ -206,6 +306,10 @@ def _convert(model: onnx.ModelProto) -> nn.Module:
         _remove_dots(graph)
     with foreign_code():
         return ConvertModel(model).eval().requires_grad_(False)
+
+
+def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    return (node for body in (*_graphs(model.graph), *model.functions) for node in body.node)
 
 
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -284,9 +388,21 @@ def _mismatch(network: OnnxNetwork, x: Tensor) -> str | None:
     return None
 
 
+@torch.no_grad()
+def _departure(twin: OnnxNetwork, network: OnnxNetwork, x: Tensor) -> str | None:
+    """Whether the twin is another model than the quantised one, judged by the median image."""
+    expected = network.in_runtime(x, Key(0))
+    for name, ours in twin.in_runtime(x, Key(0)).items():
+        if ours.is_floating_point() and ours.shape == expected[name].shape and ours.shape[:1] == x.shape[:1]:
+            ours, right = (each.reshape(len(x), -1).float() for each in (ours, expected[name]))
+            if ((ours - right).norm(dim=1) / right.norm(dim=1)).nanmedian() > _TWIN_TOLERANCE:
+                return f"its output {name} is far from the twin's"
+    return None
+
+
 @torch.enable_grad()
 def _missing_gradient(network: OnnxNetwork, x: Tensor) -> str | None:
-    """Why no useful gradient reaches `x`, if none does. A quantised model's is zero everywhere."""
+    """Why no useful gradient reaches `x`, if none does."""
     x = x.detach().requires_grad_()
     outputs = [output for output in network.in_torch(x, Key(0)).values() if output.requires_grad]
     if not outputs:

@@ -40,8 +40,14 @@ def is_reserved(spec: object) -> bool:
     return isinstance(spec, str) and spec in (*_FOLDERS, *FIRST_NAMES)
 
 
+def _may_be_model(name: str) -> bool:
+    """A folder of anything else, such as pictures, does not hide a model's name."""
+    marks = (CONFIG, CHECKPOINT, CLIP_CONFIG, f"unet/{CONFIG}")
+    return os.path.isfile(name) or any(os.path.exists(os.path.join(name, mark)) for mark in marks)
+
+
 def is_bundled(spec: object) -> bool:
-    return is_reserved(spec) or (isinstance(spec, str) and spec in LATEST and not os.path.exists(spec))
+    return is_reserved(spec) or (isinstance(spec, str) and spec in LATEST and not _may_be_model(spec))
 
 
 def pinned(spec: Any, versions: Versions = LATEST) -> Any:
@@ -107,8 +113,8 @@ CHECKPOINTS = {
 
 
 def is_published(spec: object) -> bool:
-    """A file or folder of the same name comes first."""
-    return isinstance(spec, str) and spec in CHECKPOINTS and not os.path.exists(spec)
+    """A model here of the same name comes first."""
+    return isinstance(spec, str) and spec in CHECKPOINTS and not _may_be_model(spec)
 
 
 # Where a spec's files are.
@@ -207,7 +213,7 @@ def locate(spec: Spec) -> Path | Repository:
         )
     from unperturb.models.downloads import fetch_configs  # whose library takes a third of a second to load
 
-    return Repository(fetch_configs(str(spec)), str(spec))
+    return fetch_configs(str(spec))
 
 
 def _path_in(spec: str, folder: str | Path = "") -> str | None:
@@ -268,14 +274,14 @@ CLASSIFIER_FORMATS = Formats(
     torchscript=Format("a TorchScript file", _PREPROCESSING, runs_code=True),
     pt2=Format("a .pt2 file from torch.export", _PREPROCESSING, runs_code=True),
     weights=Format("a file of weights, as FILE,arch=NAME", ("arch", *_PREPROCESSING)),
-    factory=Format("package.module:function for your own code"),
+    factory=Format("package.module:function for your own code", _COLOURS),
 )
 DENOISER_FORMATS = Formats(
     trained=Format(CLASSIFIER_FORMATS["trained"].summary),
     diffusers=Format("a diffusers hub id or folder"),
     checkpoint=Format("an EDM, score-SDE, guided-diffusion or Improved DDPM checkpoint"),
     published=Format(f"a paper's checkpoint to download ({', '.join(CHECKPOINTS)})"),
-    factory=CLASSIFIER_FORMATS["factory"],
+    factory=Format(CLASSIFIER_FORMATS["factory"].summary),
 )
 
 # A format's name, and what its reader takes: a name, the `Path` of a lone file, or a `Repository`.

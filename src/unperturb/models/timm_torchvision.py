@@ -1,7 +1,7 @@
-"""Classifiers from timm and torchvision, with the library's own weights or with a state dict of the user's."""
+"""Models from timm and torchvision, with the library's own weights or with a state dict of the user's."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -51,46 +51,83 @@ def _timm_preprocessing(data: Mapping[str, Any]) -> Preprocessing:
         raise UnperturbError(f"its input_size must be the channels, height and width, not {shape!r}")
     if not (isinstance(crop, int | float) and 0.01 < crop < 100):
         raise UnperturbError(f"its crop_pct must be a share of the image, not {crop!r}")
-    _, height, width = shape
-    larger = (int(height / crop), int(width / crop))
-    return Preprocessing(
-        size=(height, width),
-        resize=larger if data["crop_mode"] == "squash" else min(larger),
-        interpolation="bilinear" if data["interpolation"] == "bilinear" else "bicubic",
-        mean=data["mean"],
-        std=data["std"],
+    channels, height, width = shape
+    larger, mode = (int(height / crop), int(width / crop)), data["crop_mode"]
+    plain = Preprocessing(
+        size=(height, width), resize=larger, interpolation=data["interpolation"], mean=data["mean"], std=data["std"]
     )
+    if channels == 3:  # timm applies a lone number to every channel
+        mean, std = (each if len(each) > 1 else [*each] * 3 for each in (plain.mean, plain.std))
+        plain = replace(plain, mean=mean, std=std)
+    if mode == "border":
+        return replace(plain, fit="inside", fill=[round(255 * each) / 255 for each in plain.mean])
+    if crop > 1:
+        plain = replace(plain, fill=[0])
+    if mode == "squash":
+        return plain
+    return replace(plain, resize=larger[0]) if larger[0] == larger[1] else replace(plain, fit="cover")
 
 
 def read_torchvision(name: str) -> Pretrained:
     from torchvision import models
 
-    architecture, weights, preprocessing = _torchvision_weights(name)
+    architecture, weights = _torchvision_weights(name)
     with foreign_code():
         network = models.get_model(architecture, weights=weights)
-    return Pretrained(network, preprocessing, weights.meta["categories"], None, {"architecture": architecture})
+    return _from_torchvision(network, architecture, weights, weights.meta["categories"])
 
 
-def _torchvision_weights(name: str) -> tuple[str, Any, Preprocessing]:
-    """The architecture in `NAME` or `NAME.WEIGHTS`, torchvision's record of the weights, and what they expect."""
+def _torchvision_names() -> list[str]:
+    from torchvision import models
+
+    return [*models.list_models(module=models), *models.list_models(module=models.segmentation)]
+
+
+def _torchvision_weights(name: str) -> tuple[str, Any]:
+    """The architecture in `NAME` or `NAME.WEIGHTS`, and torchvision's record of the weights."""
     from torchvision import models
 
     architecture, _, version = name.partition(".")
-    if architecture not in models.list_models(module=models):
-        raise UnperturbError(f"torchvision has no image classifier named {architecture!r}")
+    if architecture not in _torchvision_names():
+        raise UnperturbError(f"torchvision has no image classifier or segmentation model named {architecture!r}")
     versions = models.get_model_weights(architecture).__members__
     weights = versions.get(version.upper() or "DEFAULT")
     if weights is None:
         raise UnperturbError(f"its weights are named {', '.join(versions)}")
+    return architecture, weights
+
+
+def _torchvision_preprocessing(weights: Any) -> Preprocessing:
+    """A segmentation model's transform has no crop."""
     transform = weights.transforms()
-    preprocessing = Preprocessing(
-        size=(transform.crop_size[0], transform.crop_size[0]),
-        resize=transform.resize_size[0],
+    (side,), (crop,) = transform.resize_size, getattr(transform, "crop_size", [None])
+    return Preprocessing(
+        size=(crop or side, crop or side),
+        resize=side if crop else (side, side),
+        fit="stretch" if crop else "whole",
         interpolation=transform.interpolation.value,
         mean=transform.mean,
         std=transform.std,
     )
-    return architecture, weights, preprocessing
+
+
+def _from_torchvision(network: nn.Module, architecture: str, weights: Any, labels: list[str] | None) -> Pretrained:
+    model = Pretrained(network, _torchvision_preprocessing(weights), labels, None, {"architecture": architecture})
+    if model.preprocessing.fit != "whole":
+        return model
+    return replace(model, task="segment", sides=_ShorterSide(model.preprocessing.size[0]))
+
+
+@dataclass(frozen=True)
+class _ShorterSide:
+    length: int
+
+    @property
+    def settings(self) -> dict[str, int]:
+        return {"shortest": self.length}
+
+    def __call__(self, height: int, width: int) -> tuple[int, int]:
+        return self.length * height // min(height, width), self.length * width // min(height, width)
 
 
 # A state dict in the architecture that the user names.
@@ -99,11 +136,10 @@ def _torchvision_weights(name: str) -> tuple[str, Any, Preprocessing]:
 def from_architecture(stored: Mapping[str, Tensor], options: Mapping[str, Any]) -> Pretrained:
     """`arch` is `NAME`, `torchvision/NAME` or `timm/NAME`. A bare name means the first of them that fits."""
     import timm
-    from torchvision import models
 
     library, _, name = str(options["arch"]).rpartition("/")
     builders = []
-    if library in ("", "torchvision") and name.partition(".")[0] in models.list_models(module=models):
+    if library in ("", "torchvision") and name.partition(".")[0] in _torchvision_names():
         builders.append(_torchvision)
     if library in ("", "timm") and timm.is_model(name):
         builders.append(_timm)
@@ -123,12 +159,17 @@ def from_architecture(stored: Mapping[str, Tensor], options: Mapping[str, Any]) 
 def _torchvision(name: str, stored: Mapping[str, Tensor], options: Mapping[str, Any]) -> Pretrained:
     from torchvision import models
 
-    architecture, weights, usual = _torchvision_weights(name)
+    architecture, weights = _torchvision_weights(name)
+    usual = _torchvision_preprocessing(weights)
     preprocessing = with_options(usual, options)
     settings: dict[str, Any] = {"image_size": preprocessing.size[0]} if architecture.startswith("vit_") else {}
     if architecture in ("googlenet", "inception_v3"):  # as torchvision builds them for its own weights
         auxiliary = any(key.lower().startswith("aux") for key in stored)
         settings = {"aux_logits": auxiliary, "transform_input": True, "init_weights": False}
+    if usual.fit == "whole":  # whose backbone's weights would otherwise be downloaded
+        settings = {"weights_backbone": None} | (
+            {"aux_loss": True} if any(key.startswith("aux") for key in stored) else {}
+        )
     network, classes = _filled(
         lambda count: models.get_model(architecture, num_classes=count or 1, **settings),
         stored,
@@ -136,8 +177,8 @@ def _torchvision(name: str, stored: Mapping[str, Tensor], options: Mapping[str, 
     )
     if "size" in options:
         require_size(network, 3, preprocessing.size)
-    labels = weights.meta["categories"] if classes == _IMAGENET_CLASSES else None
-    return Pretrained(network, preprocessing, labels, None, {"architecture": architecture})
+    names = weights.meta["categories"]
+    return _from_torchvision(network, architecture, weights, names if classes == len(names) else None)
 
 
 def _timm(name: str, stored: Mapping[str, Tensor], options: Mapping[str, Any]) -> Pretrained:

@@ -22,7 +22,7 @@ from unperturb.errors import UnperturbError, explained, foreign_code, is_out_of_
 from unperturb.models.classifier import GraphInput, graph_classifier
 from unperturb.models.specs import ZIP_START, file_format
 from unperturb.runtime.modules import in_batches, like
-from unperturb.runtime.precision import call_exactly
+from unperturb.runtime.precision import call_exactly, is_quantised, is_recurrent
 
 # A zip archive, and the pickled number that PyTorch's older format starts with.
 _TORCH_STARTS = (ZIP_START, b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9")
@@ -238,6 +238,8 @@ class SavedProgram(nn.Module):
         self._kind, self._content, self.training = kind, content, False
         read = _read_torchscript if kind == "torchscript" else _read_exported_program
         self.program, self.input, dtype = read(content, device)
+        self._recurrent = is_recurrent(self.program)
+        self.precision = "int8" if is_quantised(self.program) else None
         for weight in self.program.parameters():
             weight.requires_grad_(False)
         # Empty, but `.to()` keeps its dtype and device in step with the weights'.
@@ -259,7 +261,7 @@ class SavedProgram(nn.Module):
     def _run(self, x: Tensor) -> Any:
         task = f"run the model on a batch of shape {tuple(x.shape)}; if it takes another size, add ,size=N"
         with explained(task), foreign_code():
-            return call_exactly(self.program, x)
+            return call_exactly(self.program, x, recurrent=self._recurrent)
 
 
 def _read_torchscript(content: bytes, device: torch.device) -> tuple[nn.Module, GraphInput, torch.dtype]:

@@ -13,6 +13,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from unperturb._util.checked import setting_error
+from unperturb._util.choices import choice_name
 from unperturb._util.files import atomic_write, expand_home, write_json
 from unperturb.errors import UnperturbError, explained, foreign_code
 from unperturb.migrate import MODEL_FORMAT_VERSION, upgraded_model_config
@@ -140,6 +141,8 @@ def read_network(folder: Path, config: DenoiserConfig | ClassifierConfig) -> nn.
 
 def trained_on(spec: object) -> list[str]:
     """The identities of the data sets behind a model in a local folder, if it has kept its record."""
+    if isinstance(spec, str) and not os.path.exists(spec):
+        spec = choice_name(spec)
     if (
         not isinstance(spec, str | Path)
         or is_bundled(spec)

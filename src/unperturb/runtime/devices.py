@@ -1,6 +1,7 @@
 """Which device runs the models, and how to say so."""
 
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from unperturb.errors import UnperturbError, warn
 from unperturb.runtime.hardware import check_device
 
 _REINSTALL = "https://pytorch.org/get-started/locally/ has a build for each GPU and driver"
+_BUILD = re.compile(r"(?P<kind>sm|compute)_(?P<capability>\d+)(?P<suffix>[af]?)")
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -53,15 +55,30 @@ def _cuda_problem(index: int | None) -> str | None:
         return None
     if torch.version.cuda is None:  # ROCm, whose architectures have other names
         return None
-    # Torch reports any GPU as available, and fails at its first kernel if it has none so old.
-    oldest = min((int(name.split("_")[1].rstrip("af")) for name in torch.cuda.get_arch_list()), default=0)
+    # Torch reports any GPU as available, and fails at its first kernel if it has none for it.
+    builds = [found for name in torch.cuda.get_arch_list() if (found := _BUILD.fullmatch(name))]
     major, minor = torch.cuda.get_device_capability(index)
-    if 10 * major + minor >= oldest:
+    if not builds or any(_runs_on(build, 10 * major + minor) for build in builds):
         return None
+    known = sorted({int(build["capability"]) for build in builds})
+    lack = (
+        f"needs {known[0] / 10}"
+        if 10 * major + minor < known[0]
+        else f"has kernels only for {', '.join(str(each / 10) for each in known)}"
+    )
     return (
         f"the {torch.cuda.get_device_name(index)} has compute capability {major}.{minor}, "
-        f"and torch {torch.__version__} needs {oldest / 10}; {_REINSTALL}"
+        f"and torch {torch.__version__} {lack}; {_REINSTALL}"
     )
+
+
+def _runs_on(build: re.Match[str], capability: int) -> bool:
+    """Machine code runs on later GPUs of its generation, and PTX on all later ones. A suffix narrows either."""
+    own = int(build["capability"])
+    if build["suffix"] == "a":
+        return capability == own
+    is_portable = build["kind"] == "compute" and not build["suffix"]
+    return capability >= own and (is_portable or capability // 10 == own // 10)
 
 
 def _has_nvidia_gpu() -> bool:

@@ -1,9 +1,10 @@
 """The fast path: a network in the precision and memory layout that its hardware runs best."""
 
 import itertools
+import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, Self
 
@@ -16,6 +17,11 @@ from unperturb.errors import UnperturbError
 from unperturb.identity import digest
 from unperturb.runtime.hardware import check_precision
 from unperturb.runtime.modules import like, with_parts
+
+# The layers that are left out are float ones, which mark a network for quantising.
+_QUANTISED_LAYER = re.compile(r"torch\.ao\.nn\.(intrinsic\.)?quantized\.(?!reference|modules\.functional_modules)")
+_QUANTISING = re.compile(r"\bquantized::|\bquantize_per_tensor|\baten::quantized_")
+_RECURRENT = re.compile(r"\baten(::|\.)(lstm|gru|rnn_tanh|rnn_relu)\b")
 
 
 def has_int8() -> bool:
@@ -50,7 +56,15 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native and has_kernels else torch.float32
 
 
-class Frozen(nn.Module):
+class Twinned(nn.Module):
+    """A network that may round to whole numbers, and so hide its gradient."""
+
+    def float_twin(self) -> nn.Module:
+        """The same without the rounding, or itself."""
+        return self
+
+
+class Frozen(Twinned):
     """Runs a trained network in `dtype`, taking and returning tensors in the caller's.
 
     It stays in evaluation mode, and gives gradients for its input alone. Half precision always runs
@@ -70,6 +84,7 @@ class Frozen(nn.Module):
         before = None if _survives_cast(network, dtype) else self._digest()
         self.to(device, dtype)
         self._digest_before_cast = {} if before is None else {self._digest(): before}
+        self._recurrent = is_recurrent(network)
         self._channels_last = channels_last or dtype.itemsize == 2
         if self._channels_last:
             for weight in network.parameters():
@@ -83,9 +98,6 @@ class Frozen(nn.Module):
     @property
     def precision(self) -> str:
         return dtype_name(self.dtype)
-
-    def float_twin(self) -> "Frozen":
-        return self
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
@@ -103,8 +115,7 @@ class Frozen(nn.Module):
         entry, kind = x.view_as(x), self._like.device.type
         autocast = kind != "meta" and torch.is_autocast_enabled(kind)
         lowered = autocast and self.dtype == torch.float32
-        exact = kind == "cuda" and self.dtype == torch.float32
-        run = partial(call_without_tf32, self.network) if exact else self.network
+        run = partial(call_exactly, self.network, recurrent=self._recurrent)
         # Norm layers refuse one half precision in their weights and the other in their input.
         with torch.autocast(kind, enabled=False) if autocast and not lowered else nullcontext():
             output = like(run(entry.to(self._like, memory_format=layout), *conditions), x)
@@ -114,9 +125,36 @@ class Frozen(nn.Module):
         return output
 
 
-def float_twin(module: nn.Module) -> Any:
+def float_twin(module: nn.Module, kind: type[Twinned] = Twinned) -> Any:
     """`module` with its int8 networks in float32, on the same weights. Without any, it is `module` itself."""
-    return with_parts(module, lambda part: part.float_twin() if isinstance(part, Frozen) else None)
+    return with_parts(module, lambda part: part.float_twin() if isinstance(part, kind) else None)
+
+
+QUANTISED_BY_TORCH = (
+    "The model is quantised by torch, so it has no gradients. For gradient attacks, evaluate it before quantising, "
+    "or export that to ONNX and quantise it with ONNX Runtime."
+)
+
+
+def is_quantised(module: nn.Module) -> bool:
+    """Whether torch's quantisation made it round to whole numbers, as a module or as a saved program."""
+    layers = any(_QUANTISED_LAYER.match(type(part).__module__) for part in module.modules())
+    return layers or any(_QUANTISING.search(name) for name in _operators(module))
+
+
+def is_recurrent(module: nn.Module) -> bool:
+    layers = any(isinstance(part, nn.RNNBase) for part in module.modules())
+    return layers or any(_RECURRENT.search(name) for name in _operators(module))
+
+
+def _operators(module: nn.Module) -> Iterator[str]:
+    """The lines of each TorchScript or exported graph in it."""
+    if isinstance(module, torch.jit.ScriptModule):
+        yield str(getattr(module, "inlined_graph", ""))
+    elif isinstance(module, torch.fx.GraphModule):
+        yield from (str(node.target) for node in module.graph.nodes if node.op == "call_function")
+    else:
+        yield from itertools.chain.from_iterable(map(_operators, module.children()))
 
 
 def _survives_cast(network: nn.Module, dtype: torch.dtype) -> bool:
@@ -146,48 +184,77 @@ def _rescale_gradient(entry: Tensor, output: Tensor) -> None:
     entry.register_hook(lambda gradient: gradient * scales.pop().reshape(-1, 1, 1, 1))
 
 
-# Keeps CUDA from rounding float32 to TF32, which has 10 bits of mantissa and is torch's default in convolutions.
-#
-# Torch's switches belong to the whole process. They are turned only while one of our networks runs.
+# Two of CUDA's defaults that do not suit an attacker's gradients. Torch's switches for them belong to the whole
+# process, so they are turned only while one of our networks runs.
 
 
-_lock = threading.RLock()
-_holders = 0
-_restore = ExitStack()
+def _shared(turn: Callable[[ExitStack], None]) -> Callable[[], AbstractContextManager[None]]:
+    """Any number of threads may be inside the context. The last to leave puts the user's settings back."""
+    lock, restore, holders = threading.RLock(), ExitStack(), 0
+
+    @contextmanager
+    def context() -> Iterator[None]:
+        nonlocal holders
+        with lock:
+            holders += 1
+            if holders == 1:
+                turn(restore)
+        try:
+            yield
+        finally:
+            with lock:
+                holders -= 1
+                if holders == 0:
+                    restore.close()
+
+    return context
 
 
-@contextmanager
-def tf32_off() -> Iterator[None]:
-    """Any number of threads may be inside. The last to leave puts the user's settings back."""
-    global _holders
-    with _lock:
-        _holders += 1
-        if _holders == 1:
-            _turn_off()
-    try:
-        yield
-    finally:
-        with _lock:
-            _holders -= 1
-            if _holders == 0:
-                _restore.close()
+@_shared
+def tf32_off(restore: ExitStack) -> None:
+    """TF32 has 10 bits of mantissa, and is torch's default for float32 in convolutions.
 
-
-def _turn_off() -> None:
-    """A switch that was never set reads as its parent, and must go on following it afterwards."""
+    Torch has an older and a newer set of switches, and reading the older raises while they disagree, as
+    `torch.backends.cudnn.flags` then does. So the older are turned too, unless the user's already disagree.
+    """
     backends: Any = torch.backends
-    for switch in (backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul):
-        if (before := switch.fp32_precision) != "ieee":
-            inherited = switch is backends.cudnn and before == backends.fp32_precision
-            _restore.callback(setattr, switch, "fp32_precision", "none" if inherited else before)
-            switch.fp32_precision = "ieee"
+    cudnn, matmul = backends.cudnn, backends.cuda.matmul
+    switches = [switch for switch in (cudnn.conv, cudnn.rnn, matmul) if switch.fp32_precision == "tf32"]
+    for switch in switches:  # one that reads as its parent goes on following it afterwards
+        restore.callback(setattr, switch, "fp32_precision", "none" if cudnn.fp32_precision == "tf32" else "tf32")
+    with suppress(RuntimeError):
+        if cudnn.allow_tf32:
+            restore.callback(torch._C._set_cudnn_allow_tf32, True)
+            torch._C._set_cudnn_allow_tf32(False)
+    with suppress(RuntimeError):
+        if (before := torch.get_float32_matmul_precision()) != "highest":
+            restore.callback(
+                setattr, backends.mkldnn.matmul, "fp32_precision", backends.mkldnn.matmul.fp32_precision
+            )
+            restore.callback(torch.set_float32_matmul_precision, before)
+            torch.set_float32_matmul_precision("highest")
+    for switch in switches:
+        switch.fp32_precision = "ieee"
 
 
-def call_exactly(network: Callable[..., Any], x: Tensor, *conditions: Any) -> Any:
-    """`network(x, *conditions)`, without TF32 wherever that could be used."""
-    if x.is_cuda and x.dtype == torch.float32:
-        return call_without_tf32(network, x, *conditions)
-    return network(x, *conditions)
+@_shared
+def cudnn_off(restore: ExitStack) -> None:
+    """cuDNN refuses the backward pass of a recurrent layer in evaluation mode. Torch's own kernels do not."""
+    restore.callback(torch._C._set_cudnn_enabled, torch.backends.cudnn.enabled)
+    torch._C._set_cudnn_enabled(False)
+
+
+def gradient_possible(x: Tensor, recurrent: bool) -> AbstractContextManager[None]:
+    """The context in which to call a network on `x`."""
+    return cudnn_off() if recurrent and x.is_cuda and x.requires_grad else nullcontext()
+
+
+def call_exactly(network: Callable[..., Any], x: Tensor, *conditions: Any, recurrent: bool = False) -> Any:
+    """`network(x, *conditions)`, without TF32 wherever that could be used, and so that a gradient can follow."""
+    with gradient_possible(x, recurrent):
+        if x.is_cuda and x.dtype == torch.float32:
+            return call_without_tf32(network, x, *conditions)
+        return network(x, *conditions)
 
 
 def call_without_tf32(network: Callable[..., Any], x: Tensor, *conditions: Any) -> Any:

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from unperturb.errors import UnperturbError, warn
-from unperturb.models.architectures.int8_layers import Int8Levels, Int8UNet, Ranges
+from unperturb.models.architectures.int8_layers import Int8Levels, Int8UNet, Ranges, kernels_work
 from unperturb.models.architectures.unet import LightDenoiser, Remover, UNet
 from unperturb.purify.denoisers import Preconditioned, per_image
 from unperturb.purify.tiling import Tiled, Windowed
@@ -135,6 +135,8 @@ def in_int8(model: nn.Module, twin_dtype: torch.dtype = torch.float32, sigma: fl
             return None
         if frozen.dtype != torch.float32 or not frozen._like.is_cpu:
             raise UnperturbError("int8 is made from float32 on a CPU: load the denoiser so, or give its spec")
+        if not kernels_work():
+            raise UnperturbError(f"int8 does not work with torch {torch.__version__}: choose another precision")
         clean = _scenes(*shapes[part])
         example = [_attacked(clean)] if isinstance(frozen.network, Remover) else _noisy(clean, part, sigmas)
         return with_attributes(part, network=Int8(frozen.network, example, twin_dtype))

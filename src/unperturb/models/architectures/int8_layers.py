@@ -6,7 +6,7 @@ They run by oneDNN's kernels in torch, and become quantised operators in an ONNX
 import itertools
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, cast
 
 import torch
@@ -160,6 +160,28 @@ def _packed(weight: Tensor, scale: Tensor, geometry: Sequence[Any], shape: Seque
     """oneDNN's layout of the weights depends on the input's shape. Another layout is converted in each call."""
     packed = torch.ops.onednn.qconv_prepack(weight, scale, 1.0, 0, *geometry, list(shape))
     return 1.0, 0, packed, scale, torch.zeros(len(scale), dtype=torch.long)
+
+
+@cache
+def kernels_work() -> bool:
+    """`torch.ops.onednn` is private, so a convolution with a known result is tried before any is relied on."""
+    with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        x, weight = torch.arange(72).reshape(1, 2, 6, 6), (torch.arange(36.0) % 3 - 1).reshape(2, 2, 3, 3) * 64
+        source, target = (
+            Quantiser(torch.full((2,), -128.0 * step), torch.full((2,), 127.0 * step)) for step in (1, 2048)
+        )
+        expected, given = functional.conv2d(x - 128.0, weight, padding=1), x.to(torch.uint8)
+        try:
+            floats, bytes_ = Int8Conv(weight, None, source, None), Int8Conv(weight, None, source, target)
+            added = bytes_.add_to(torch.full_like(given, 100), given)
+            errors = (
+                floats(given) - expected,
+                bytes_(given) - expected / 2048 - 128,
+                added - expected / 2048 - 100,
+            )
+        except (AttributeError, RuntimeError, TypeError):
+            return False
+    return all(error.abs().max() <= 0.51 for error in errors)
 
 
 def to_cells(x: Tensor) -> Tensor:
