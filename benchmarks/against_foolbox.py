@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from unperturb import Defended, Key, attack, load_classifier, load_purifier
 from unperturb.attacks.ascent import PGD
-from unperturb.attacks.target import Reading, Target
+from unperturb.attacks.target import Metrics, Target
 from unperturb.attacks.threat import Threat
 from unperturb.data.loading import open_data
 from unperturb.evaluation.reports.tables import percent
@@ -46,7 +46,7 @@ def theirs(
     return torch.cat([pgd.run(wrapped, x, y, epsilon=threat.eps) for x, y in parts])
 
 
-def show(readings: dict[str, Reading]) -> None:
+def show(readings: dict[str, Metrics]) -> None:
     print("| Attack | Accuracy | Against the first, in points | Mean log-odds of an error |\n|---|---|---|---|")
     first = next(iter(readings.values())).right.cpu().numpy()
     for name, reading in readings.items():
