@@ -15,6 +15,7 @@ from toys import DIRECTION, Linear, at_distances, score
 from unperturb import Defended, Key, UnperturbError, attack, certify, evaluate, load_defence, load_purifier
 from unperturb.parts import GaussianDenoiser
 from unperturb.purify.guides import ssim_gradient
+from unperturb.tasks.classify import Classify
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -133,3 +134,22 @@ def test_a_subclass_may_have_methods_of_the_obvious_names():
 
     images, labels = at_distances([1, 1])
     assert Mine(load_purifier("bit-depth,bits=8"), Linear()).predict(images).tolist() == labels.tolist()
+
+
+@pytest.mark.filterwarnings("ignore:gated has no thresholds")
+@pytest.mark.parametrize("same_classes", [False, True])
+@pytest.mark.parametrize("method", ["none", "ddpm", "gated,purifier=ddpm", "guarded", "guarded,purifier=ddpm"])
+def test_an_attacker_puts_the_published_defence_around_another_model(method, same_classes):
+    images, other = at_distances([0.2, 1])[0], Linear(gain=-3)
+    settings = {"denoiser": GaussianDenoiser(), **({"guard": Linear(gain=2)} if "guarded" in method else {})}
+
+    def adapted(method, model, **settings):
+        return load_defence(method, model, **settings).adapted(images[:1], Classify())
+
+    built = adapted(method, Linear(), **settings).bpda().around(adapted("none", other), same_classes=same_classes)
+    if same_classes and "guarded" in method:
+        expected = adapted(method, other, **settings).bpda()
+    else:
+        expected = adapted("ddpm" if "ddpm" in method else "none", other, denoiser=GaussianDenoiser()).bpda()
+    assert torch.equal(built(images, Key(0)), expected(images, Key(0)))
+    assert built.gradient == ("bpda" if "ddpm" in method else "exact")

@@ -137,6 +137,10 @@ class Defence(nn.Module):
             float_twin(self), lambda part: part.unmasked() if isinstance(part, Preprocessor) else None
         )
 
+    def around(self, model: "Defence", *, same_classes: bool) -> "Defence":
+        """What an attacker builds from our published defence and another model, which is adapted and bare."""
+        return model
+
     def judged_under(self, attack: str) -> "Defence":
         """What one of its tailored attacks works on, and is scored on."""
         return self
@@ -266,6 +270,10 @@ class Defended(Defence):
 
     def surrogate(self, steps: int, *, own: bool) -> Defence:
         return self._behind(self._preprocessor.surrogate(steps, own=own))
+
+    def around(self, model: Defence, *, same_classes: bool) -> Defence:
+        """Only the purifier is taken, so a gate, whose thresholds are for its own model, is left out."""
+        return model if self.preprocessor is None else self._plain()._with(classifier=model.classifier)
 
     def _plain(self) -> "Defended":
         """The purifier before the model, without what a subclass adds to them."""

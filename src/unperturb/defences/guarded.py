@@ -114,6 +114,11 @@ class Guarded(Defended):
     def bpda(self) -> Defence:
         return super().bpda() if self._has_purifier else self
 
+    def around(self, model: Defence, *, same_classes: bool) -> Defence:
+        if same_classes:
+            return self._with(classifier=model.classifier)
+        return super().around(model, same_classes=False)
+
     @property
     def random(self) -> bool:
         return super().random or is_random(self.guard)
