@@ -81,7 +81,7 @@ def evaluate(
         The contents of report.json. Its `verdict` is the answer in words, and `results` has the figures.
     """
     method = methods if isinstance(methods, Mapping) else _listed(methods)
-    options["adversarial"] = _listed(options.get("adversarial", ()))
+    options |= {name: _listed(options.get(name, ())) for name in ("adversarial", "attacker")}
     config = EvaluateConfig(**_fields(data, classifier, attacks, out, options, method=method))
     return _run(Evaluation, config, progress)
 

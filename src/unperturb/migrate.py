@@ -31,6 +31,7 @@ class Defaults:
         saves_work: Whether an attack leaves the images that it has won, and a check those that were won before.
         scores_pngs: Whether `attack` scores its PNG files too.
         always_chooses: Whether `tune` writes settings even if the attacks broke every candidate.
+        usual_preset: That of `evaluate`, if it is not today's.
         users_files: The names in a run's folder that were left to the user.
     """
 
@@ -41,6 +42,7 @@ class Defaults:
     saves_work: bool = True
     scores_pngs: bool = True
     always_chooses: bool = False
+    usual_preset: str | None = None
     users_files: tuple[str, ...] = ()
     _began: int = FORMAT_VERSION
 
@@ -88,7 +90,7 @@ _PAPERS_SETTINGS: dict[str, dict[str, Any]] = {
     "purify++": {"solver": "heun", "steps": 8, "sigma": 0.28772857816582437},  # the eighth of EDM's 25 levels
     "mani-pure": {"t": 100, "process": "ddpm", "amplitude_radius": 3, "phase_radius": 2},
 }
-_SECOND = Defaults({}, _PAPERS_SETTINGS, narrow_int8=True, _began=2)
+_SECOND = Defaults({}, _PAPERS_SETTINGS, narrow_int8=True, usual_preset="standard", _began=2)
 _FIRST = replace(
     _SECOND,
     bundled=_FIRST_MODELS,

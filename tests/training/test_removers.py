@@ -9,7 +9,7 @@ from small_runs import command, largest_difference, refusal, settings_for, stop_
 import unperturb
 from unperturb import Key
 from unperturb.attacks.threat import Threat
-from unperturb.data.source import InMemory
+from unperturb.data.in_python import InMemory
 from unperturb.training import denoising
 from unperturb.training.crops import CropSampler
 from unperturb.training.removing import GRID, AttackBank, mixed_attack, varied, zoomed

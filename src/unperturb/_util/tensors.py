@@ -1,11 +1,15 @@
 """What purifiers and classifiers both do to the tensors they are given."""
 
+import io
 import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -16,6 +20,7 @@ from unperturb.errors import UnperturbError
 _RANGE_SLACK = 0.25
 # CUDA keeps an antialiasing filter in shared memory, and raises when a long one does not fit.
 _LARGEST_CUDA_DOWNSCALE = 16
+_LONGEST_JPEG = 65_500  # libjpeg's
 
 
 def check_images(images: Tensor) -> None:
@@ -76,6 +81,18 @@ def antialiased(images: Tensor, size: Sequence[int], mode: str) -> Tensor:
 
 def _shrinks_a_lot(sides: Sequence[int], size: Sequence[int]) -> bool:
     return any(side > _LARGEST_CUDA_DOWNSCALE * wanted for side, wanted in zip(sides, size, strict=True))
+
+
+def through_jpeg(images: Tensor, quality: int) -> Tensor:
+    """Each image saved by Pillow, which halves the resolution of its colour, and read again."""
+    if images.shape[1] not in (1, 3) or max(images.shape[2:]) > _LONGEST_JPEG:
+        raise UnperturbError(f"jpeg takes images of 1 or 3 channels, and sides of up to {_LONGEST_JPEG:,}")
+    decoded = []
+    for levels in (255 * images.detach()).round().byte().permute(0, 2, 3, 1).squeeze(3).cpu().numpy():
+        Image.fromarray(levels).save(file := io.BytesIO(), "JPEG", quality=quality)
+        file.seek(0)
+        decoded.append(np.atleast_3d(np.asarray(JpegImageFile(file))))
+    return (torch.from_numpy(np.stack(decoded)).permute(0, 3, 1, 2).contiguous() / 255).to(images)
 
 
 def device_of(module: nn.Module) -> torch.device | None:

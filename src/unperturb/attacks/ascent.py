@@ -1,4 +1,4 @@
-"""The one loop under every gradient attack, and the general attacks on it: PGD, MI-DI and SPSA."""
+"""The one loop under every gradient attack, and the general attacks on it: PGD, MI-DI, FMN and SPSA."""
 
 import math
 from collections.abc import Callable
@@ -175,6 +175,44 @@ def _shrunk(images: Tensor, axis: int, kept: Tensor, start: Tensor) -> Tensor:
         for index, share in ((source.floor(), 1 - source.frac()), (source.ceil(), source.frac()))
     )
     return before + after
+
+
+@checked
+class FMN:
+    """Finds the least budget at which each image falls, as Fast Minimum-Norm does (Pintor et al. 2021).
+
+    Each image has a budget of its own, which shrinks while its answer is wrong and grows while it is right.
+    """
+
+    steps: Count = 30
+
+    def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
+        target = replace(target, stopping=None)
+        least, best = images.new_full((len(images),), torch.inf), images.clone()
+        budget = torch.full_like(least, threat.eps / 16)
+
+        def update(x: Tensor, gradient: Tensor, step: int) -> Tensor:
+            distance, is_wrong = threat.distance(x, images).to(least), target.trace[-1].right < 0.5
+            better = is_wrong & (distance < least)
+            least[better], best[better] = distance[better], x[better]
+            share = (1 + math.cos(math.pi * step / self.steps)) / 2
+            change = 0.01 + 0.3 * share
+            grown = torch.where(least.isinf(), 1.5 * budget, (1 + change) * budget).minimum(
+                least * (1 - change / 4)
+            )
+            budget[:] = torch.where(is_wrong, (1 - change) * least, grown).clamp_max(threat.eps)
+            # In units of each image's own budget, one projection serves for all.
+            scale = (budget / max(threat.eps, 1e-12)).clamp_min(1e-12)[:, None, None, None]
+            size = (0.1 + 0.9 * share) * threat.per_pixel(images[0].numel())
+            offset = threat.within((x - images) / scale + size * threat.direction(gradient))
+            return (images + scale * offset).clamp(0, 1)
+
+        last = ascend(images, partial(target.gradient, loss="log-odds", eot=1), update, self.steps, key)
+        target.notes["falls_at"] = least
+        return torch.where(least.isinf()[:, None, None, None], last, best)
+
+    def passes(self, random: bool) -> Passes:
+        return Passes(0, self.steps)
 
 
 # SPSA (Uesato et al. 2018): Adam on a gradient estimated from the model's scores alone.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from unperturb._util.choices import choice_name, names_code, parse_choice
+from unperturb._util.tensors import through_jpeg
 from unperturb.attacks.registry import ATTACKS, CLEAN, RESERVED, USERS, AttackChoice, AttackEntry, Preset, View
 from unperturb.attacks.target import Algorithm, Passes, Target, Targeted
 from unperturb.attacks.threat import Threat
@@ -21,6 +22,7 @@ from unperturb.tasks.generate import Generate
 
 Aim = str | int  # "random", the index of a class, or a text
 _MOST_RESTARTS = 1000
+_USERS_VIEWS = [view for view in get_args(View) if view != "informed"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Attack:
     Attributes:
         restarts: How many times it runs, each with other noise. Each image keeps its most harmful result.
         target: The class or the text to aim for, if any wrong answer will not do.
+        jpeg: The quality at which its images are saved before they are judged, if they are.
         word: What the user called it, which unlike its row's name does not depend on the other attacks.
     """
 
@@ -40,6 +43,7 @@ class Attack:
     own_surrogate: bool = True
     restarts: int = 1
     target: Aim | None = None
+    jpeg: int | None = None
     word: str = field(default="", compare=False)
 
     @property
@@ -52,13 +56,21 @@ class Attack:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """`restarts` and `target` appear only if they are used, since stored runs are known by these."""
+        """`restarts`, `target` and `jpeg` appear only if they are used, since stored runs are known by these."""
         algorithm: Any = self.algorithm
         own = algorithm.settings | {"view": self.view} if self.is_users else dataclasses.asdict(algorithm)
         surrogate = {"surrogate_steps": self.surrogate_steps, "own_surrogate": self.own_surrogate}
         own |= surrogate if self.view == "surrogate" else {}
         own |= {"restarts": self.restarts} if self.restarts > 1 else {}
-        return own | ({} if self.target is None else {"target": self.target})
+        return own | {name: value for name in ("target", "jpeg") if (value := getattr(self, name)) is not None}
+
+    @property
+    def attacker(self) -> str:
+        return self.entry.attacker(self.view)
+
+    def delivered(self, x: Tensor) -> Tensor:
+        """Its images as the model receives them. A JPEG may leave the budget, as it does for a real attacker."""
+        return x if self.jpeg is None else through_jpeg(x, self.jpeg)
 
     @property
     def own_threat(self) -> Threat | None:
@@ -70,7 +82,7 @@ class Attack:
         """What it comes to on a model without a defence or noise, where views and more draws change nothing."""
         algorithm: Any = self.algorithm
         algorithm = replace(algorithm, eot=1) if hasattr(algorithm, "eot") else algorithm
-        return algorithm, self.restarts, self.target, self.entry.on_other_model
+        return algorithm, self.restarts, self.target, self.jpeg, self.entry.on_other_model
 
     def passes(self, random: bool) -> Passes:
         """The most that one image can cost."""
@@ -145,17 +157,23 @@ def make_attack(choice: AttackChoice, settings: Mapping[str, Any] = {}, shared: 
         raise UnperturbError(
             f"target must be random or the index of a class, or else a text in double quotes, not {target!r}"
         )
+    if (jpeg := own.pop("jpeg", None)) is not None and (type(jpeg) is not int or not 1 <= jpeg <= 100):
+        raise UnperturbError(f"jpeg must be a quality from 1 to 100, not {jpeg!r}")
     attack = _users(name, source, own) if callable(choice) or names_code(choice) else _built_in(name, own, shared)
-    if target is not None and (attack.entry.needs_classes or attack.entry.tailored or attack.is_users):
+    if target is not None and (
+        attack.entry.needs_classes or attack.entry.tailored or attack.entry.honest or attack.is_users
+    ):
         raise UnperturbError(f"{name} takes no target")
-    return replace(attack, restarts=restarts, target=target)
+    return replace(attack, restarts=1 if attack.entry.honest else restarts, target=target, jpeg=jpeg)
 
 
 def _built_in(name: str, own: Mapping[str, Any], shared: Mapping[str, Any]) -> Attack:
     entry = ATTACKS.find(name)
     usual = Attack(name, entry.view, entry.load()(**entry.settings))
     if unknown := sorted(own.keys() - usual.settings.keys()):
-        raise UnperturbError(f"{name} has no setting {unknown[0]!r}; it has {', '.join(usual.settings)}, restarts")
+        raise UnperturbError(
+            f"{name} has no setting {unknown[0]!r}; it has {', '.join(usual.settings)}, restarts, jpeg"
+        )
     chosen = {setting: value for setting, value in shared.items() if setting in usual.settings} | dict(own)
     surrogate_steps = chosen.pop("surrogate_steps", usual.surrogate_steps)
     if not isinstance(own_surrogate := chosen.pop("own_surrogate", True), bool):
@@ -168,8 +186,8 @@ def _built_in(name: str, own: Mapping[str, Any], shared: Mapping[str, Any]) -> A
 
 def _users(name: str, function: AttackChoice, options: dict[str, Any]) -> Attack:
     with explained(f"use the attack {name}"), opened(function) as loaded:
-        if (view := options.pop("view", getattr(loaded, "view", USERS.view))) not in get_args(View):
-            raise UnperturbError(f"view must be one of {', '.join(get_args(View))}, not {view!r}")
+        if (view := options.pop("view", getattr(loaded, "view", USERS.view))) not in _USERS_VIEWS:
+            raise UnperturbError(f"view must be one of {', '.join(_USERS_VIEWS)}, not {view!r}")
         return Attack(name, view, UsersAttack.checked(function, options))
 
 

@@ -8,11 +8,21 @@ from typing import Any, Literal
 from unperturb._util.choices import Entry, Registry
 from unperturb.errors import UnperturbError
 
-View = Literal["exact", "surrogate", "bpda", "transfer", "black box"]
+View = Literal["exact", "surrogate", "bpda", "transfer", "informed", "black box"]
+ATTACKERS = HONEST, QUERIES, PUBLIC_MODEL, YOUR_MODEL, INSIDER = (
+    "honest",
+    "queries",
+    "public-model",
+    "your-model",
+    "insider",
+)
 AttackChoice = str | Callable[..., Any]
 RESERVED = CLEAN, WORST, UNBOUNDED = "none", "worst", "unbounded"  # the rows that a run makes for itself
 
-_PGD, _MI_DI, _SPSA = (f"unperturb.attacks.ascent:{name}" for name in ("PGD", "MomentumDiverse", "SPSA"))
+_PGD, _MI_DI, _SPSA, _FMN = (
+    f"unperturb.attacks.ascent:{name}" for name in ("PGD", "MomentumDiverse", "SPSA", "FMN")
+)
+_RAYS, _HOP_SKIP_JUMP = (f"unperturb.attacks.queries:{name}" for name in ("RayS", "HopSkipJump"))
 _APGD, _SQUARE, _STANDARD, _RANDOM = (
     f"unperturb.attacks.autoattack:{name}" for name in ("APGD", "Square", "StandardAutoAttack", "AutoAttack")
 )
@@ -29,6 +39,8 @@ class AttackEntry(Entry):
     Attributes:
         on_other_model: Whether it is made on the model of --transfer-from.
         tailored: Whether it runs only on the defences that list it in their `tailored_attacks`.
+        norm: The one that it works in, if not both.
+        honest: Whether it is only what a camera does.
     """
 
     view: View
@@ -37,6 +49,18 @@ class AttackEntry(Entry):
     needs_classes: bool = False
     on_other_model: bool = False
     tailored: bool = False
+    norm: str | None = None
+    honest: bool = False
+
+    def attacker(self, view: View | None = None) -> str:
+        """Who can run it. An attack of the user's has a `view` of its own."""
+        if self.honest or self.on_other_model:
+            return HONEST if self.honest else PUBLIC_MODEL
+        return {"transfer": YOUR_MODEL, "black box": QUERIES}.get(view or self.view, INSIDER)
+
+
+def _honest(summary: str, name: str) -> AttackEntry:
+    return AttackEntry(summary, f"unperturb.attacks.honest:{name}", "transfer", needs_gradient=False, honest=True)
 
 
 USERS = AttackEntry("a function of your own", "unperturb.attacks.users_attack:UsersAttack", "exact", {}, False)
@@ -53,6 +77,10 @@ ATTACKS = Registry(
             "PGD on another model", _PGD, "transfer", {"steps": 40}, on_other_model=True
         ),
         "mi-di-other-model": AttackEntry("MI-DI on another model", _MI_DI, "transfer", on_other_model=True),
+        "mi-di-informed": AttackEntry(
+            "MI-DI through the defence and another model", _MI_DI, "informed", {"steps": 20}, on_other_model=True
+        ),
+        "fmn-transfer": AttackEntry("the least budget that breaks the bare model", _FMN, "transfer"),
         "bpda-eot": AttackEntry("PGD that takes the defence's gradient for the identity", _PGD, "bpda"),
         "pgd-surrogate": AttackEntry("PGD through a shortened defence", _PGD, "surrogate"),
         "apgd-surrogate": AttackEntry("Auto-PGD through a shortened defence", _APGD, "surrogate"),
@@ -62,12 +90,20 @@ ATTACKS = Registry(
         "autoattack-standard": AttackEntry("stock AutoAttack, on one draw", _STANDARD, "exact", needs_classes=True),
         "square": AttackEntry("a random search on scores", _SQUARE, "black box", needs_gradient=False),
         "spsa": AttackEntry("a gradient estimated from scores", _SPSA, "black box", needs_gradient=False),
+        "rays": AttackEntry("RayS, on labels alone", _RAYS, "black box", needs_gradient=False, norm="linf"),
+        "hop-skip-jump": AttackEntry(
+            "HopSkipJump, on labels alone", _HOP_SKIP_JUMP, "black box", needs_gradient=False, norm="l2"
+        ),
         "low-frequency": AttackEntry("learned filters, within a perceptual budget", _LOW_FREQUENCY, "exact"),
         "gate-evade": AttackEntry("stays under a gate's threshold", _EVADE, "exact", tailored=True),
         "gate-trip": AttackEntry("trips a gate on purpose", _TRIP, "exact", tailored=True),
         "guard-margin": AttackEntry(
             "lowers a guard's margin", _GUARD, "exact", needs_gradient=False, needs_classes=True, tailored=True
         ),
+        "sensor-noise": _honest("a camera's noise", "SensorNoise"),
+        "sharpening": _honest("a camera's sharpening", "Sharpening"),
+        "recompression": _honest("saving as a JPEG", "Recompression"),
+        "low-light": _honest("a darker picture", "LowLight"),
     },
     others=f"a package.module:function of your own, or {CLEAN}",
 )
@@ -91,6 +127,7 @@ class Preset:
         shortcuts: Whether to save time in two ways that can change a random defence's figures a little. An attack
             leaves an image after a few wrong steps in a row, and the worst attack is chosen once for all images.
         tailored: The settings of the attacks that a defence brings with it. With None, those are left out.
+        seconds: If given, the run takes as many images as fit in that time, and `count` is the most.
     """
 
     count: int
@@ -99,6 +136,7 @@ class Preset:
     black_box: Suite = field(default_factory=lambda: {"square-transfer": {}, "square": {}, "spsa": {}})
     shortcuts: bool = False
     tailored: Mapping[str, Any] | None = None
+    seconds: float | None = None
 
     def without_gradients(self) -> "Preset":
         return replace(self, attacks=self.black_box)
@@ -108,7 +146,31 @@ _DIFFPURE_BPDA = {"steps": 50, "eot": 15, "loss": "ce", "step_size": 2 / 255, "r
 _MANI_PGD = {"steps": 10, "eot": 10, "loss": "ce", "step_size": 0.007}
 _REAP_PGD = {"steps": 200, "eot": 20, "loss": "ce", "step_size": 0.007, "random_start": False}
 
+
+def _in_both_deliveries(suite: Suite) -> Suite:
+    return {word + jpeg: settings for word, settings in suite.items() for jpeg in ("", ",jpeg=85")}
+
+
+_WITHOUT_WEIGHTS: Suite = {
+    **{name: {} for name, entry in ATTACKS.items() if entry.honest},
+    **_in_both_deliveries({"rays": {}, "hop-skip-jump": {}, "mi-di-informed": {}}),
+}
+AUDIT = Preset(
+    count=1000,
+    draws=4,
+    attacks={
+        **_WITHOUT_WEIGHTS,
+        "fmn-transfer": {},
+        **_in_both_deliveries(
+            {"pgd-transfer": {"steps": 20}, "mi-di-transfer": {}, "pgd-eot": {"steps": 30, "eot": 2}}
+        ),
+    },
+    black_box={**_WITHOUT_WEIGHTS, **_in_both_deliveries({"square-transfer": {"steps": 1000}})},
+    tailored={"steps": 30},
+    seconds=15 * 60,
+)
 PRESETS = {
+    "audit": AUDIT,
     "standard": Preset(
         count=256,
         draws=10,

@@ -58,6 +58,12 @@ class Threat:
             return x.clamp(images - self.eps, images + self.eps).clamp(0, 1)
         return self._shrunk(x, images, lambda point: point.clamp(0, 1))
 
+    def within(self, offset: Tensor) -> Tensor:
+        """The nearest change that the budget allows, whatever the pixels' range."""
+        if self.norm == "linf":
+            return offset.clamp(-self.eps, self.eps)
+        return offset.renorm(2, 0, self.eps)
+
     def to_8_bits(self, x: Tensor, images: Tensor) -> Tensor:
         """A point near `x` that a PNG holds exactly, and that is still allowed if any is."""
         if self.norm == "l2":
@@ -74,6 +80,9 @@ class Threat:
             inside = self.distance(snap(torch.lerp(images, x, more)), images) <= self.eps
             share = torch.where(inside[:, None, None, None], more, share)
         return snap(torch.where(fits[:, None, None, None], x, torch.lerp(images, x, share)))
+
+
+NO_BUDGET = Threat("linf", 1)
 
 
 def whole_levels(x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from unperturb._util.files import atomic_write, write_csv
-from unperturb.attacks.threat import Threat
+from unperturb.attacks.threat import NO_BUDGET, Threat
 from unperturb.data.decoding import Picture
 from unperturb.data.encoding import write_picture
 from unperturb.data.loading import LISTING_NAME
@@ -39,13 +39,16 @@ class AttackExport(Evaluation):
         if self.setup.defaults.scores_pngs:
             yield self._pngs.units
 
-    @property
-    def _made(self) -> Measurement:
-        return self.plan.measurements[self.config.method, self.plan.rows[-1]][0]
+    def _delivered(self, numbers: Sequence[int]) -> Iterator[Tensor]:
+        row = self.plan.rows[-1]
+        return map(
+            self.attacks[row].delivered, self.plan.measurements[self.config.method, row][0].attacked(numbers)
+        )
 
     @property
     def _threat(self) -> Threat:
-        return self.attacks[self.plan.rows[-1]].own_threat or self.plan.threat
+        attack = self.attacks[self.plan.rows[-1]]
+        return NO_BUDGET if attack.jpeg else attack.own_threat or self.plan.threat
 
     @property
     def _pngs(self) -> Measurement:
@@ -53,7 +56,7 @@ class AttackExport(Evaluation):
         return Measurement(judge, self.setup, self.folder, "{batch:05}-png", self._rounded)
 
     def _rounded(self, numbers: Sequence[int]) -> Iterator[Tensor]:
-        for x, batch in zip(self._made.attacked(numbers), self.setup.sample.read(numbers), strict=True):
+        for x, batch in zip(self._delivered(numbers), self.setup.sample.read(numbers), strict=True):
             yield self._threat.to_8_bits(x, batch.images)
 
     def _conclude(self, report: dict[str, Any]) -> list[str]:
@@ -83,7 +86,7 @@ class AttackExport(Evaluation):
             # By hand, since np.savez wants the whole array in memory.
             with archive.open("images.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array_header_1_0(member, header)
-                for batch in self._made.attacked(range(len(sample.batches))):
+                for batch in self._delivered(range(len(sample.batches))):
                     member.write(batch.numpy().astype("<f4").tobytes())
             for name, values in (("labels", sample.labels), ("ids", np.array(sample.ids))):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -138,7 +138,11 @@ def check_method(
         findings.append(Finding("hidden-noise", message, method))
     if exact:
         best = min(exact, key=lambda name: accuracy[name].mean())
-        weaker = {name: accuracy[name] for name in (*saved, *views) if name not in exact}
+        weaker = {
+            name: accuracy[name]
+            for name in (*saved, *views)
+            if name not in exact and not (name in attacks and attacks[name].jpeg)
+        }
         findings += [each._replace(method=method, attack=best) for each in check_masking(accuracy[best], weaker)]
     elif (saved or views) and method != BARE:
         subject = "No built-in attack" if any(attack.is_users for attack in attacks.values()) else "No attack"

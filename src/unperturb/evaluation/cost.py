@@ -11,7 +11,9 @@ from torch import Tensor
 from unperturb._util.progress import Watcher
 from unperturb.attacks.target import Passes, Target
 from unperturb.defences.base import Defence
+from unperturb.evaluation.public_models import aim
 from unperturb.keys import Key
+from unperturb.runtime.modules import with_parts
 from unperturb.tasks.base import Task
 
 _PROBE_PIXELS = 8 * 32 * 32
@@ -51,13 +53,24 @@ class Stopwatch:
 
     def _timed(self, model: Defence, gradient: bool) -> float:
         if (name := (*map(id, model.networks), gradient)) not in self._seconds:
-            x, target = self._images, Target(model, self._reference, False, len(self._images), self._task)
+            task, reference = aim(model, self._task, self._images, self._reference)
+            x, target = self._images, Target(model, reference, False, len(self._images), task)
             if gradient:
                 seconds = _warm_seconds(lambda: target.gradient(x, Key(0), "log-odds", 1))
             else:
                 seconds = _warm_seconds(lambda: target.read(x, Key(0), "log-odds", 1).loss)
             self._seconds[name] = seconds / len(x)
         return self._seconds[name]
+
+
+@torch.no_grad()
+def deployed_milliseconds(defence: Defence, images: Tensor) -> float | None:
+    """For one image, if its model is deployed in another runtime than the torch that attacks it."""
+    deployed = with_parts(defence, lambda part: getattr(type(part), "as_deployed", lambda _: None)(part))
+    if deployed is defence:
+        return None
+    seconds = min(_warm_seconds(lambda: deployed(images, Key(0))) for _ in range(2))
+    return float(f"{1000 * seconds / len(images):.3g}")
 
 
 def _warm_seconds(function: Callable[[], Tensor]) -> float:

@@ -11,29 +11,31 @@ import torch
 
 from unperturb._util.files import expand_home, write_json
 from unperturb.attacks.attack import Attack, choose_attacks, make_attack
-from unperturb.attacks.registry import ATTACKS, CLEAN, UNBOUNDED, WORST, Preset
+from unperturb.attacks.registry import ATTACKS, AUDIT, CLEAN, HONEST, INSIDER, UNBOUNDED, WORST, Preset
 from unperturb.attacks.threat import Threat
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError
 from unperturb.evaluation import checks, statistics
-from unperturb.evaluation.cost import total
+from unperturb.evaluation.cost import deployed_milliseconds, total
 from unperturb.evaluation.folder import stored_start
 from unperturb.evaluation.job import Job, Unit, in_order
 from unperturb.evaluation.judge import view_of
 from unperturb.evaluation.options import AttackOptions, EvaluateConfig
 from unperturb.evaluation.plan import Plan
+from unperturb.evaluation.public_models import PUBLIC, gives_features
 from unperturb.evaluation.reports.documents import write_latex, write_page
 from unperturb.evaluation.reports.figures import budget_figure, save_figure
 from unperturb.evaluation.reports.tables import write_predictions, write_results
 from unperturb.evaluation.reports.verdict import verdict
 from unperturb.evaluation.setup import Sampling, Setup
 from unperturb.evaluation.statistics import Outcomes
-from unperturb.identity import fingerprint, name_of
+from unperturb.identity import fingerprint
 from unperturb.keys import Key
 from unperturb.migrate import Defaults
 
 REPORT_VERSION = 1
+_FEWEST_IMAGES = 8
 _GROWING = ("methods", "attacks", "saved attacks", "budgets", "other model")
 
 
@@ -52,14 +54,26 @@ class Evaluation(Job):
 
     def __init__(self, config: AttackOptions, scratch: Path | None = None) -> None:
         """`scratch` is a folder for the work of a run that has no `out`."""
-        self.config, out = config, expand_home(config.out or scratch or "")
+        out = expand_home(config.out or scratch or "")
         defaults, earlier = stored_start(out)
-        suite = defaults.preset(config.preset, config.suite)
-        attacks = self._attacks(suite)  # before any model loads, so that a wrong setting shows early
+        if config.suite is AUDIT and config.preset is None:
+            config = replace(config, preset=defaults.usual_preset)
+        self.config, suite = config, defaults.preset(config.preset, config.suite)
+        fills_time = suite.seconds and not config.count and not earlier
+        count = _FEWEST_IMAGES if fills_time else sum(map(len, earlier)) if suite.seconds else suite.count
+        self._prepare(out, defaults, earlier, replace(suite, count=count or suite.count))
+        if fills_time and len(self.setup.sample.source) > _FEWEST_IMAGES:
+            seconds = total(price.cost for price in self.price().values()).seconds / len(self.setup.sample.ids)
+            if (count := min(suite.count, int(suite.seconds / seconds))) > _FEWEST_IMAGES:
+                self._prepare(out, defaults, earlier, replace(suite, count=count))
+
+    def _prepare(self, out: Path, defaults: Defaults, earlier: Sequence[Sequence[str]], suite: Preset) -> None:
+        config, attacks = self.config, self._attacks(suite)  # before any model loads, so that a mistake shows early
         methods, sampling = self._methods(defaults), replace(self._sampling(suite), earlier=earlier)
-        self.setup = setup = Setup(
-            config, config.classifier, methods, sampling, defaults, config.task, config.transfer_from
-        )
+        other: Any = config.transfer_from
+        if other is None and any(attack.entry.on_other_model for attack in attacks.values()):
+            other = PUBLIC
+        self.setup = setup = Setup(config, config.classifier, methods, sampling, defaults, config.task, other)
         self.findings, self.draws = setup.findings, config.draws or suite.draws
         if not setup.gives_gradient:
             attacks = self._attacks(suite := suite.without_gradients())
@@ -92,7 +106,8 @@ class Evaluation(Job):
 
     def _tailored(self, suite: Preset) -> dict[str, Attack]:
         """The attacks that the defences bring with them, if the preset chose the others."""
-        if suite.tailored is None or not self.config.takes_suite:
+        attackers = getattr(self.config, "attacker", ()) or [INSIDER]
+        if suite.tailored is None or not self.config.takes_suite or INSIDER not in attackers:
             return {}
         shared = {**suite.tailored, **self.config.shared_settings}
         usable = (
@@ -106,8 +121,10 @@ class Evaluation(Job):
         for name, attack in attacks.items():
             if attack.entry.tailored and attack.name not in self._tailored_names:
                 obstacles[name] = f"{attack.name} {attack.entry.summary}, so it applies to none of these methods"
-        reasons = [reason for reason in obstacles.values() if reason]
-        if attacks and len(reasons) == len(attacks):
+            if attack.entry.on_other_model and self.setup.models.other is None:
+                obstacles[name] = f"{attack.name} needs another model"
+        reasons = list(dict.fromkeys(filter(None, obstacles.values())))
+        if attacks and all(obstacles.values()):
             why = "" if differentiable or not self.setup.gradients else f"{self.setup.gradients} "
             raise UnperturbError(f"{reasons[0]}. {why}Leave out --attack to run the attacks that apply")
         self.findings += [checks.Finding("not-applicable", f"{reason}. It was left out.") for reason in reasons]
@@ -157,7 +174,7 @@ class Evaluation(Job):
         if 0 < threat.per_pixel(image.numel()) < 1 / 255:
             message = f"{threat} is under one grey level a pixel, so an 8-bit file loses much of the attack."
             findings.append(checks.Finding("under-one-level", message))
-        if (other := self.setup.models.other) is not None:
+        if (other := self.setup.models.other) is not None and not gives_features(other):
             first = next(self.setup.sample.read([0]))
             images, key = first.images.to(image.device), Key(0, first.ids)
             ours, theirs = (task.answers(each(images, key)) for each in (self.setup.models.defences[BARE], other))
@@ -207,15 +224,14 @@ class Evaluation(Job):
             defence = self.setup.models.defences[method]
             for row in (row for row in (*plan.rows, WORST) if (method, row) in outcomes):
                 attack, outcome = plan.attacks.get(row), outcomes[method, row]
-                view = attack and view_of(defence, attack)
+                view = view_of(defence, attack) if attack and not attack.entry.honest else None
                 result: dict[str, Any] = {"method": method, "attack": row, "view": view}
+                result["attacker"] = attack.attacker if attack else HONEST if row == CLEAN else None
                 result |= statistics.scores(outcome)
-                if attack and attack.own_threat:
+                if attack and attack.own_threat and not attack.entry.honest:
                     result["own_budget"] = str(attack.own_threat)
                 if attack and attack.target is not None:
-                    targets = outcomes[method if "target" in outcome else next(iter(self.setup.methods)), row][
-                        "target"
-                    ]
+                    targets = plan.targets(method, row)
                     result["target_hit"] = statistics.target_hits(outcome, targets, reference.values.numpy())
                 results.append(result)
             if method != BARE and not any(finding.code == "near-chance" for finding in self.findings):
@@ -234,22 +250,26 @@ class Evaluation(Job):
         plan, outcomes, models = self.plan, budgets[-1], self.setup.models
         judged = [self._results(each, own) for each, own in zip(self.plans, budgets, strict=True)]
         results, findings = judged[-1]
+        typed = self.config.typed_budgets
         raised = {finding._replace(message="") for finding in findings}
         for threat, (_, own) in reversed(list(zip(self._threats, judged, strict=True))):
             new = [each for each in own if each._replace(message="") not in raised]
             findings = [*findings, *(each._replace(message=f"At {threat}: {each.message}") for each in new)]
             raised.update(each._replace(message="") for each in new)
         sweep = [
-            {**_described(threat), "results": own} for threat, (own, _) in zip(self._threats, judged, strict=True)
+            {**_described(threat, typed), "results": own}
+            for threat, (own, _) in zip(self._threats, judged, strict=True)
         ]
         cost = total(unit.cost() for unit in self.units)
         return {
             "format_version": REPORT_VERSION,
             "verdict": None,
             "warnings": [finding._asdict() for finding in findings],
+            "attackers": statistics.by_attacker(results, outcomes),
             "results": results,
+            "falls_at": statistics.falls_at(outcomes),
             "comparisons": statistics.comparisons(outcomes, self.setup.methods),
-            "threat": _described(plan.threat),
+            "threat": _described(plan.threat, typed),
             "budgets": sweep if plan.in_sweep else [],
             "retries": statistics.retries(
                 outcomes, [name for name, each in models.defences.items() if each.random]
@@ -260,13 +280,23 @@ class Evaluation(Job):
             **self.setup.description,
             **self.hardware(),
             "transfer_from": models.other
-            and {"name": name_of(self.config.transfer_from), "weights": fingerprint(models.other)},
+            and {
+                "name": models.other_name,
+                "weights": fingerprint(models.other),
+                "features": gives_features(models.other),
+            },
             "cost": {"network_calls": cost.calls, "with_gradient": cost.gradient_calls},
-            "milliseconds": statistics.milliseconds(outcomes, self.attacks),
+            "milliseconds": self._milliseconds(outcomes),
             "command": command,
             "progress": statistics.progress(outcomes, self.attacks),
+            "images": self.setup.sample.description,
         }
 
+    def _milliseconds(self, outcomes: Outcomes) -> dict[str, float]:
+        models, measured = self.setup.models, statistics.milliseconds(outcomes, self.attacks)
+        images = next(self.setup.sample.read([0])).images.to(models.device)
+        return {name: deployed_milliseconds(models.defences[name], images) or own for name, own in measured.items()}
 
-def _described(threat: Threat) -> dict[str, Any]:
-    return {"norm": threat.norm, "eps": threat.eps_text, "eps_value": threat.eps}
+
+def _described(threat: Threat, typed: Mapping[float, str]) -> dict[str, Any]:
+    return {"norm": threat.norm, "eps": typed.get(threat.eps, threat.eps_text), "eps_value": threat.eps}

@@ -20,6 +20,7 @@ from unperturb.attacks.threat import Threat
 from unperturb.data.source import NO_LABEL
 from unperturb.defences.base import Defence
 from unperturb.defences.registry import BARE
+from unperturb.evaluation.public_models import aim, gives_features
 from unperturb.keys import Key
 from unperturb.runtime.precision import float_twin
 from unperturb.tasks.base import Names, Task
@@ -93,6 +94,7 @@ class Judge:
         elif batch.given is not None:  # which is trusted only if one of our attacks made it
             x = batch.given.to(device) if self.attack else self.threat.project(batch.given.to(device), x)
 
+        x = self.attack.delivered(x) if self.attack else x
         draws, start = defence.draws(self.draws), time.perf_counter()
         if self.part == "select":  # on the scoring draws, the unluckiest would win, and not the best attack
             target = Target(defence, batch.reference, True, self.batch_size, self.task)
@@ -127,7 +129,8 @@ class Judge:
 
         def attacked(own: Batch) -> tuple[Tensor, Arrays]:
             stopping = EarlyStopping(own.images, self.patience) if self.patience else None
-            target = Target(model, own.reference, model.random, self.batch_size, self.task, stopping)
+            task, reference = aim(model, self.task, own.images, own.reference)
+            target = Target(model, reference, model.random, self.batch_size, task, stopping)
             x = attack(target, own.images, self.threat, key.with_ids(own.ids))
             return x, attack_record(target, attack.algorithm.steps)
 
@@ -210,6 +213,9 @@ def trace_steps(steps: int) -> list[int]:
 
 
 def attacked_model(attack: Attack, method: str, defences: Defences) -> Defence:
+    if attack.view == "informed":
+        other = defences[OTHER_MODEL]
+        return defences[method].around(other, same_classes=not gives_features(other)).unmasked()
     if attack.view == "transfer":
         method = OTHER_MODEL if attack.entry.on_other_model else BARE
     return seen_by(defences[method], attack)
@@ -241,7 +247,7 @@ def _part_seen(defence: Defence, attack: Attack) -> Defence:
 
 def view_of(defence: Defence, attack: Attack) -> str:
     """With nothing to skip or shorten, an attack that follows gradients gets the defence's own."""
-    if attack.view in ("transfer", "black box") or _part_seen(defence, attack) is not defence:
+    if attack.view in ("transfer", "informed", "black box") or _part_seen(defence, attack) is not defence:
         return attack.view
     return defence.gradient
 

@@ -1,6 +1,7 @@
 """The model and the defences of a run: as the user names them, and loaded."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,10 +14,11 @@ from unperturb.defences.base import Defence, as_defence
 from unperturb.defences.building import Builder
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import BARE
-from unperturb.errors import UnperturbError, explained
+from unperturb.errors import UnperturbError, explained, warn
 from unperturb.evaluation.examination import examine_inputs, gradient_fault, has_no_gradient, own_answers
 from unperturb.evaluation.judge import OTHER_MODEL
-from unperturb.identity import fingerprint
+from unperturb.evaluation.public_models import FEATURES, PUBLIC, Features, public_models
+from unperturb.identity import fingerprint, name_of
 from unperturb.keys import Key
 from unperturb.models.loading import load_classifier
 from unperturb.models.specs import Spec
@@ -25,12 +27,14 @@ from unperturb.runtime.modules import ordinary_modes
 from unperturb.tasks.base import Task
 from unperturb.tasks.outputs import choose_task
 
+_SAME_ANSWERS = 0.6  # the share of images on which a public model must agree, to be taken to have the same classes
+
 
 @dataclass(frozen=True)
 class LoadedModels:
     """`modules` are the methods as built. `defences` has each around the model, and always the bare one.
 
-    `other` is the model of --transfer-from, on which attacks are made and nothing is scored.
+    `other` is a public model or that of --transfer-from, on which attacks are made and nothing is scored.
     `gradient_fault` says why the model's gradient is of no use, if it has one that is not.
     """
 
@@ -40,6 +44,7 @@ class LoadedModels:
     task: Task
     device: torch.device
     other: Defence | None = None
+    other_name: str | None = None
     gradient_fault: str | None = None
     sees_images: bool = True
 
@@ -136,25 +141,49 @@ class ModelSpecs:
                     is_doubtful = method.is_users_code and differentiable and not fault
                     if is_doubtful and has_no_gradient(defences[name], fitted, trial, reference):
                         defences[name] = defences[name].bpda()
-        other = None if self.other is None else self._load_other(self.other, defences[BARE], task, trial)
-        return LoadedModels(classifier, modules, defences, task, device, other, fault, sees)
+        other_name, other = self._other(classifier, defences[BARE], task, trial)
+        return LoadedModels(classifier, modules, defences, task, device, other, other_name, fault, sees)
 
-    @torch.no_grad()
-    def _load_other(self, spec: Spec | Callable[..., Any], bare: Defence, task: Task, trial: Tensor) -> Defence:
-        with explained("use the model of --transfer-from"):
-            model: Any = replace(
-                self, classifier=spec, prompt=None, device=self.device if callable(spec) else str(trial.device)
-            ).load_classifier()[0]
-            model = model.checked_on(trial) if hasattr(model, "checked_on") else model
-            if not getattr(model, "differentiable", True):
-                raise UnperturbError("it gives no gradients")
-            other = Defence(model).adapted(trial[:1], task)
-            ours, theirs = (task.label_count(each(trial[:1], Key(0))) for each in (bare, other))
-            if ours is None:
-                raise UnperturbError(f"it needs classes or labels to share, and the task {task.name} has none")
-            if ours != theirs:
-                raise UnperturbError(f"it has {theirs} classes, and the model under attack has {ours}")
-        return other
+    def _other(
+        self, classifier: Any, bare: Defence, task: Task, trial: Tensor
+    ) -> tuple[str | None, Defence | None]:
+        """With its name. An audit goes on without a public model that cannot be downloaded."""
+        if self.other is None:
+            return None, None
+        if self.other != PUBLIC:
+            with explained("use the model of --transfer-from"):
+                return name_of(self.other), _as_other(self._loaded(self.other, trial), bare, task, trial, 0)
+        for spec in public_models(trial.shape[1:]):
+            try:
+                model = self._loaded(spec, trial)
+            except UnperturbError as error:
+                warn(f"{error}. Name a public model with --transfer-from")
+                break
+            if fingerprint(model) != fingerprint(classifier):
+                return spec, _as_other(model, bare, task, trial, _SAME_ANSWERS)
+        return None, None
+
+    def _loaded(self, spec: Spec | Callable[..., Any], trial: Tensor) -> Any:
+        device = self.device if callable(spec) else str(trial.device)
+        model: Any = replace(self, classifier=spec, prompt=None, device=device).load_classifier()[0]
+        model = model.checked_on(trial) if hasattr(model, "checked_on") else model
+        if not getattr(model, "differentiable", True):
+            raise UnperturbError("it gives no gradients")
+        return model
+
+
+@torch.no_grad()
+def _as_other(model: nn.Module, bare: Defence, task: Task, trial: Tensor, least_agreement: float) -> Defence:
+    """Its answers if it has the user's classes, and otherwise its features."""
+    ours = bare(trial, Key(0))
+    with suppress(UnperturbError):  # its outputs are not of this task
+        other = Defence(model).adapted(trial[:1], task)
+        theirs = other(trial, Key(0))
+        if task.label_count(ours) is not None and theirs.shape == ours.shape:
+            agreement = task.agrees(task.answers(theirs), task.answers(ours)).float().mean()
+            if agreement >= least_agreement:
+                return other
+    return Defence(Features(model)).adapted(trial[:1], FEATURES)
 
 
 @dataclass(frozen=True)

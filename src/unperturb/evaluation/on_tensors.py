@@ -78,7 +78,7 @@ def attack(
     record = attack_record(target, chosen.algorithm.steps)
     for finding in (*check_gradients(record), *check_proposals(record)):
         warn(finding.message)
-    return adversarial.to(images.device)
+    return chosen.delivered(adversarial).to(images.device)
 
 
 def certify(

@@ -9,16 +9,19 @@ from typing import Annotated, Any, ClassVar
 
 from cyclopts import Parameter
 
-from unperturb._util.choices import choice_name, names_code, parse_choice, parse_value
+from unperturb._util.choices import choice_name, names_code, parse_value
 from unperturb._util.files import check_writable, expand_home
 from unperturb.attacks.registry import (
+    ATTACKERS,
     ATTACKS,
+    AUDIT,
     CLEAN,
     PRESETS,
     RESERVED,
     TUNING,
     USUAL_EPS,
     AttackChoice,
+    AttackEntry,
     Preset,
     find_preset,
     parse_budgets,
@@ -47,6 +50,10 @@ from unperturb.tasks.registry import TASKS
 
 DATA, ATTACK, RUN = group("Model and data", 1), group("Attack", 3), group("Run", 5)
 ON_OTHER_MODEL = "mi-di-other-model"
+
+
+def _entry(word: str) -> AttackEntry:
+    return ATTACKS.find(choice_name(word))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,7 +174,8 @@ class AttackOptions(RunOptions):
     "How many times each attack runs, from other starting points. Each image keeps its most harmful result."
 
     transfer_from: Annotated[str | None, OR_OBJECT, ATTACK] = None
-    "A second model with the same classes, on which mi-di-other-model is made. A preset then gains that attack."
+    """The model that the attacker public-model has. By default, a public one that suits the images. If its classes
+    are not your model's, its features are attacked."""
 
     draws: Annotated[int | None, Range(ge=1, le=10_000), ATTACK] = None
     "How many fresh draws of that noise each image is scored on."
@@ -188,6 +196,13 @@ class AttackOptions(RunOptions):
         return parse_budgets(self.norm, self.eps)
 
     @property
+    def typed_budgets(self) -> dict[float, str]:
+        """Each as the user wrote it, such as 0.5/255."""
+        given: Any = self.eps.split(",") if isinstance(self.eps, str) else self.eps
+        texts = [each.strip() for each in given if isinstance(each, str)] if isinstance(given, list | tuple) else []
+        return {parse_budgets(self.norm, text)[0][1]: text for text in texts}
+
+    @property
     def shared_settings(self) -> dict[str, int]:
         """Those that are for every attack that has them."""
         return {name: int(value) for name in ("steps", "eot", "restarts") if (value := getattr(self, name))}
@@ -196,21 +211,20 @@ class AttackOptions(RunOptions):
         """In Python, `attack` may hold functions, and may be a mapping from the names of their rows."""
         if not self.takes_suite:
             return self.attack
-        return (*suite.attacks, *([] if self.transfer_from is None else [ON_OTHER_MODEL]))
+        own = [word for word in suite.attacks if _entry(word).norm in (None, self.budgets[0][0])]
+        lacks_other = self.transfer_from is not None and not any(_entry(word).on_other_model for word in own)
+        return [*own, *[ON_OTHER_MODEL] * lacks_other]
 
     def _check_attacks(self) -> None:
         given: Any = self.attack_names(self.suite)
         if isinstance(given, Mapping) and not all(isinstance(name, str) and name not in RESERVED for name in given):
             raise UnperturbError(f"give each attack a name other than {', '.join(RESERVED)}")
-        on_other = []
+        on_other = False
         for choice in given.values() if isinstance(given, Mapping) else given:
             if not (isinstance(choice, str) or callable(choice)):
                 raise UnperturbError(f"there is no attack {choice!r}: use {ATTACKS.names()}")
             if isinstance(choice, str) and choice != CLEAN and not names_code(choice):
-                name = parse_choice(choice)[0]
-                on_other += [name] if ATTACKS.find(name).on_other_model else []
-        if on_other and self.transfer_from is None:
-            raise UnperturbError(f"{on_other[0]} is made on a second model: name one with --transfer-from")
+                on_other = on_other or _entry(choice).on_other_model
         if self.transfer_from is not None and not on_other:
             raise UnperturbError(f"no attack here uses --transfer-from: add --attack {ON_OTHER_MODEL}")
         self.check_model(self.transfer_from, "classifier")
@@ -226,7 +240,7 @@ class AttackOptions(RunOptions):
 
 
 _METHOD = (OR_OBJECT, DEFENCE, completing([AUTO, *METHODS]), Parameter(alias="--settings"))
-_SEARCH, _PROOF = group("Search", 4), group("Certificate", 4)
+_SEARCH, _PROOF, _CHECK = group("Search", 4), group("Certificate", 4), group("Check for CI", 4)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -243,6 +257,26 @@ class EvaluateConfig(AttackOptions, MethodOptions):
     adversarial: Annotated[Repeated, ATTACK] = ()
     "Also score these attacked copies of the data's images, from `attack` or from another tool. May be repeated."
 
+    attacker: Annotated[Repeated, ATTACK, completing(ATTACKERS)] = ()
+    """Run only this attacker's part of the preset: honest, queries, public-model, your-model or insider. May be
+    repeated. By default, the preset audit runs all five."""
+
+    fail_under: Annotated[Repeated, _CHECK] = ()
+    "Exit with status 3 if less than this % is kept against an attacker, as in your-model=60. May be repeated."
+
+    baseline: Annotated[Path | None, _CHECK] = None
+    "Exit with status 3 if a figure is clearly worse than in this earlier report.json, on the same images."
+
+    @property
+    def suite(self) -> Preset:
+        return AUDIT if self.preset is None and self.takes_suite else super().suite
+
+    def attack_names(self, suite: Preset) -> Sequence[AttackChoice] | Mapping[str, AttackChoice]:
+        names = super().attack_names(suite)
+        if not self.attacker:
+            return names
+        return [word for word in map(str, names) if _entry(word).attacker() in self.attacker]
+
     @property
     def methods(self) -> dict[str, MethodChoice]:
         """By the names of their rows. In Python, `method` may be such a mapping."""
@@ -256,9 +290,15 @@ class EvaluateConfig(AttackOptions, MethodOptions):
     @property
     def takes_suite(self) -> bool:
         """Saved attacks are scored alone, unless an attack or a preset is named too."""
-        return super().takes_suite and not (self.adversarial and self.preset is None)
+        return super().takes_suite and not (self.adversarial and self.preset is None and not self.attacker)
 
     def check(self) -> None:
+        if unknown := [name for name in self.attacker if name not in ATTACKERS]:
+            raise UnperturbError(f"there is no attacker {unknown[0]!r}: use {', '.join(ATTACKERS)}")
+        if self.attacker and self.attack:
+            raise UnperturbError("give --attacker or --attack, not both")
+        if self.attacker and not self.attack_names(self.suite):
+            raise UnperturbError(f"the preset {self.preset} has no attack by {' or '.join(self.attacker)}")
         super().check()
         for choice in self.methods.values():
             self.check_method(choice)
@@ -284,7 +324,7 @@ class AttackConfig(AttackOptions, MethodOptions):
         """Without gradients, a suite's first attack is a transferred one."""
         if self.transfer_from is not None:
             return self.attack or (ON_OTHER_MODEL,)
-        if any(ATTACKS[choice_name(word)].needs_gradient for word in suite.attacks):
+        if any(_entry(word).needs_gradient for word in suite.attacks):
             return self.attack or ("pgd-transfer" if self.method == BARE else "pgd-eot",)
         return self.attack or ("square-transfer" if self.method == BARE else "square",)
 

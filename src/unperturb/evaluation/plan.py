@@ -3,13 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unperturb.attacks.ascent import PGD
 from unperturb.attacks.attack import Attack
 from unperturb.attacks.registry import CLEAN, UNBOUNDED
-from unperturb.attacks.threat import Threat
+from unperturb.attacks.threat import NO_BUDGET, Threat
 from unperturb.defences.registry import BARE
 from unperturb.evaluation.folder import RunFolder
 from unperturb.evaluation.job import Images, Measurement
@@ -65,36 +67,44 @@ class Plan:
     def measurements(self) -> dict[tuple[str, str], list[Measurement]]:
         """By method and row. The first gives the scores, and any second the draws that choose the worst case."""
         made: dict[tuple[str, str], list[Measurement]] = {}
-        for row in self.rows:
-            maker = None
+        makers: dict[tuple[str | None, str], Measurement] = {}  # a transferred attack has one for all methods
+        for row in sorted(self.rows, key=self._twins.__contains__):
+            attack = self.attacks.get(row)
             for method in self.setup.methods:
-                is_repeat = method == BARE and row in self._repeats
-                if is_repeat or (row in self.attacks and row not in self.attacks_on(method)):
+                if (method == BARE and row in self._repeats) or (attack and row not in self.attacks_on(method)):
                     continue
-                if maker and row in self.attacks and self.attacks[row].view == "transfer":
-                    own = [self._using(maker, method, "score")]
+                source = self._twins.get(row, row)
+                source = self._repeats.get(source, source) if method == BARE else source
+                is_shared = attack and self.attacks[source].view == "transfer"
+                if maker := makers.get(place := (None if is_shared else method, source)):
+                    own = [self._using(maker, method, row, "score")]
                 else:
-                    own = [maker := self._making(method, row)]
+                    own = [maker := makers.setdefault(place, self._making(method, row))]
                 if self._selects(method) and row in self.contenders(method):
-                    own.append(self._using(maker, method, "select"))
+                    own.append(self._using(maker, method, row, "select"))
                 repeats = [repeat for repeat, first in self._repeats.items() if (method, first) == (BARE, row)]
                 made |= {(method, each): own for each in (row, *repeats)}
         return made
 
     def checks(self) -> dict[tuple[str, str], Measurement]:
         """An attack with no limit, on a few images that an exact one left right. It must break them all."""
-        plain = [(row, own) for row, own in self.attacks.items() if not (own.is_users or own.entry.tailored)]
+        plain = [
+            (row, own)
+            for row, own in self.attacks.items()
+            if not (own.is_users or own.entry.tailored or row in self._twins)
+        ]
         views = {attack.view: row for row, attack in reversed(plain)}
         if (row := views.get("exact") or views.get("surrogate")) is None:
             return {}
-        attack, checks = replace(self.attacks[row], algorithm=_UNBOUNDED_PGD, restarts=1, target=None), {}
+        attack, checks = (
+            replace(self.attacks[row], algorithm=_UNBOUNDED_PGD, restarts=1, target=None, jpeg=None),
+            {},
+        )
         for method in self.setup.methods:
             checked, (number, rows) = self.measurements[method, row][0], self._survivors(method, row)
             random = attacked_model(attack, method, self.setup.models.attackable).random
             patience = (_UNBOUNDED_PATIENCE if random else 1) if self.stops_early else None
-            judge = replace(
-                checked.judge, row=UNBOUNDED, attack=attack, threat=Threat("linf", 1), patience=patience
-            )
+            judge = replace(checked.judge, row=UNBOUNDED, attack=attack, threat=NO_BUDGET, patience=patience)
             name = "00000-" + short_hash([method, "attack", [UNBOUNDED, checked.name.partition("-")[2]]])
             if rows:
                 only = {number: rows[:_UNBOUNDED_IMAGES]}
@@ -106,6 +116,14 @@ class Plan:
             place: {name: values for each in own for name, values in each.outcome().items()}
             for place, own in self.measurements.items()
         }
+
+    def targets(self, method: str, row: str) -> NDArray[Any]:
+        """What a targeted attack aimed each image at, from the measurement that ran it."""
+        rows = (row, self._twins.get(row, row))
+        own = (
+            self.measurements[each, name][0] for each in (method, next(iter(self.setup.methods))) for name in rows
+        )
+        return next(each for each in own if each.judge.part == "attack").outcome()["target"]
 
     def worst_case(self, budgets: Sequence[Outcomes], method: str) -> Arrays:
         """`budgets` has the outcomes at each smaller budget, whose images are allowed too, and then its own."""
@@ -125,9 +143,10 @@ class Plan:
         judge = self.setup.judge(method, row, attack, self.threat, self.draws)
         return self._measurement(replace(judge, patience=patience), given)
 
-    def _using(self, maker: Measurement, method: str, part: Part) -> Measurement:
+    def _using(self, maker: Measurement, method: str, row: str, part: Part) -> Measurement:
         given = maker.attacked if maker.judge.attack else maker.given
-        return self._measurement(replace(maker.judge, method=method, part=part), given)
+        judge = replace(maker.judge, method=method, row=row, attack=self.attacks.get(row), part=part)
+        return self._measurement(judge, given)
 
     def _measurement(self, judge: Judge, given: Images | None) -> Measurement:
         """It is named by what its result depends on, beside the settings that the folder holds fixed."""
@@ -145,9 +164,20 @@ class Plan:
             return None
         if attack.entry.tailored or attack.own_threat or is_stand_in(defences[method], attack):
             return None
+        is_saved = any(each.jpeg and replace(each, jpeg=attack.jpeg) == attack for each in self.attacks.values())
+        if is_saved and attack.view != "black box":  # a bare win would not outlast a JPEG
+            return None
         if attacked_model(attack, method, defences).random:
             return _SHORTCUT_PATIENCE if self.shortcuts else None
         return 1
+
+    @cached_property
+    def _twins(self) -> dict[str, str]:
+        """The attacks that only save another one's images as JPEGs."""
+        saved, plain = (
+            {row: own for row, own in self.attacks.items() if bool(own.jpeg) == kind} for kind in (1, 0)
+        )
+        return {row: twin for row, own in saved.items() for twin in plain if plain[twin] == replace(own, jpeg=None)}
 
     @cached_property
     def _repeats(self) -> dict[str, str]:
@@ -157,7 +187,9 @@ class Plan:
         first: dict[object, str] = {}
         for row, attack in sorted(self.attacks.items(), key=lambda item: item[1].view != "transfer"):
             first.setdefault(attack.on_a_bare_model, row)
-        own = {row: each for row, each in self.attacks_on(BARE).items() if each.view != "transfer"}
+        own = {
+            row: each for row, each in self.attacks_on(BARE).items() if each.view != "transfer" and not each.jpeg
+        }
         return {row: same for row, each in own.items() if (same := first[each.on_a_bare_model]) != row}
 
     def _survivors(self, method: str, row: str) -> tuple[int, Sequence[int]]:

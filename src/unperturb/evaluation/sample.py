@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,6 +42,7 @@ from unperturb.identity import image_fingerprint, short_hash
 from unperturb.keys import Key
 from unperturb.models.classifier import Classifier, class_names
 from unperturb.models.specs import Spec
+from unperturb.tasks.base import class_name
 
 _SHOWN = 8
 _TRIED = 8
@@ -211,6 +213,17 @@ class Sample:
     @property
     def fingerprint(self) -> str:
         return short_hash(repr((self.ids, self.labels.tolist(), self.fingerprints)))
+
+    @property
+    def description(self) -> dict[str, list[Any]]:
+        """For each image, its id and fingerprint, and its group: its class if it has a label, or its top folder."""
+        groups = [
+            (name.partition("/")[0] if "/" in name else None)
+            if label == NO_LABEL
+            else class_name(label, self.reference.names)
+            for name, label in zip(self.ids, self.labels.tolist(), strict=True)
+        ]
+        return {"ids": self.ids, "fingerprints": self.fingerprints, "groups": groups}
 
     def group_fingerprint(self, group: range) -> str:
         own = [values[group.start : group.stop] for values in (self.ids, self.labels.tolist(), self.fingerprints)]

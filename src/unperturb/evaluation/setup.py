@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from unperturb._util.choices import is_function, is_ours
+from unperturb._util.choices import is_function, is_ours, names_code
 from unperturb.attacks.attack import Attack
 from unperturb.attacks.threat import Threat
 from unperturb.data.loading import open_data
@@ -232,7 +232,7 @@ class Setup:
                 name: {field: value for field, value in entry.items() if field != "denoiser" or is_function(value)}
                 for name, entry in self.methods.items()
             },
-            **({"factory": self.specs.classifier} if is_function(self.specs.classifier) else {}),
+            **({"factory": self.specs.classifier} if names_code(self.specs.classifier) else {}),
             "task": self.models.task.name,
             **self._task_options,
         }

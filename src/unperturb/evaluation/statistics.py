@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import comb, stdtrit
+from scipy.stats import binom
 
 from unperturb.attacks.attack import Attack
-from unperturb.attacks.registry import CLEAN, UNBOUNDED, WORST
+from unperturb.attacks.registry import ATTACKERS, CLEAN, HONEST, INSIDER, UNBOUNDED, WORST
 from unperturb.defences.registry import BARE
 from unperturb.evaluation.judge import Arrays, trace_steps
 
@@ -107,6 +108,53 @@ def scores(outcome: Arrays) -> dict[str, Any]:
         "psnr": -10 * math.log10(squared_error) if squared_error else None,
         "ssim": float(outcome["ssim"].mean()) if "ssim" in outcome else None,
         **({"flagged": _share(outcome["flagged"].mean(1))} if "flagged" in outcome else {}),
+    }
+
+
+def by_attacker(results: Sequence[Mapping[str, Any]], outcomes: Outcomes) -> list[dict[str, Any]]:
+    """For each method and each attacker who was tried, the lowest of their rows, with each image's score.
+
+    The insider can do whatever the others can.
+    """
+    lowest = []
+    for method, attacker in itertools.product(dict.fromkeys(row["method"] for row in results), ATTACKERS):
+        rows = [row for row in results if row["method"] == method and "own_budget" not in row]
+        own = [row for row in rows if row["attacker"] == attacker]
+        if all(row["attack"] == CLEAN for row in own):
+            continue
+        row = min(
+            [each for each in rows if each["attacker"] != HONEST] if attacker == INSIDER else own,
+            key=lambda each: each["accuracy"],
+        )
+        kept = {
+            name: row[name]
+            for name in ("attack", "count", "accuracy", "interval", "flagged", "warnings")
+            if name in row
+        }
+        images = image_accuracy(outcomes[method, row["attack"]]).round(4).tolist()
+        lowest.append({"method": method, "attacker": attacker, **kept, "images": images})
+    return lowest
+
+
+def falls_at(outcomes: Outcomes) -> dict[str, Any] | None:
+    """The median of the least budget that breaks an image which the bare model has right, if an attack sought it.
+
+    None stands for a budget above the run's. The interval is from order statistics.
+    """
+    found = next((outcome["falls_at"] for outcome in outcomes.values() if "falls_at" in outcome), None)
+    if found is None or not len(right := np.sort(found[found > 0])):
+        return None
+    rank = int(binom.ppf(0.025, len(right), 0.5))
+    bounds = (right[rank - 1], right[-rank]) if rank else (0, math.inf)
+
+    def plain(value: Any) -> float | None:
+        return float(f"{value:.4g}") if math.isfinite(value) else None
+
+    return {
+        "count": len(right),
+        "median": plain(np.median(right)),
+        "interval": [*map(plain, bounds)],
+        "images": [*map(plain, found)],
     }
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import onnx
 import onnx.inliner
@@ -167,6 +167,10 @@ class OnnxNetwork(nn.Module):
 
     def _outputs_for(self, x: Tensor, key: Key) -> Outputs:
         return self.in_runtime(x, key) if self.converted is None else self.in_torch(x, key)
+
+    def as_deployed(self) -> Self:
+        """Under ONNX Runtime, for timing."""
+        return with_attributes(self, converted=None)
 
     def in_runtime(self, x: Tensor, key: Key) -> Outputs:
         def run(batch: Tensor) -> Outputs:

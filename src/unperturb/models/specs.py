@@ -235,9 +235,11 @@ def from_anywhere(spec: Any) -> Any:
     return os.path.abspath(expand_home(name)) + spec.partition(name)[2]
 
 
-def beside(file: Path, spec: str) -> str:
+def beside(file: Path, spec: str, *, may_be_data: bool = False) -> str:
     """A spec that `file` names: what lies beside it under that name, or else the spec as a flag would give it."""
-    if is_reserved(choice_name(spec)) or _path_in(spec, file.parent) is None:
+    if is_reserved(name := choice_name(spec)) or _path_in(spec, file.parent) is None:
+        return spec
+    if not may_be_data and name in (*LATEST, *CHECKPOINTS) and not _may_be_model(os.path.join(file.parent, name)):
         return spec
     return os.path.join(file.parent, os.path.expanduser(spec))  # which keeps a leading ./
 

@@ -192,17 +192,17 @@ def with_recipe(flags: C) -> list[C]:
 def _read_recipe(path: Path, flags: TrainConfig) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The options that its data sets share, and those of each."""
 
-    def located(spec: Any) -> Any:
+    def located(spec: Any, key: str) -> Any:
         if isinstance(spec, list):
-            return list(map(located, spec))
+            return [located(each, key) for each in spec]
         refuse_code([spec], trusted=flags.trust_code)
-        return beside(path, spec) if isinstance(spec, str) else spec
+        return beside(path, spec, may_be_data=key == "path") if isinstance(spec, str) else spec
 
     def options(table: dict[str, Any], names: Mapping[str, str], place: str) -> dict[str, Any]:
         if unknown := [key for key in table if names.get(key) not in flags.setting_names()]:
             raise UnperturbError(f"{place} has no setting {unknown[0]!r}")
         specs = ("path", "init", "teacher", "classifiers", "victims")
-        return {names[key]: located(value) if key in specs else value for key, value in table.items()}
+        return {names[key]: located(value, key) if key in specs else value for key, value in table.items()}
 
     with explained(f"read the recipe {path}"):
         table, _ = read_table(path, RECIPE_VERSION)
