@@ -1,5 +1,6 @@
 """`load_defence`, the defences that are no diffusion, and models as people write them."""
 
+import inspect
 import io
 from collections import namedtuple
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import nn
 from toys import DIRECTION, Linear, at_distances, score
 
 from unperturb import Defended, Key, UnperturbError, attack, certify, evaluate, load_defence, load_purifier
+from unperturb.defences.registry import METHODS
 from unperturb.parts import GaussianDenoiser
 from unperturb.purify.guides import ssim_gradient
 from unperturb.tasks.classify import Classify
@@ -153,3 +155,10 @@ def test_an_attacker_puts_the_published_defence_around_another_model(method, sam
         expected = adapted("ddpm" if "ddpm" in method else "none", other, denoiser=GaussianDenoiser()).bpda()
     assert torch.equal(built(images, Key(0)), expected(images, Key(0)))
     assert built.gradient == ("bpda" if "ddpm" in method else "exact")
+
+
+@pytest.mark.parametrize("name", [name for name, entry in METHODS.items() if entry.purifier])
+def test_the_registry_lists_the_settings_of_a_method_that_holds_a_purifier(name):
+    """Any that it left out would go to the purifier."""
+    _model, _purifier, *settings = inspect.signature(METHODS[name].load()).parameters
+    assert METHODS[name].own == tuple(settings)

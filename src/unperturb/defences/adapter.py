@@ -3,7 +3,7 @@
 import inspect
 import pickle
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -39,23 +39,15 @@ def as_module(model: Callable[..., Any], dtype: torch.dtype | None = None) -> nn
     return model if isinstance(model, nn.Module) else _Function(model, dtype)
 
 
-def _parameters(model: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    """None are known of a compiled function."""
+def takes(model: Callable[..., Any], parameter: str) -> bool:
+    """No parameter is known of a compiled function."""
     inner = inspect.unwrap(model)
     if isinstance(inner, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-        return {}
+        return False
     try:
-        return inspect.signature(inner.forward if isinstance(inner, nn.Module) else inner).parameters
+        return parameter in inspect.signature(inner.forward if isinstance(inner, nn.Module) else inner).parameters
     except ValueError:
-        return {}
-
-
-def takes(model: Callable[..., Any], parameter: str) -> bool:
-    return parameter in _parameters(model)
-
-
-def takes_key(model: Callable[..., Any]) -> bool:
-    return takes(model, "key")
+        return False
 
 
 def try_on(model: Callable[..., Any], images: Tensor) -> Any:
@@ -71,7 +63,7 @@ def call(model: Callable[..., Any], images: Tensor, key: Key) -> Any:
     x = images.to(device_of(model) if is_module else None, input_dtype(model), copy=True)  # type: ignore[arg-type]
     try:
         with foreign_code():
-            return model(x, key=key) if takes_key(model) else model(x)
+            return model(x, key=key) if takes(model, "key") else model(x)
     except UnperturbError as error:
         if not images.requires_grad:
             raise
@@ -110,7 +102,7 @@ class Adapter(nn.Module):
         self.model, self._read, self._activation = model, read, activation or Activation()
         self._row_by_row = False
         self._draws_globally: bool | None = None  # from torch's generator, as the first call will show
-        self.random = takes_key(model) or self._probe(image)
+        self.random = takes(model, "key") or self._probe(image)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

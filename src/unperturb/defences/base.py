@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unperturb._util.tensors import widest_float
-from unperturb.defences.adapter import Adapter, as_preprocessor, is_random, takes_key, try_on
+from unperturb.defences.adapter import Adapter, as_preprocessor, is_random, takes, try_on
 from unperturb.errors import UnperturbError
 from unperturb.keys import Key
 from unperturb.models.classifier import Classifier
@@ -234,7 +234,7 @@ class Defended(Defence):
     def model_input(self, images: Tensor, key: Key | None) -> Tensor:
         if not self._straight_through:
             keyed = key is not None and (
-                isinstance(self.purifier, Adapter | Preprocessor) or takes_key(self.purifier)
+                isinstance(self.purifier, Adapter | Preprocessor) or takes(self.purifier, "key")
             )
             return self.purifier(images, key=key) if keyed else self.purifier(images)
         with torch.no_grad():
@@ -244,15 +244,19 @@ class Defended(Defence):
         return with_identity_gradient(purified, images)
 
     def adapted(self, image: Tensor, task: Task) -> Defence:
-        if self._is_altered():
-            return super().adapted(image, task)
+        return (
+            super().adapted(image, task) if self._is_altered() else self._plain()._with_adapted_parts(image, task)
+        )
+
+    def _with_adapted_parts(self, image: Tensor, task: Task) -> Self:
         purifier, seen = self.purifier, image
         if self._preprocessor.runs_users_code or purifier is not self._preprocessor:
             purifier = Adapter(purifier, image)
         if self._preprocessor.random is None:  # only ours are known to keep the shape
             with torch.no_grad():
                 seen = purifier(image, Key(0))
-        return Defended(purifier, adapted_model(self.classifier, seen, task))
+        classifier = adapted_model(self.classifier, seen, task)
+        return self._with(purifier=purifier, classifier=classifier, _activation=Activation())
 
     def _is_altered(self) -> bool:
         """Whether a subclass, an assignment or a hook may make its answer more than that of its two parts."""
@@ -318,7 +322,7 @@ class Defended(Defence):
 def as_defence(
     module: Callable[..., Any] | None,
     model: Callable[..., Any] | None,
-    image: Tensor | None,
+    image: Tensor,
     *,
     segments: bool = False,
 ) -> Defence:
@@ -328,7 +332,7 @@ def as_defence(
     """
     if isinstance(module, Defence):
         return module
-    if module is not None and not isinstance(module, Preprocessor) and image is not None:
+    if module is not None and not isinstance(module, Preprocessor):
         returned = try_on(module, image)
         if not (isinstance(returned, Tensor) and returned.ndim == 4 and returned.shape[2:].numel() > 1):
             return Defence(module)

@@ -1,17 +1,16 @@
-"""From a method to a module."""
+"""From a `Method` to the purifier or the defence that runs it."""
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from unperturb._util.checked import call_checked
 from unperturb._util.choices import imported
 from unperturb.defences.adapter import UsersPreprocessor, as_module
-from unperturb.defences.base import Defence, as_defence
+from unperturb.defences.base import Defence, Defended
 from unperturb.defences.methods import Method, MethodChoice, parse_method, with_auto_resolved
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError, explained, warn
@@ -22,7 +21,7 @@ from unperturb.purify.denoisers import Denoiser
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.purify.purifier import Purifier
 from unperturb.purify.rounds import Round
-from unperturb.purify.settings import with_settings
+from unperturb.purify.settings import call_with_settings
 from unperturb.purify.solvers import AdaptiveAscent
 from unperturb.runtime.devices import choose_device
 from unperturb.runtime.modules import ordinary_modes
@@ -87,7 +86,7 @@ def load_defence(
         trust_code: Whether a settings file or a model file may run code.
         **settings: They replace the method's own.
     """
-    chosen = with_auto_resolved(parse_method(method, settings, denoiser, trust_code=trust_code))
+    chosen = parse_method(method, settings, denoiser, trust_code=trust_code)
     if not callable(model):
         model = load_classifier(model, device=device, trust_code=trust_code)
     return build_defence(chosen, model, precision, device)
@@ -97,10 +96,9 @@ def load_defence(
 def build_defence(
     method: Method, model: Callable[..., Any], precision: str, device: str | torch.device | None
 ) -> Defence:
-    made = Builder(precision, device).build(with_auto_resolved(method), model)
-    if made is not None and not isinstance(made, Preprocessor | Defence):
-        made = UsersPreprocessor(made)
-    return as_defence(made, model, None)
+    if (made := Builder(precision, device).build(method, model)) is None:
+        return Defence(model)
+    return made if isinstance(made, Defence) else Defended(_in_front(made), model)
 
 
 @dataclass
@@ -113,46 +111,28 @@ class Builder:
 
     def build(self, method: Method, model: Callable[..., Any] | None = None) -> nn.Module | None:
         """A purifier, another module from images to images, or a defence around `model`. None for no defence."""
+        method = with_auto_resolved(method)
+        if method.source == BARE:
+            return None
+        device = None if self.device is None else choose_device(self.device)
         if callable(method.source) and _takes_images(method.source, method.settings):
-            method = replace(method, source=as_module(method.source))
-        if isinstance(method.source, nn.Module):
-            return method.source if self.device is None else method.source.to(choose_device(self.device))
+            module = as_module(method.source)
+            return module if device is None else module.to(device)
         # Settings first: a mistake in them should not wait for the weights to download.
-        made = None if method.source == BARE else self.parts(method, model)
+        made = self.parts(method, model)
+        if isinstance(made, list):
+            return self._purifier(method, made, device)
         if method.screened and isinstance(made, Defence) and made.preprocessor is not None:
             method.screened.check_purifier(made.preprocessor.describe().get("precision"))
-        if not isinstance(made, list):
-            return made
-        denoiser = method.denoiser_for(made)
-        if callable(denoiser):
-            device = None if self.device is None else choose_device(self.device)
-            return Purifier(self._fit_for(made, placed(denoiser, self.precision, device)), made)
-        if denoiser not in self._denoisers:
-            self._denoisers[denoiser] = load_denoiser(denoiser, precision=self.precision, device=self.device)
-        loaded = self._denoisers[denoiser]
-        loaded = (
-            _with_narrow_int8(loaded, self.precision)
-            if method.defaults.narrow_int8
-            else self._fit_for(made, loaded)
-        )
-        return Purifier(loaded, made).eval()
-
-    def _fit_for(self, rounds: list[Round], denoiser: Any) -> Any:
-        """ADP's finite difference is smaller than the rounding of int8."""
-        is_fine = any(isinstance(each.solver, AdaptiveAscent) for each in rounds)
-        return (
-            float_twin(denoiser)
-            if is_fine and self.precision == "auto" and isinstance(denoiser, nn.Module)
-            else denoiser
-        )
+        return made
 
     def parts(self, method: Method, model: Callable[..., Any] | None = None) -> list[Round] | nn.Module:
         """What the method's function makes of its settings. No denoiser is loaded, but that of a held purifier."""
         if callable(method.source):
-            return _made(method.source, method.settings)
+            return call_with_settings(method.source, method.settings)
         if (entry := method.entry) is None:
             with explained(f"build {method.source}"), imported(method.source) as function:
-                made = _made(function, method.settings)
+                made = call_with_settings(function, method.settings)
             if isinstance(made, list):
                 return made
             return placed(made.eval().requires_grad_(False), self.precision, choose_device(self.device))
@@ -166,25 +146,43 @@ class Builder:
                 f"build the purifier of {method.source} (whose own settings are {', '.join(entry.own)})"
             ):
                 given.append(method.purifier and self.preprocessor(method.purifier))
-        helpers = {
-            name: self._helper(method.settings.get(name) or usual, method.trust_code)
+        models = {
+            name: self._classifier(method.settings.get(name) or usual, method.trust_code)
             for name, usual in entry.models.items()
         }
-        own = method.own_settings if entry.purifier else method.settings_today
-        return _made(entry.load(), {**own, **helpers}, *given)
+        return call_with_settings(entry.load(), method.own_settings | models, *given)
 
     def preprocessor(self, method: Method) -> Preprocessor:
-        made = self.build(with_auto_resolved(method))
+        made = self.build(method)
         if made is None or isinstance(made, Defence):
             raise UnperturbError(f"{method.source} does not turn images into images, so it is no purifier")
-        return made if isinstance(made, Preprocessor) else UsersPreprocessor(made)
+        return _in_front(made)
 
-    def _helper(self, spec: Any, trust_code: bool) -> Any:
-        """A guide takes second derivatives of its classifier, which are too fine for half precision."""
+    def _purifier(self, method: Method, rounds: list[Round], device: torch.device | None) -> Purifier:
+        spec = method.denoiser_for(rounds)
+        if not callable(spec) and spec not in self._denoisers:
+            self._denoisers[spec] = load_denoiser(spec, precision=self.precision, device=device)
+        denoiser = placed(spec, self.precision, device) if callable(spec) else self._denoisers[spec]
+        # ADP's finite difference is smaller than the rounding of int8.
+        needs_floats = any(isinstance(each.solver, AdaptiveAscent) for each in rounds)
+        if method.defaults.narrow_int8 and not callable(spec):
+            denoiser = _with_narrow_int8(denoiser, self.precision)
+        elif needs_floats and self.precision == "auto" and isinstance(denoiser, nn.Module):
+            denoiser = float_twin(denoiser)
+        purifier = Purifier(denoiser, rounds)
+        return purifier if callable(spec) else purifier.eval()  # the user's module keeps its mode
+
+    def _classifier(self, spec: Any, trust_code: bool) -> Any:
+        """One that a setting names. A guide takes its second derivatives, which are too fine for half precision."""
         exact = "float64" if self.precision == "float64" else "float32"
         if spec is None or callable(spec):
             return spec
         return load_classifier(spec, precision=exact, device=self.device, trust_code=trust_code)
+
+
+def _in_front(made: nn.Module) -> Preprocessor:
+    """`as_preprocessor` would look through the wrapper that gives a user's purifier its precision."""
+    return made if isinstance(made, Preprocessor) else UsersPreprocessor(made)
 
 
 def _with_narrow_int8(denoiser: nn.Module, precision: str) -> nn.Module:
@@ -205,19 +203,3 @@ def _takes_images(function: Callable[..., Any], settings: Mapping[str, Any]) -> 
         return True
     is_required = first and first.default is first.empty and first.kind <= first.POSITIONAL_OR_KEYWORD
     return bool(first and is_required and first.name not in settings)
-
-
-def _made(function: Callable[..., Any], settings: Mapping[str, Any], *given: Any) -> list[Round] | nn.Module:
-    """The function takes the settings that it names. The others go to the parts of its rounds."""
-    parameters = list(inspect.signature(function).parameters.values())[len(given) :]
-    named = {parameter.name for parameter in parameters}
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    own = {name: value for name, value in settings.items() if takes_all or name in named}
-    rest = {name: value for name, value in settings.items() if name not in named and value is not None}
-    made = call_checked(function, *given, **own)
-    if not isinstance(made, nn.Module):
-        return with_settings(made, rest, known=named | own.keys())
-    if unknown := sorted(rest.keys() - own.keys()):
-        has = f"; it has {', '.join(sorted(named))}" if named else ""
-        raise UnperturbError(f"this method has no setting {unknown[0]!r}{has}")
-    return made

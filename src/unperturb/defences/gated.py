@@ -185,13 +185,7 @@ class Gated(Defended):
         return task
 
     def adapted(self, image: Tensor, task: Task) -> Defence:
-        plain = self._plain().adapted(image, task)
-        return self._with(
-            purifier=plain.purifier,
-            classifier=plain.classifier,
-            _task=self._checked(task),
-            _activation=Activation(),
-        )
+        return self._with_adapted_parts(image, task)._with(_task=self._checked(task))
 
     def seconds(self, timed: Timer, gradient: bool) -> float:
         return self._plain().seconds(timed, gradient) + timed(self.bare(), gradient)

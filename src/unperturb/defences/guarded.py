@@ -15,7 +15,6 @@ from unperturb.keys import Key
 from unperturb.models.classifier import Classifier, class_names
 from unperturb.models.loading import load_classifier
 from unperturb.purify.preprocessor import Preprocessor, with_identity_gradient
-from unperturb.tasks.activations import Activation
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
 from unperturb.tasks.registry import TASKS
@@ -102,11 +101,7 @@ class Guarded(Defended):
 
     def adapted(self, image: Tensor, task: Task) -> Defence:
         _check_task(type(task))
-        plain = self._plain().adapted(image, task)
-        guard = adapted_model(self.guard, image, Classify())
-        whole = self._with(
-            purifier=plain.purifier, classifier=plain.classifier, guard=guard, _activation=Activation()
-        )
+        whole = self._with_adapted_parts(image, task)._with(guard=adapted_model(self.guard, image, Classify()))
         with torch.no_grad():
             whole(image, Key(0))  # to refuse now a guard that does not fit
         return whole

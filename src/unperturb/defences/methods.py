@@ -1,4 +1,7 @@
-"""The one resolver: from a word such as "ddpm,steps=3", a TOML file or keywords to a method with its settings."""
+"""From a word such as "ddpm,steps=3", a TOML file or keywords to a `Method`, which holds the merged settings.
+
+It loads no torch, so the settings are checked later, in `purify/settings.py`.
+"""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +13,7 @@ from unperturb.defences.registry import AUTO, BARE, METHODS, MethodEntry
 from unperturb.defences.settings_files import Screened, is_settings_file, overridden, read_settings
 from unperturb.errors import UnperturbError
 from unperturb.migrate import TODAY, Defaults
-from unperturb.models.specs import LATEST, ONE_STEP, SEVERAL_STEPS, from_anywhere, pinned
+from unperturb.models.specs import LATEST, ONE_STEP, SEVERAL_STEPS, pinned
 
 MethodChoice = str | os.PathLike[str] | Callable[..., Any]
 
@@ -48,9 +51,10 @@ class Method:
 
     @property
     def own_settings(self) -> dict[str, Any]:
-        """Its settings, less those of any purifier that it holds."""
-        entry = self.entry
-        return {n: v for n, v in self.settings.items() if not (entry and entry.purifier) or n in entry.own}
+        """Those for its own function, which gets none that belong to a purifier which it holds."""
+        if (entry := self.entry) and entry.purifier:
+            return {name: value for name, value in self.settings.items() if name in entry.own}
+        return self.settings_today
 
     @property
     def purifier(self) -> "Method | None":
@@ -94,13 +98,8 @@ class Method:
         return tuple(n for n, value in settings.items() if n not in own and value != self.settings.get(n))
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Method":
-        noted = self.with_changes_noted(self.changes_to_purifier(settings))
-        return replace(noted, settings=overridden(self.settings, settings))
-
-    def with_changes_noted(self, names: Sequence[str]) -> "Method":
-        if self.screened is None:
-            return self
-        return replace(self, screened=replace(self.screened, changed=(*self.screened.changed, *names)))
+        screened = self.screened and self.screened.after(*self.changes_to_purifier(settings))
+        return replace(self, settings=overridden(self.settings, settings), screened=screened)
 
 
 def parse_method(
@@ -120,20 +119,19 @@ def parse_method(
     name, own = parse_choice(choice) if isinstance(choice, str) else (choice or AUTO, {})
     if str(name).lower() == BARE and not own:
         return Method(BARE)
-    method = Method(str(name), {}, denoiser, defaults=defaults)
     if is_settings_file(name):
-        file = read_settings(name, denoiser_given=denoiser is not None, trust_code=trust_code)
-        denoiser = file.denoiser if denoiser is None else denoiser
-        method = Method(file.method, file.settings, denoiser, file.tuned_on, file.defaults, file.screened)
-        if from_anywhere(denoiser) != from_anywhere(file.denoiser):
-            method = method.with_changes_noted(["denoiser"])
+        file = read_settings(name, denoiser, trust_code=trust_code)
+        method = Method(
+            file.method, file.settings, file.denoiser, file.tuned_on, file.defaults, file.screened, trust_code
+        )
+    else:
+        method = Method(str(name), {}, denoiser, defaults=defaults, trust_code=trust_code)
     if not is_function(method.source) and str(method.source).lower() not in (AUTO, BARE):
         METHODS.find(str(method.source))
-    method = replace(method, trust_code=trust_code).with_settings(shared).with_settings(own)
+    method = method.with_settings(overridden(shared, own))
     # An older file's defaults are spelled out, so that a run's record tells it from a newer file.
-    return (
-        method if method.defaults.settings == defaults.settings else replace(method, settings=method.settings_today)
-    )
+    is_older = method.defaults.settings != defaults.settings
+    return replace(method, settings=method.settings_today) if is_older else method
 
 
 def with_auto_resolved(method: Method) -> Method:

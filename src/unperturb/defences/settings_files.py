@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -17,12 +17,10 @@ from unperturb.errors import UnperturbError, explained, warn
 from unperturb.migrate import FORMAT_VERSION, TODAY, Defaults, defaults_of
 from unperturb.models.specs import beside, from_anywhere, pinned
 
-# The conditions under which `screen` set a gate's thresholds. Under any others, its false-alarm rate is void.
-
 
 @checked
 class Screened:
-    """Stands under `[tuning]` in a settings file.
+    """The conditions under which `screen` set a gate's thresholds. Under any others, its false-alarm rate is void.
 
     Attributes:
         size: `screen`'s `--size`.
@@ -35,6 +33,9 @@ class Screened:
     colour: bool = False
     precision: str | None = None
     changed: tuple[str, ...] = ()
+
+    def after(self, *changed: str) -> "Screened":
+        return replace(self, changed=(*self.changed, *changed))
 
     def check_purifier(self, precision: str | None) -> None:
         if self.changed:
@@ -72,21 +73,24 @@ def is_settings_file(method: object) -> bool:
     return isinstance(method, os.PathLike) or (isinstance(method, str) and method.lower().endswith(".toml"))
 
 
-def read_settings(path: str | os.PathLike[str], *, denoiser_given: bool, trust_code: bool) -> SettingsFile:
-    """With `denoiser_given`, the file's own may name code unchecked, and must not be loaded."""
+def read_settings(path: str | os.PathLike[str], other_denoiser: Any, *, trust_code: bool) -> SettingsFile:
+    """Any `other_denoiser` replaces the file's own, which may then name code, since it is never loaded."""
     path = expand_home(path)
     with explained(f"read the settings file {path}"):
         settings, version = read_table(path, FORMAT_VERSION)
         method, denoiser = settings.pop("method", None), settings.pop("denoiser", None)
         if not isinstance(method, str) or not isinstance(denoiser, str | None):
             raise UnperturbError('it needs a line such as method = "purify++", and any denoiser in quotes too')
-        refuse_code([method, None if denoiser_given else denoiser, *settings.values()], trusted=trust_code)
+        refuse_code([method, denoiser if other_denoiser is None else None, *settings.values()], trusted=trust_code)
         for name in settings.keys() & _MODEL_SETTINGS:
             settings[name] = beside(path, settings[name]) if isinstance(settings[name], str) else settings[name]
         defaults = defaults_of(version)
         denoiser = denoiser and pinned(beside(path, denoiser), defaults.bundled)
         tuned_on, screened = _tuning(settings.pop("tuning", {}))
-        return SettingsFile(method, denoiser, settings, tuned_on, defaults, screened)
+    if other_denoiser is not None and from_anywhere(other_denoiser) != from_anywhere(denoiser):
+        screened = screened and screened.after("denoiser")
+    denoiser = denoiser if other_denoiser is None else other_denoiser
+    return SettingsFile(method, denoiser, settings, tuned_on, defaults, screened)
 
 
 def _tuning(tuning: Any) -> tuple[frozenset[str], Screened | None]:

@@ -1,4 +1,7 @@
-"""Each method as a function from its settings to its rounds. docs/methods.md gives the sources."""
+"""Each method as a function from its settings to its rounds. docs/methods.md gives the sources.
+
+A recipe's signature declares its settings. `settings.py` applies those that it does not name, such as `lam`.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
