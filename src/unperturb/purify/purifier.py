@@ -16,7 +16,7 @@ from unperturb.errors import UnperturbError
 from unperturb.keys import Key
 from unperturb.purify.denoisers import Abilities, Denoiser, adapted_sigma, per_image, without_attack
 from unperturb.purify.preprocessor import Preprocessor
-from unperturb.purify.recompute import Tensors, recomputed
+from unperturb.purify.recompute import Chain, Tensors
 from unperturb.purify.rounds import ConstantNoise, Round, shortened
 from unperturb.purify.solvers import (
     Step,
@@ -27,7 +27,7 @@ from unperturb.runtime.precision import Frozen, float_twin, input_dtype
 
 
 class Purifier(Preprocessor):
-    """Runs `rounds` one after another. Gradients are exact, and hold one image for each step.
+    """Runs `rounds` one after another. Gradients are exact, in memory that is bounded but for one image a step.
 
     Args:
         denoiser: Any `(x, sigma) -> estimate`. If it has `channels`, grey images are widened to that
@@ -154,9 +154,13 @@ class Purifier(Preprocessor):
             image, correction = functional.interpolate(image, (side, side), mode="bilinear"), None
         # A gradient is exact only if the steps that it recomputes in floats were also taken in floats.
         x, runner = None, float_twin(self) if image.requires_grad and torch.is_grad_enabled() else self
+        steps = sum(each.copies * (len(each.sigmas) - 1) for each in self.rounds)
+        chain = Chain(steps, global_noise=self.runs_users_code)
         for number, round_ in enumerate(each.for_size(*image.shape[2:]) for each in self.rounds):
             known = None if number else correction
-            x = runner._round(round_, key.fold(number), x, image, known, is_last=number == len(self.rounds) - 1)
+            x = runner._round(
+                chain, round_, key.fold(number), x, image, known, is_last=number == len(self.rounds) - 1
+            )
         assert x is not None
         if side:
             x = functional.interpolate(x, images.shape[2:], mode="bilinear")
@@ -169,6 +173,7 @@ class Purifier(Preprocessor):
 
     def _round(
         self,
+        chain: Chain,
         round_: Round,
         key: Key,
         start: Tensor | None,
@@ -178,14 +183,13 @@ class Purifier(Preprocessor):
         is_last: bool,
     ) -> Tensor:
         """The first round has no `start`: it is made from `image` as needed, which saves a photo's memory."""
-        total, rerun = None, partial(recomputed, global_noise=self.runs_users_code)
-        levels = None
+        total, levels = None, None
         if round_.remover:
             start, levels = self._removed(round_, (2 * image).sub_(1) if start is None else start, correction)
         for copy in range(round_.copies):
             pair_key = key if copy < 2 else key.fold("pair").fold(copy // 2)
             add_noise = partial(self._add_noise, round_, levels, pair_key.fold("noise"), (-1) ** copy)
-            (x,) = rerun(add_noise, (2 * image).sub_(1) if start is None else start)
+            (x,) = chain(add_noise, (2 * image).sub_(1) if start is None else start, cheap=True)
             if copy == round_.copies - 1:
                 start = None
             steps_key = key.fold("copy").fold(copy) if copy else key
@@ -194,7 +198,7 @@ class Purifier(Preprocessor):
                 step = partial(self._step, round_, levels, index, steps_key.fold(index))
                 # The last step's activations are the first to be needed, so recomputing them saves nothing.
                 keep = is_last and copy == round_.copies - 1 and round_.sigmas[index + 1] == 0
-                x, *memories = step(x, image, *memories) if keep else rerun(step, x, image, *memories)
+                x, *memories = step(x, image, *memories) if keep else chain(step, x, image, *memories)
             total = x if total is None else torch.lerp(total, x, 1 / (copy + 1))
             del x
         assert total is not None
