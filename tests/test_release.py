@@ -22,7 +22,7 @@ FIRST, SECOND = RELEASES = tuple(commands.RUNS)
 each_release = pytest.mark.parametrize("release", RELEASES)
 KEYWORDS = ("settings", "options")  # as in **settings
 # They name a model or a program, and are no result.
-NAMES = {"weights", "fingerprint", "denoiser", "versions", "command", "message"}
+NAMES = {"weights", "fingerprint", "denoiser", "versions", "command", "message", "verdict"}
 
 
 @pytest.fixture

@@ -76,12 +76,17 @@ def evaluate(
         progress: Whether to show a progress bar. By default one is shown in a notebook or a terminal.
         **options: The command's other flags, with underscores, such as `eps="4/255"`, `preset="quick"`,
             `count=64` or `task="embed"`. `eps` may be a list, and `transfer_from` a module or a function.
+            `fail_under` may be a mapping, such as `{"your-model": 60}`.
 
     Returns:
-        The contents of report.json. Its `verdict` is the answer in words, and `results` has the figures.
+        The contents of report.json. Its `verdict` is the answer in words, `attackers` has the main figures, and
+        `results` has them all. `failures` lists what `fail_under` and `baseline` found, which raises no error.
     """
     method = methods if isinstance(methods, Mapping) else _listed(methods)
-    options |= {name: _listed(options.get(name, ())) for name in ("adversarial", "attacker")}
+    if isinstance(floors := options.get("fail_under"), Mapping):
+        options["fail_under"] = [f"{attacker}={floor}" for attacker, floor in floors.items()]
+    for name in ("adversarial", "attacker", "fail_under"):
+        options[name] = () if options.get(name) is None else _listed(options[name])
     config = EvaluateConfig(**_fields(data, classifier, attacks, out, options, method=method))
     return _run(Evaluation, config, progress)
 

@@ -5,40 +5,61 @@ import pickle
 import re
 from pathlib import Path
 
+import gate_toys
 import numpy as np
 import pytest
 import torch
 import toys
+from PIL import Image
 from toys import Function, Linear, at_distances, save_data
 
 from unperturb import UnperturbError, evaluate
 from unperturb.cli.app import run
-from unperturb.evaluation.reports.verdict import verdict
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
 PLAIN = at_distances([0.1, 0.1, 0.1, 1])
 
 
-def test_the_verdict_gives_the_reports_own_figures_and_opens_the_page(capsys):
+def mirrored(count):
+    """Images that `mirror` leaves right, and that an attack on the bare model does not disturb behind it."""
+    labels = torch.arange(count) % 2
+    return 0.5 + 0.2 * (2 * labels - 1)[:, None, None, None] * (toys.DIRECTION + toys.DIRECTION.flip(2)), labels
+
+
+def mirror(images):
+    return images.flip(3)
+
+
+def line(report, start):
+    (found,) = (each for each in report["verdict"].splitlines() if each.startswith(start))
+    return found
+
+
+def test_the_table_of_attackers_opens_the_verdict_the_page_and_the_latex(capsys):
     save_data()
     command = "evaluate --data data.npz --classifier toys:linear --method toys:noise --out out --steps 8 --eot 1"
-    assert run([*command.split(), "--attack", "pgd-transfer", "--attack", "pgd-eot"]) == 0
+    assert run([*command.split(), "--attack", "pgd-transfer", "--attack", "pgd-eot", "--attack", "rays"]) == 0
     report = json.loads(Path("out/report.json").read_text())
-    _, clean, unaware, aware = (f"{row['accuracy']:.0%}" for row in report["results"][3:7])
-    verdict, page = report["verdict"], Path("out/report.html").read_text("utf-8")
-    assert (
-        "The model is vulnerable: without a defence, attacks take its accuracy from 100% to 67% (47 to 82%)"
-        in verdict
-    )
-    assert re.search(rf"is {unaware} \(.*?\) against an attacker who does not know of it, and {aware} ", verdict)
-    assert re.search(rf"costs {100 - int(clean[:-1])} points .* about [\d.]+ ms here, against [\d.]+ ms", verdict)
-    assert verdict.replace("\n", "\n\n") in capsys.readouterr().out
-    assert (
-        page.index("The model is vulnerable")
-        < page.index("<figure>")
-        < page.index("<h2>Images")
-        < page.index("<h2>Every")
-    )
+    table, paragraphs = report["verdict"].split("\n\n")
+    _, headings, bare, defended = (re.split(r"  +", each) for each in table.splitlines())
+    assert headings == ["", "clean", "queries", "your-model", "insider", "latency"]
+    assert [bare[0], bare[1], bare[3]] == ["no defence", "100 (86–100)", "67 (47–82)"]
+    own = [f"{100 * row['accuracy']:.0f}" for row in report["attackers"] if row["method"] == "toys:noise"]
+    assert ([cell.split()[0] for cell in defended[2:5]], defended[5][-3:]) == (own, " ms")
+    assert "without a defence, attacks take its accuracy from 100% to 67% (47 to 82%)" in paragraphs
+    assert re.findall(r"^Against ([\w-]+),", paragraphs, re.MULTILINE) == headings[2:5]
+    assert "\n\n".join([table, *paragraphs.splitlines()]) in capsys.readouterr().out
+    page, latex = (Path("out", name).read_text("utf-8") for name in ("report.html", "report.tex"))
+    parts = ("<table", "The model is vulnerable", "the number of queries", "<h2>By class", "<h2>Every")
+    assert sorted(parts, key=page.index) == list(parts)
+    assert latex.index("no defence & 100 (86--100)") < latex.index("pgd")
+
+
+def test_a_presets_many_rows_stay_out_of_the_terminal(capsys):
+    command = f"evaluate --data {save_data(count=8)} --classifier toys:linear --method jpeg --steps 8 --out out"
+    assert run(f"{command} --attacker honest --attacker your-model".split()) == 0
+    said = capsys.readouterr().out
+    assert ["mi-di" in said, "no-exact-attack" in said, "No insider was tried" in said] == [False, False, True]
 
 
 @pytest.mark.parametrize(
@@ -49,23 +70,97 @@ def test_the_verdict_gives_the_reports_own_figures_and_opens_the_page(capsys):
         (Linear(), [], ["pgd-eot"], "1/255", "no proof of safety"),
         (Linear(), [], ["pgd-eot"], None, "see what a defence recovers"),
         (Linear(), ["toys:not_a_number"], ["pgd-eot"], None, "these figures are too high"),
-        (Linear(), ["toys:noise,deviation=0.001"], ["pgd-transfer"], None, "recovers little"),
+        (Linear(), ["toys:noise,deviation=0.001"], ["pgd-transfer"], None, "No insider was tried"),
     ],
 )
 def test_the_advice_follows_from_the_results(model, methods, attacks, eps, advice):
     assert advice in evaluate(PLAIN, model, methods, attacks, eps=eps, steps=8, eot=1, draws=2)["verdict"]
 
 
+def test_each_attacker_gets_a_recommendation_of_their_own():
+    methods = {"idle": lambda x: x, "mirror": mirror}
+    report = evaluate(mirrored(48), Linear(), methods, ["pgd-transfer", "pgd-eot"], steps=20, draws=1)
+    assert "use mirror: it keeps 100%, which is 100 points" in line(report, "Against your-model")
+    assert "none of these helps" in line(report, "Against insider")
+
+
+@pytest.mark.parametrize(("saved", "defences", "advised"), [(2, 1, False), (6, 1, True), (6, 12, False)])
+def test_a_gain_that_may_be_luck_recommends_nothing(saved, defences, advised):
+    """Of 32 images, the mirror saves the first few. The best of many defences needs more evidence than one."""
+    images, labels = mirrored(32)
+    images[saved:] = at_distances([2] * 32)[0][saved:] + images[saved:] - 0.5
+    methods = {"mirror": mirror} | {f"idle{number}": lambda x: x for number in range(defences - 1)}
+
+    def attack(model, x, labels):
+        return x - 8 / 255 * (2 * labels - 1)[:, None, None, None] * toys.DIRECTION.sign()
+
+    attack.view = "transfer"
+    report = evaluate((images.clamp(0, 1), labels), Linear(), methods, {"exact": attack}, draws=1)
+    assert [row["accuracy"] for row in report["attackers"][:2]] == [1 - saved / 32, 1]
+    said = line(report, "Against your-model")
+    assert ("use mirror" in said, "none of these is shown to help" in said) == (advised, not advised)
+
+
+def flattened(images):
+    return images.mean((2, 3), keepdim=True).expand_as(images)
+
+
 @pytest.mark.parametrize(
-    ("attacks", "advice"),
-    [(["pgd-transfer"], "add --attack pgd-eot"), (["pgd-transfer", "pgd-eot"], "helps only where")],
+    ("method", "attack", "doubt"),
+    [
+        (flattened, "pgd-eot,steps=10", "the attack had only 10 steps"),
+        (flattened, "pgd-eot,steps=2", "see the warning"),
+        (flattened, "bpda-eot,steps=20", "add --attack pgd-eot"),
+        ("bit-depth,bits=1", "pgd-eot,steps=20", "it has no gradient to follow"),
+        (flattened, "rays,steps=400", "the attack had only 400 steps"),
+    ],
 )
-def test_a_defence_that_stops_only_an_unaware_attacker_is_not_called_safe(attacks, advice):
-    """The defended model reads the mirrored image, which the attack on the bare one does not disturb."""
-    pattern = toys.DIRECTION + toys.DIRECTION.flip(2)
-    images = 0.5 + 0.2 * (2 * PLAIN[1] - 1)[:, None, None, None] * pattern
-    methods = {"mirror": lambda x: x.flip(3)}
-    assert advice in evaluate((images, PLAIN[1]), Linear(), methods, attacks, steps=8, draws=1)["verdict"]
+def test_a_weak_attack_is_no_ground_for_a_recommendation(method, attack, doubt):
+    report = evaluate(gate_toys.honest(16), gate_toys.Fragile(), {"it": method}, [attack], draws=1, eps="20/255")
+    assert (doubt in line(report, "Against"), "use it" in report["verdict"]) == (True, False)
+
+
+def test_honest_users_are_told_what_a_defence_loses_under_each_condition():
+    def blind_in_the_dark(x):
+        return torch.where(x.mean((1, 2, 3), keepdim=True) < 0.3, 1 - x, x)
+
+    report = evaluate(at_distances([2] * 16), Linear(), {"it": blind_in_the_dark}, attacker="honest", draws=1)
+    assert "none of these" in line(report, "For honest users")
+    assert re.search(r"it costs 0 points .*, and 100 points \(.*\) under low-light", report["verdict"])
+
+
+@pytest.mark.parametrize(("eps", "median"), [("16/255", "5.5/255"), ("0.0625", "0.021"), ("3/255", "over 3/255")])
+def test_the_median_budget_is_in_the_units_that_the_user_typed(eps, median):
+    data = at_distances((torch.arange(11) + 0.45) / 255 * 192**0.5)
+    report = evaluate(data, Linear(), [], ["fmn-transfer,steps=60"], eps=eps)
+    assert f"at which an image falls is {median} (" in report["verdict"]
+
+
+def test_images_that_fell_at_a_smaller_budget_count_towards_the_median():
+    data = at_distances((torch.arange(11) + 0.5) / 255 * 192**0.5)
+    falls = evaluate(data, Linear(), [], ["fmn-transfer"], eps="4/255,16/255")["falls_at"]
+    assert (falls["count"], 255 * falls["median"]) == (11, pytest.approx(5.5, 0.05))
+
+
+def test_results_by_class():
+    report = evaluate(at_distances([0.1, 1] * 3), Linear(), [], ["pgd-transfer"], steps=8)
+    found = {(row["group"], row["attacker"]): (row["count"], row["accuracy"]) for row in report["by_group"]}
+    assert found == {
+        ("0", "clean"): (3, 1),
+        ("1", "clean"): (3, 1),
+        ("0", "your-model"): (3, 0),
+        ("1", "your-model"): (3, 1),
+    }
+
+
+def test_of_many_folders_the_page_shows_the_weakest_as_text():
+    for number, image in enumerate(at_distances([1] * 29 + [0.1])[0]):
+        Path(folder := f"photos/<i>{number:02}").mkdir(parents=True)
+        Image.fromarray((255 * image).round().byte().permute(1, 2, 0).numpy()).save(f"{folder}/a.png")
+    report = evaluate("photos", Linear(), [], ["pgd-transfer"], steps=8, ignore_labels=True, out="out")
+    page = Path("out/report.html").read_text("utf-8")
+    shown = re.findall(r"&lt;i&gt;(\d+)", page.partition("<h2>By folder")[2])
+    assert (len(report["by_group"]), shown[0], len(shown), "<i>29" in page) == (60, "29", 12, False)
 
 
 def test_a_model_without_a_gradient_gets_the_attacks_that_need_none():
@@ -84,7 +179,7 @@ def test_in_a_notebook_it_needs_no_folder_and_shows_progress_and_a_table(capsys)
     assert json.loads(json.dumps(report)) == report == pickle.loads(pickle.dumps(report))
     frame, html = report.to_dataframe(), report._repr_html_()
     assert frame["agreement"].tolist() == [row["accuracy"] for row in report["results"]]
-    assert (html.count("<tr>"), "<i>" in html, "&lt;i&gt;" in html) == (1 + len(frame), False, True)
+    assert (html.count("<tr>"), "<i>" in html, "&lt;i&gt;" in html) == (3 + 1 + len(frame), False, True)
 
 
 def test_attack_says_what_its_pngs_lost(capsys):
@@ -123,18 +218,12 @@ def test_an_attacker_who_knows_the_defence_does_at_least_as_well_as_one_who_does
         draws=1,
     )
     assert report["results"][-2]["accuracy"] > 0.25
-    assert "and 25% (5 to 70%) against one who knows it" in report["verdict"]
+    assert line(report, "toys:shattered").count("25 (5–70)") == 2
 
 
 def test_a_few_queries_do_not_stand_for_knowing_the_defence():
-    images = 0.5 + 0.2 * (2 * PLAIN[1] - 1)[:, None, None, None] * (toys.DIRECTION + toys.DIRECTION.flip(2))
-    report = evaluate(
-        (images, PLAIN[1]), Linear(), {"mirror": lambda x: x.flip(3)}, ["pgd-transfer", "square,steps=2"]
-    )
-    assert ("who can only query it" in report["verdict"], "add --attack pgd-eot" in report["verdict"]) == (
-        True,
-        True,
-    )
+    report = evaluate(mirrored(4), Linear(), {"mirror": mirror}, ["pgd-transfer", "square,steps=2"])
+    assert ("Against insider" in report["verdict"], "No insider was tried" in report["verdict"]) == (False, True)
 
 
 def test_a_report_is_stored_as_a_plain_mapping_is():
@@ -155,15 +244,3 @@ def test_a_report_is_stored_as_a_plain_mapping_is():
 def test_a_value_of_the_wrong_type_is_explained(arguments, message):
     with pytest.raises(UnperturbError, match=message):
         evaluate(**{"data": PLAIN, "classifier": Linear()} | arguments)
-
-
-def test_a_defence_that_only_bpda_can_attack_is_never_said_to_have_held_up():
-    report = evaluate(PLAIN, Linear(), ["bit-depth"], ["pgd-eot"], steps=8)
-    verdicts = {view: verdict(with_view(report, view)) for view in ("bpda", "exact")}
-    assert ["held up" in " ".join(each) for each in verdicts.values()] == [False, True]
-
-
-def with_view(report, view):
-    """The report as if its defence had kept every image, under attacks of that view."""
-    defended = [row | {"accuracy": 1, "view": row["view"] and view} for row in report["results"][3:]]
-    return report | {"results": [*report["results"][:3], *defended], "warnings": []}

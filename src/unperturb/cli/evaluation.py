@@ -1,5 +1,7 @@
 """`unperturb evaluate`, `attack`, `tune`, `certify` and `reproduce`."""
 
+import shutil
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +16,7 @@ from unperturb.errors import UnperturbError
 from unperturb.evaluation.options import (
     GROUPS,
     AttackConfig,
+    AttackOptions,
     CertifyConfig,
     DataOptions,
     EvaluateConfig,
@@ -23,19 +26,26 @@ from unperturb.evaluation.options import (
 )
 from unperturb.options import Flag
 
+_CHECK_FAILED = 3
+_MOST_ROWS = 16
 
-def evaluate(*, config: EvaluateConfig) -> None:
+
+def evaluate(*, config: EvaluateConfig) -> int:
     """Measure how vulnerable a model is and what defences recover, and write a report.
 
-    Labels are optional. On a CPU, start with --preset quick: the standard suite attacks 256 images, which is a job
-    for a GPU. The cost is stated before the work starts.
+    Labels are optional. By default it tries five attackers, on as many images as take about 15 minutes. The cost is
+    stated before the work starts. The exit status is 3 if --fail-under or --baseline finds a figure too low.
     """
     config.check()
     from unperturb.evaluation.evaluate import Evaluation
 
-    if report := carry_out(Evaluation(config), config.command_line(), hint="--preset quick"):
-        _print_report(report)
-        print_written(config, Evaluation.outputs)
+    if not (report := carry_out(Evaluation(config), config.command_line(), hint="--preset quick")):
+        return 0
+    _print_report(report, config)
+    print_written(config, Evaluation.outputs)
+    for failure in report["failures"]:
+        note(f"Failed --{failure['check']}: {failure['message']}")
+    return _CHECK_FAILED if report["failures"] else 0
 
 
 def attack(*, config: AttackConfig) -> None:
@@ -49,7 +59,7 @@ def attack(*, config: AttackConfig) -> None:
     from unperturb.evaluation.attack import AttackExport
 
     if report := carry_out(AttackExport(config), config.command_line(), hint="fewer --steps"):
-        _print_report(report)
+        _print_report(report, config)
         print_written(config, AttackExport.outputs)
 
 
@@ -64,7 +74,7 @@ def tune(*, config: TuneConfig) -> int:
     from unperturb.evaluation.tune import SETTINGS_NAME, Tuning
 
     if report := carry_out(Tuning(config), config.command_line(), hint="--preset quick"):
-        _print_report(report)
+        _print_report(report, config)
         print_written(config, [name for name in Tuning.outputs if name != SETTINGS_NAME or report["chosen"]])
     return int(report is not None and report["chosen"] is None)
 
@@ -93,22 +103,36 @@ def certify(*, config: CertifyConfig) -> None:
         print_written(config, Certification.outputs)
 
 
-def _print_report(report: Mapping[str, Any]) -> None:
-    """The verdict comes last, where a terminal leaves it in view."""
-    from unperturb.evaluation.reports.tables import (
-        UPPER_BOUND,
-        budget_table,
-        footnotes,
-        measure,
-        percent,
-        threat_text,
-    )
+def _print_report(report: Mapping[str, Any], config: AttackOptions) -> None:
+    """The verdict comes last, where a terminal leaves it in view. A preset's many rows are left to the files."""
+    from unperturb.evaluation.reports.tables import attacker_table, budget_table, measure
+    from unperturb.evaluation.reports.verdict import without_table
 
     print_warnings(report["warnings"], result)
-    images = plural(report["data"]["count"], "image")
-    result(
-        f"{measure(report).capitalize()} in % on {images} at {threat_text(report['threat'])}, with 95% intervals"
-    )
+    if config.attack or len(report["results"]) <= _MOST_ROWS:
+        _print_rows(report)
+    if report["budgets"]:
+        result(f"{measure(report).capitalize()} in % in the worst case, by budget")
+        table(("eps", *report["methods"]), budget_table(report).rows, numbers=range(len(report["methods"]) + 1))
+    caption, headings, rows, _ = attacker_table(report)
+    lines = [headings, *rows]
+    turned = [*zip(*lines, strict=True)]
+    if sys.stdout.isatty() and _width(lines) > shutil.get_terminal_size().columns >= _width(turned):
+        lines = [*turned]
+    result("")
+    result(caption)
+    table(lines[0], lines[1:], numbers=())
+    paragraphs("\n".join(without_table(report)))
+
+
+def _width(lines: Sequence[Sequence[str]]) -> int:
+    return sum(max(map(len, column)) + 2 for column in zip(*lines, strict=True)) - 2
+
+
+def _print_rows(report: Mapping[str, Any]) -> None:
+    from unperturb.evaluation.reports.tables import footnotes, measure, percent
+
+    result(f"{measure(report).capitalize()} in % under each attack")
     tries = max(row["worst_of"]["tries"] for row in report["results"])
     flagged = ["flagged"] * any("flagged" in row for row in report["results"])
     rows = [
@@ -127,13 +151,8 @@ def _print_report(report: Mapping[str, Any]) -> None:
     table(headings, rows, numbers=range(3, len(headings) - 1))
     for line in footnotes(report):
         result(line)
-    if report["budgets"]:
-        result(f"{measure(report).capitalize()} in % in the worst case, by budget")
-        table(("eps", *report["methods"]), budget_table(report).rows, numbers=range(len(report["methods"]) + 1))
     if any(row["warnings"] for row in report["results"]):
         result("(!) marks a row that a warning concerns.")
-    result(UPPER_BOUND)
-    paragraphs(report["verdict"])
 
 
 # What a long run prints: its cost first, then its progress, then what it wrote.

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from unperturb._util.files import expand_home, write_json
@@ -16,7 +17,7 @@ from unperturb.attacks.threat import Threat
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError
-from unperturb.evaluation import checks, statistics
+from unperturb.evaluation import checks, regression, statistics
 from unperturb.evaluation.cost import deployed_milliseconds, total
 from unperturb.evaluation.folder import stored_start
 from unperturb.evaluation.job import Job, Unit, in_order
@@ -26,15 +27,14 @@ from unperturb.evaluation.plan import Plan
 from unperturb.evaluation.public_models import PUBLIC, gives_features
 from unperturb.evaluation.reports.documents import write_latex, write_page
 from unperturb.evaluation.reports.figures import budget_figure, save_figure
-from unperturb.evaluation.reports.tables import write_predictions, write_results
-from unperturb.evaluation.reports.verdict import verdict
+from unperturb.evaluation.reports.tables import by_group, threat_text, write_predictions, write_results
+from unperturb.evaluation.reports.verdict import verdict, with_table
 from unperturb.evaluation.setup import Sampling, Setup
 from unperturb.evaluation.statistics import Outcomes
 from unperturb.identity import fingerprint
 from unperturb.keys import Key
 from unperturb.migrate import Defaults
 
-REPORT_VERSION = 1
 _FEWEST_IMAGES = 8
 _GROWING = ("methods", "attacks", "saved attacks", "budgets", "other model")
 
@@ -59,8 +59,13 @@ class Evaluation(Job):
         if config.suite is AUDIT and config.preset is None:
             config = replace(config, preset=defaults.usual_preset)
         self.config, suite = config, defaults.preset(config.preset, config.suite)
-        fills_time = suite.seconds and not config.count and not earlier
+        self._floors = regression.parse_floors(getattr(config, "fail_under", ()))
+        path = getattr(config, "baseline", None)
+        self._baseline = baseline = None if path is None else regression.Baseline.read(path)
+        fills_time = suite.seconds and not config.count and not earlier and not baseline
         count = _FEWEST_IMAGES if fills_time else sum(map(len, earlier)) if suite.seconds else suite.count
+        if baseline:
+            count = max(baseline.count, sum(map(len, earlier)))
         self._prepare(out, defaults, earlier, replace(suite, count=count or suite.count))
         if fills_time and len(self.setup.sample.source) > _FEWEST_IMAGES:
             seconds = total(price.cost for price in self.price().values()).seconds / len(self.setup.sample.ids)
@@ -88,7 +93,29 @@ class Evaluation(Job):
         self.folder = setup.run_folder(out, self._settings(), self.outputs, _GROWING)
         self.plans = self._plans(suite)
         self.plan = self.plans[-1]
+        self._check_checks()
         self.check_folder()
+
+    def _check_checks(self) -> None:
+        """A check that could not fail is refused before the work."""
+        plan, rows, attackers = self.plan, list(self.plan.measurements), {}
+        for method in self.setup.methods:
+            own = [each for each in plan.attacks_on(method).values() if each.entry.honest or not each.own_threat]
+            attackers[method] = list(dict.fromkeys(each.attacker for each in own))
+            rows += [(method, WORST)] * (len(plan.contenders(method)) > 1)
+        regression.check_floors(self._floors, attackers)
+        if self._baseline:
+            self.findings += self._baseline.check(self._description, rows)
+
+    @property
+    def _description(self) -> dict[str, Any]:
+        """The part of the report that is known before the work."""
+        return {
+            "threat": _described(self.plan.threat, self.config.typed_budgets),
+            "attacks": {name: {"attack": attack.name, **attack.settings} for name, attack in self.attacks.items()},
+            **self.setup.description,
+            "images": self.setup.sample.description,
+        }
 
     def _methods(self, defaults: Defaults) -> Mapping[str, Method]:
         assert isinstance(self.config, EvaluateConfig)
@@ -194,7 +221,12 @@ class Evaluation(Job):
                 outcomes[method, WORST] = plan.worst_case(budgets, method)
         outcomes |= {place: check.outcome() for place, check in self.plan.checks().items()}
         report = self._summarise(budgets, command)
-        report["verdict"] = "\n".join(self._conclude(report))
+        report["by_group"] = by_group(report)
+        report["failures"] += regression.under_floors(report, self._floors)
+        if self._baseline:
+            report["baseline"], drops = self._baseline.compare(report)
+            report["failures"] += drops
+        report["verdict"] = with_table(report, self._conclude(report))
         if self.config.out is not None:
             self._write(report, outcomes)
         return report
@@ -241,6 +273,8 @@ class Evaluation(Job):
             findings += checks.check_method(method, defence, plan.attacks_on(method), own)
         if not self.setup.gives_gradient:
             findings = checks.without_gradients(findings) if plan.attacks else findings
+        if INSIDER not in (getattr(self.config, "attacker", ()) or [INSIDER]):  # which the verdict says instead
+            findings = [finding for finding in findings if finding.code != "no-exact-attack"]
         for result in results:
             place = (result["method"], result["attack"], result["view"])
             result["warnings"] = sorted({finding.code for finding in findings if finding.marks(*place)})
@@ -254,30 +288,37 @@ class Evaluation(Job):
         raised = {finding._replace(message="") for finding in findings}
         for threat, (_, own) in reversed(list(zip(self._threats, judged, strict=True))):
             new = [each for each in own if each._replace(message="") not in raised]
-            findings = [*findings, *(each._replace(message=f"At {threat}: {each.message}") for each in new)]
+            budget = threat_text(_described(threat, typed))
+            findings = [*findings, *(each._replace(message=f"At {budget}: {each.message}") for each in new)]
             raised.update(each._replace(message="") for each in new)
         sweep = [
             {**_described(threat, typed), "results": own}
             for threat, (own, _) in zip(self._threats, judged, strict=True)
         ]
-        cost = total(unit.cost() for unit in self.units)
+        cost, description = total(unit.cost() for unit in self.units), self._description
+        scores: dict[str, dict[str, list[float]]] = {method: {} for method in self.setup.methods}
+        for method, attack in ((row["method"], row["attack"]) for row in results):
+            scores[method][attack] = (
+                statistics.image_accuracy(outcomes[method, attack]).astype(float).round(4).tolist()
+            )
         return {
-            "format_version": REPORT_VERSION,
+            "format_version": regression.REPORT_VERSION,
             "verdict": None,
+            "failures": [],
+            "fail_under": self._floors,
+            "baseline": None,
             "warnings": [finding._asdict() for finding in findings],
             "attackers": statistics.by_attacker(results, outcomes),
             "results": results,
-            "falls_at": statistics.falls_at(outcomes),
+            "falls_at": _falls_at(budgets),
             "comparisons": statistics.comparisons(outcomes, self.setup.methods),
-            "threat": _described(plan.threat, typed),
             "budgets": sweep if plan.in_sweep else [],
             "retries": statistics.retries(
                 outcomes, [name for name, each in models.defences.items() if each.random]
             ),
-            "attacks": {name: {"attack": attack.name, **attack.settings} for name, attack in plan.attacks.items()},
             "shortcuts": plan.shortcuts,
             "draws": plan.draws,
-            **self.setup.description,
+            **{name: value for name, value in description.items() if name != "images"},
             **self.hardware(),
             "transfer_from": models.other
             and {
@@ -289,13 +330,22 @@ class Evaluation(Job):
             "milliseconds": self._milliseconds(outcomes),
             "command": command,
             "progress": statistics.progress(outcomes, self.attacks),
-            "images": self.setup.sample.description,
+            "images": description["images"] | {"scores": scores},
         }
 
     def _milliseconds(self, outcomes: Outcomes) -> dict[str, float]:
         models, measured = self.setup.models, statistics.milliseconds(outcomes, self.attacks)
         images = next(self.setup.sample.read([0])).images.to(models.device)
         return {name: deployed_milliseconds(models.defences[name], images) or own for name, own in measured.items()}
+
+
+def _falls_at(budgets: Sequence[Outcomes]) -> dict[str, Any] | None:
+    """An image that fell at one budget may not have been attacked at the next, so its first figure counts."""
+    least = None
+    for outcomes in budgets:
+        found = next((outcome["falls_at"] for outcome in outcomes.values() if "falls_at" in outcome), None)
+        least = found if least is None else least if found is None else np.where(np.isinf(least), found, least)
+    return None if least is None else statistics.falls_at({(BARE, WORST): {"falls_at": least}})
 
 
 def _described(threat: Threat, typed: Mapping[float, str]) -> dict[str, Any]:

@@ -75,7 +75,7 @@ class Tuning(Evaluation):
         if chosen is None:
             if self.config.out is not None:  # an earlier choice, under another --max-drop
                 (self.folder.path / SETTINGS_NAME).unlink(missing_ok=True)
-            return [" ".join(remarks), *verdict(report, [], advise=False)]
+            return [" ".join(remarks), *verdict(report, [])]
         method = self.setup.specs.methods[chosen]
         settings = {name: value for name, value in method.settings_today.items() if value is not None}
         purifier = self.setup.models.defences[chosen].preprocessor
@@ -86,7 +86,7 @@ class Tuning(Evaluation):
             tuned_on = method.tuned_on.union(self.setup.sample.fingerprints)
             file = SettingsFile(str(method.source), denoiser, settings, tuned_on, method.defaults, method.screened)
             write_settings(self.folder.path / SETTINGS_NAME, file)
-        return [" ".join([*remarks, _FLATTERED]), *verdict(report, [chosen], advise=False)]
+        return [" ".join([*remarks, _FLATTERED]), *verdict(report, [chosen])]
 
 
 def make_candidates(

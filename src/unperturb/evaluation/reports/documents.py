@@ -17,19 +17,18 @@ from PIL import Image
 
 from unperturb._util.files import atomic_write
 from unperturb._util.words import duration
-from unperturb.attacks.registry import CLEAN
-from unperturb.defences.registry import BARE
 from unperturb.errors import require_extra
 from unperturb.evaluation.judge import Shown
 from unperturb.evaluation.reports import tables
 from unperturb.evaluation.reports.figures import save_figure
-from unperturb.evaluation.reports.verdict import rows_by_attacker
+from unperturb.evaluation.reports.verdict import without_table
 
 _THUMBNAIL = 112
+_COUNT_QUERIES = ("rays", "hop-skip-jump")  # each of whose steps is one query
 
 
 class Report(dict[str, Any]):
-    """The contents of report.json. In a notebook it displays as its verdict and a table."""
+    """The contents of report.json. In a notebook it displays as its verdict."""
 
     def to_dataframe(self) -> Any:
         """The results as a pandas DataFrame, with the rows and columns of results.csv."""
@@ -58,13 +57,15 @@ def write_page(
     gallery: dict[str, dict[str, list[dict[str, Any]]]] = {}
     for (method, attack), images in shown.items():
         gallery.setdefault(method, {})[attack] = [_thumbnails(each) for each in images]
-    bars = {method: _bars(report, method) for method in report["methods"]}
-    more = {"bars": bars, "headings": headings, "gallery": gallery, "time": duration(seconds)}
+    groups = {method: tables.worst_groups(report, method) for method in report["methods"]}
+    asking = [name for name, attack in report["attacks"].items() if attack["attack"] in _COUNT_QUERIES]
+    more = {"groups": groups, "asking": asking, "headings": headings, "gallery": gallery, "time": duration(seconds)}
     _write(path, _evaluation_html("report", report, chart=chart and _data_url(chart), **more))
 
 
 def write_latex(path: Path, report: Mapping[str, Any]) -> None:
-    shown = [tables.attack_table(report), *([tables.budget_table(report)] if report["budgets"] else [])]
+    shown = [tables.attacker_table(report), tables.attack_table(report)]
+    shown += [tables.budget_table(report)] if report["budgets"] else []
     _write(path, render(__package__, "report.tex", {"tables": shown, "figure": None}))
 
 
@@ -95,6 +96,10 @@ def _evaluation_html(name: str, report: Mapping[str, Any], **more: Any) -> str:
         "report": report,
         "threat": tables.threat_text(report["threat"]),
         "measure": tables.measure(report),
+        "table": tables.attacker_table(report),
+        "lowest": tables.lowest_rows(report),
+        "who": tables.WHO,
+        "paragraphs": without_table(report),
         "upper_bound": tables.UPPER_BOUND,
         "footnotes": list(tables.footnotes(report)),
         "budget_rows": tables.budget_table(report).rows,
@@ -105,22 +110,6 @@ def _evaluation_html(name: str, report: Mapping[str, Any], **more: Any) -> str:
         "hardware": tables.hardware_text,
     }
     return render(__package__, f"{name}.html", contents | more, filters)
-
-
-def _bars(report: Mapping[str, Any], method: str) -> list[tuple[str, str, Any]]:
-    """The chart's bars for one method: each one's colour class, its caption and its row."""
-    own = rows_by_attacker(report, method)
-    attacked = [
-        ("unaware", "Attacker does not know it", own.unaware),
-        ("unaware", "Attacker queries it", own.querying),
-        ("aware", "Attacker knows it", own.aware),
-        ("unaware", "Saved attack", own.saved),
-    ]
-    bars = [
-        (CLEAN, "Clean images", own.clean),
-        *([("aware", "Attacked", own.worst)] if method == BARE else attacked),
-    ]
-    return [bar for bar in bars if bar[2]]
 
 
 def _thumbnails(shown: Shown) -> dict[str, Any]:
@@ -182,17 +171,13 @@ def render(
 
 
 def _markdown(value: object) -> str:
-    return _MARKDOWN.sub(r"\\\g<0>", _one_line(value))
+    return _MARKDOWN.sub(r"\\\g<0>", tables.one_line(value))
 
 
 def _latex(value: object) -> str:
     return (
-        _one_line(value)
+        tables.one_line(value)
         .translate(_LATEX)
         .replace(r"$\ell$$\infty$", r"$\ell_\infty$")
         .replace(r"$\ell$2", r"$\ell_2$")
     )
-
-
-def _one_line(value: object) -> str:
-    return "".join(character if character.isprintable() else " " for character in str(value))

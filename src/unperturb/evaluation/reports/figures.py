@@ -12,9 +12,9 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
 from unperturb._util.files import atomic_write
+from unperturb.attacks.registry import INSIDER, YOUR_MODEL
 from unperturb.defences.registry import BARE
 from unperturb.evaluation.reports.tables import budget_curve, measure, threat_text
-from unperturb.evaluation.reports.verdict import rows_by_attacker
 from unperturb.evaluation.statistics import interval
 
 Report = Mapping[str, Any]
@@ -28,7 +28,7 @@ def save_figure(figure: Figure, path: Path) -> bytes:
 
 
 def budget_figure(report: Report) -> Figure:
-    """Each method's worst case against eps and, where stronger attacks ran too, its lowest transferred one."""
+    """Each method's worst case against eps and, where an insider was tried too, its figure against your-model."""
     figure = Figure(figsize=(8, 4.4), layout="constrained")
     axes, budgets = figure.subplots(), report["budgets"]
     for number, method in enumerate(report["methods"]):
@@ -38,11 +38,12 @@ def budget_figure(report: Report) -> Figure:
         axes.fill_between(
             eps, *np.transpose([row["interval"] for row in rows]), color=colour, alpha=0.12, linewidth=0
         )
-        own = [rows_by_attacker({"results": budget["results"]}, method) for budget in budgets]
-        if method != BARE and own[0].unaware and (own[0].aware or own[0].querying):
-            unaware = [rows[0], *(each.unaware for each in own if each.unaware)]
-            dotted = f" {label}, to an attacker\n who does not know it"
-            axes.plot(eps, [row["accuracy"] for row in unaware], ".:", color=colour, label=dotted, clip_on=False)
+        tried = {row["attacker"] for row in report["attackers"] if row["method"] == method}
+        if method != BARE and tried >= {YOUR_MODEL, INSIDER}:
+            own = ([row for row in each["results"] if row["method"] == method] for each in budgets)
+            lowest = [min(row["accuracy"] for row in each if row["attacker"] == YOUR_MODEL) for each in own]
+            dotted = f" {label}, against\n {YOUR_MODEL}"
+            axes.plot(eps, [rows[0]["accuracy"], *lowest], ".:", color=colour, label=dotted, clip_on=False)
     largest, ticks = budgets[-1]["eps_value"], {0.0: "0"}
     for budget in budgets:
         if budget["eps_value"] - max(ticks) > largest / 15:  # or the labels would overlap

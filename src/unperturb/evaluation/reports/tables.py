@@ -1,18 +1,30 @@
 """A report as rows, and how its figures read in any table."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from unperturb._util.files import write_csv
 from unperturb._util.words import plural
-from unperturb.attacks.registry import CLEAN, WORST
+from unperturb.attacks.registry import ATTACKERS, CLEAN, HONEST, INSIDER, PUBLIC_MODEL, QUERIES, WORST, YOUR_MODEL
 from unperturb.defences.registry import BARE
 from unperturb.evaluation.judge import Reference
+from unperturb.evaluation.statistics import interval
 
 UPPER_BOUND = "Each figure under attack is an upper bound: a better attack can only lower it."
+CLEAN_COLUMN, SAVED = "clean", "saved"
+WHO = {
+    HONEST: "has only a camera",
+    QUERIES: "can only ask your service",
+    PUBLIC_MODEL: "has another model and the defence",
+    YOUR_MODEL: "has your weights but not the defence",
+    INSIDER: "has everything",
+}
+_MOST_GROUPS = 12
 
 
 class Table(NamedTuple):
@@ -37,6 +49,23 @@ def threat_text(threat: Mapping[str, Any]) -> str:
     return f"{'ℓ∞' if threat['norm'] == 'linf' else 'ℓ2'} {threat['eps']}"
 
 
+def budget_text(budget: float | None, threat: Mapping[str, Any]) -> str:
+    """In the units in which the user gave eps. None stands for more than that."""
+    if budget is None:
+        return f"over {threat['eps']}"
+    _, slash, denominator = threat["eps"].partition("/")
+    number = budget * float(denominator or 1)
+    return f"{np.format_float_positional(number, 2, fractional=False, trim='-')}{slash}{denominator}"
+
+
+def method_text(method: str) -> str:
+    return "the bare model" if method == BARE else method
+
+
+def one_line(value: object) -> str:
+    return "".join(character if character.isprintable() else " " for character in str(value))
+
+
 def hardware_text(hardware: Mapping[str, Any]) -> str:
     name = f" ({hardware['name']})" if hardware["name"] else ""
     return (
@@ -46,9 +75,9 @@ def hardware_text(hardware: Mapping[str, Any]) -> str:
     )
 
 
-def percent(estimate: Mapping[str, Any], name: str = "accuracy") -> str:
+def percent(estimate: Mapping[str, Any], name: str = "accuracy", decimals: int = 1) -> str:
     low, high = estimate["interval"]
-    return f"{100 * estimate[name]:.1f} ({100 * low:.0f}–{100 * high:.0f})"
+    return f"{100 * estimate[name]:.{decimals}f} ({100 * low:.0f}–{100 * high:.0f})"
 
 
 def subject(warning: Mapping[str, Any]) -> str:
@@ -74,6 +103,79 @@ def footnotes(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"{attack} reached its target, in % of the answers: {'; '.join(shares)}."
     if report["attacks"] and any("int8" in each["precisions"] for each in report["workers"]):
         yield "Networks in int8 are scored as they are, and attacks follow the gradients of their float twins."
+
+
+def lowest_rows(report: Mapping[str, Any]) -> dict[str, dict[str, Mapping[str, Any]]]:
+    """For each method, its clean row and its lowest under each attacker and under any saved attacks.
+
+    A doubt about any of an attacker's rows is one about the lowest, so that has the warnings of them all.
+    """
+    rows: dict[tuple[str, str], list[Mapping[str, Any]]] = defaultdict(list)
+    for row in (row for row in report["results"] if "own_budget" not in row):
+        column = {CLEAN: CLEAN_COLUMN, WORST: INSIDER}.get(row["attack"], row["attacker"] or SAVED)
+        rows[row["method"], column].append(row)
+    chosen = {(row["method"], row["attacker"]): row for row in report["attackers"]}
+    lowest: dict[str, dict[str, Mapping[str, Any]]] = {method: {} for method in report["methods"]}
+    for (method, column), own in rows.items():
+        row = chosen.get((method, column)) if column in ATTACKERS else min(own, key=lambda each: each["accuracy"])
+        if row:
+            lowest[method][column] = {**row, "warnings": sorted({code for x in own for code in x["warnings"]})}
+    return lowest
+
+
+def columns(report: Mapping[str, Any]) -> list[str]:
+    tried = {column for own in lowest_rows(report).values() for column in own}
+    return [column for column in (CLEAN_COLUMN, *ATTACKERS, SAVED) if column in tried]
+
+
+def latency(report: Mapping[str, Any], method: str) -> str:
+    if (time := report["milliseconds"].get(method)) is None:
+        return ""
+    return f"{time:.0f} ms" if time >= 10 else f"{time:.2g} ms"
+
+
+def attacker_table(report: Mapping[str, Any]) -> Table:
+    """The main table: a line for each method, and a column for each attacker."""
+    names = columns(report)
+    rows = [
+        [
+            "no defence" if method == BARE else method,
+            *(_cell(own[name], 0) if name in own else "" for name in names),
+            latency(report, method),
+        ]
+        for method, own in lowest_rows(report).items()
+    ]
+    attacked = f" at {threat_text(report['threat'])}" * any(row["attack"] == WORST for row in report["results"])
+    images = plural(report["data"]["count"], "image")
+    caption = f"{measure(report).capitalize()} in % on {images}{attacked}, with 95% intervals."
+    who = "; ".join(f"{name} {WHO[name]}" for name in names if name in WHO)
+    notes = [f"Each figure is the lowest that the attacker reached: {who}."] * bool(who)
+    return Table(caption, ["", *names, "latency"], rows, [*notes, "Latency is for one image, with the model."])
+
+
+def by_group(report: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The main table's figures for each class, or for each top folder, if there are several."""
+    places: dict[str | None, list[int]] = defaultdict(list)
+    for place, group in enumerate(report["images"]["groups"]):
+        places[group].append(place)
+    rows = []
+    for method, own in lowest_rows(report).items() if len(places) > 1 else ():
+        for column, row in own.items():
+            scores = np.array(report["images"]["scores"][method][row["attack"]])
+            rows += [
+                {"group": group, "method": method, "attacker": column, "attack": row["attack"], "count": len(at)}
+                | {"accuracy": float(scores[at].mean()), "interval": interval(scores[at])}
+                for group, at in places.items()
+            ]
+    return rows
+
+
+def worst_groups(report: Mapping[str, Any], method: str) -> list[dict[str, Mapping[str, Any]]]:
+    """Each group's rows by column. They are ranked by their intervals' upper ends, or lone images would lead."""
+    groups: dict[str | None, dict[str, Mapping[str, Any]]] = defaultdict(dict)
+    for row in (row for row in report["by_group"] if row["method"] == method):
+        groups[row["group"]][row["attacker"]] = row
+    return sorted(groups.values(), key=lambda own: sum(row["interval"][1] for row in own.values()))[:_MOST_GROUPS]
 
 
 def budget_curve(report: Mapping[str, Any], method: str) -> list[tuple[float, Mapping[str, Any]]]:
@@ -162,8 +264,8 @@ def _caption(report: Mapping[str, Any], *conditions: str) -> str:
     )
 
 
-def _cell(row: Mapping[str, Any]) -> str:
-    return percent(row) + " (!)" * bool(row["warnings"])
+def _cell(row: Mapping[str, Any], decimals: int = 1) -> str:
+    return percent(row, decimals=decimals) + " (!)" * bool(row["warnings"])
 
 
 def _listed(settings: Mapping[str, Any], without: str | None) -> str:

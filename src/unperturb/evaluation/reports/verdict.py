@@ -1,12 +1,28 @@
-"""A report's answer in plain sentences: how vulnerable the model is, what a defence recovers, and at what cost."""
+"""A report's answer: the table of defences against attackers, and what to do about each attacker."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from unperturb._util.words import plural
-from unperturb.attacks.registry import CLEAN, WORST
+from unperturb.attacks.registry import CLEAN, HONEST, INSIDER, QUERIES, WORST
 from unperturb.defences.registry import BARE
-from unperturb.evaluation.reports.tables import budget_curve, measure, threat_text
+from unperturb.evaluation.reports.tables import (
+    CLEAN_COLUMN,
+    SAVED,
+    WHO,
+    attacker_table,
+    budget_curve,
+    budget_text,
+    columns,
+    lowest_rows,
+    measure,
+    one_line,
+    threat_text,
+)
+from unperturb.evaluation.statistics import paired_interval
 from unperturb.tasks.registry import TASKS
 
 Report = Mapping[str, Any]
@@ -14,57 +30,37 @@ Result = Mapping[str, Any]
 
 _MOST_METHODS = 3
 _FEW_IMAGES = 100
+_FEW_STEPS, _FEW_QUERIES = 20, 500
 _DEAR, _LITTLE = 0.3, 0.1  # shares of the images: lost when clean, and recovered under attack
-_BROKEN_MODEL = ("near-chance",)
-_BROKEN_ATTACK = ("zero-gradient", "non-finite-gradient", "unbounded", "weaker-view-wins", "hidden-noise")
+_BROKEN_ATTACK = {"zero-gradient", "non-finite-gradient", "unbounded", "weaker-view-wins", "hidden-noise"}
 
 
-class RowsByAttacker(NamedTuple):
-    """A method's clean row, and its lowest row under each kind of attacker that was tried."""
-
-    clean: Result
-    worst: Result | None
-    unaware: Result | None
-    querying: Result | None
-    aware: Result | None
-    saved: Result | None
+def with_table(report: Report, paragraphs: Iterable[str]) -> str:
+    """The whole verdict: the table, an empty line, and a paragraph on each line."""
+    caption, headings, cells, _ = attacker_table(report)
+    rows = [[*map(one_line, row)] for row in (headings, *cells)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join([one_line(caption), *lines, "", *map(one_line, paragraphs)])
 
 
-def rows_by_attacker(report: Report, method: str) -> RowsByAttacker:
-    rows = {row["attack"]: row for row in report["results"] if row["method"] == method and "own_budget" not in row}
-    clean, worst = rows.pop(CLEAN), rows.pop(WORST, None)
-
-    def lowest(kind: str) -> Result | None:
-        kinds = {"transfer": "unaware", "black box": "querying", None: "saved"}
-        own = (row for row in rows.values() if kinds.get(row["view"], "aware") == kind)
-        return min(own, key=_accuracy, default=None)
-
-    # An attacker who knows the defence can also run every other attack.
-    aware = min((row for row in (lowest("aware"), worst) if row), key=_accuracy) if lowest("aware") else None
-    return RowsByAttacker(clean, worst, lowest("unaware"), lowest("querying"), aware, lowest("saved"))
+def without_table(report: Report) -> list[str]:
+    return report["verdict"].rpartition("\n\n")[2].splitlines()
 
 
-def _accuracy(row: Result) -> float:
-    return row["accuracy"]
-
-
-def verdict(report: Report, methods: Sequence[str] | None = None, *, advise: bool = True) -> list[str]:
-    """Its paragraphs, with the answer first. `methods` are the defences to speak of, by default the best few."""
-    by_method = {name: rows_by_attacker(report, name) for name in report["methods"]}
-    bare = by_method.pop(BARE, None)
-    ranked = sorted(by_method, key=lambda name: _rank(by_method[name]))
-    paragraphs: list[Iterable[str]] = [_bare(report, bare)] if bare else []
-    if methods is None and len(ranked) > _MOST_METHODS:
-        paragraphs.append([f"These are the best {_MOST_METHODS} of the {len(ranked)} defences."])
-    for name in ranked[:_MOST_METHODS] if methods is None else methods:
-        own = by_method[name]
-        paragraphs.append([*_defended(report, name, own, bare), *_cost(report, name, own, bare)])
-    spoken = [name for name in report["methods"] if name == BARE or name in (methods or ranked[:_MOST_METHODS])]
-    if other_budgets := [*_sweep(report, spoken), *_perceptual(report, spoken)]:
-        paragraphs.append(other_budgets)
-    if advise:
-        paragraphs.append(_advice(report, bare, by_method[ranked[0]] if ranked else None))
-    return [" ".join(sentences) for sentences in (*paragraphs, _scope(report))]
+def verdict(report: Report, methods: Sequence[str] | None = None) -> list[str]:
+    """Its paragraphs. With `methods`, it speaks of those defences alone, and recommends none."""
+    lowest, first = lowest_rows(report), next(iter(report["methods"]))
+    defences = [name for name in lowest if name != first]
+    spoken = sorted(defences, key=lambda name: _rank(lowest[name]))[:_MOST_METHODS] if methods is None else methods
+    paragraphs: list[Iterable[str]] = [_check(report), _exposure(report, first, lowest[first])]
+    if methods is None and defences and not _is_broken(report, BARE):
+        paragraphs += [_recommendation(report, column, lowest) for column in columns(report)[1:]]
+    paragraphs.append([sentence for name in spoken for sentence in _cost(report, name)])
+    paragraphs.append([*_sweep(report, [first, *spoken]), *_perceptual(report, [first, *spoken])])
+    if methods is None:
+        paragraphs.append(_next_steps(report, first, defences))
+    return [text for sentences in (*paragraphs, _scope(report)) if (text := " ".join(sentences))]
 
 
 def rounding_sentence(report: Report) -> str:
@@ -74,6 +70,145 @@ def rounding_sentence(report: Report) -> str:
         f"Rounded to whole grey levels, the PNG files leave {_share(report['pngs'])} {measure(report)}, "
         f"where the exact floats leave {floats['accuracy']:.0%}."
     )
+
+
+class _Gain(NamedTuple):
+    """One row less another on the same images, with its interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        mean, low, high = (round(100 * each) for each in self)
+        return f"{mean} point{'s' * (abs(mean) != 1)} ({low} to {high})".replace("-", "−")
+
+
+def _gain(report: Report, row: Result, other: Result, among: int = 1) -> _Gain:
+    """The best `among` several is also the luckiest, so its interval is widened to hold for them all at once."""
+    ours, theirs = (np.array(report["images"]["scores"][each["method"]][each["attack"]]) for each in (row, other))
+    low, high = paired_interval(ours, theirs)
+    more = (high - low) / 2 * (NormalDist().inv_cdf(0.025 / among) / NormalDist().inv_cdf(0.025) - 1)
+    return _Gain(float(np.mean(ours - theirs)), max(-1, low - more), min(1, high + more))
+
+
+def _recommendation(report: Report, column: str, lowest: Mapping[str, Mapping[str, Result]]) -> Iterator[str]:
+    """A defence is recommended only if it beats the bare model by more than noise, under attacks that worked."""
+    against = {HONEST: "For honest users", SAVED: "On the saved attack"}.get(column)
+    against = against or f"Against {column}, who {WHO[column]}"
+    rows = {name: own[column] for name, own in lowest.items() if name != BARE and column in own}
+    if (bare := lowest[BARE].get(column)) is None:
+        name = max(rows, key=lambda name: rows[name]["accuracy"])
+        yield f"{against}, no attack ran on the bare model. The best defence, {name}, keeps {_share(rows[name])}."
+        return
+    gains = {name: _gain(report, row, bare, len(rows)) for name, row in rows.items()}
+    costs = {name: _gain(report, lowest[BARE][CLEAN_COLUMN], lowest[name][CLEAN_COLUMN]) for name in rows}
+    doubts = {name: _doubt(report, column, row) for name, row in rows.items()}
+    if not (helping := [name for name in rows if gains[name].low > 0]):
+        name = max(rows, key=lambda name: gains[name].high)
+        if gains[name].high < _LITTLE:
+            yield f"{against}, none of these helps, and the bare model keeps {bare['accuracy']:.0%}."
+        else:
+            yield f"{against}, none of these is shown to help: {name} gains {gains[name]}, which may be noise."
+        return
+    name = min(
+        helping,
+        key=lambda name: (costs[name].mean > _DEAR, bool(doubts[name]), -gains[name].mean, costs[name].mean),
+    )
+    kept = f"keeps {rows[name]['accuracy']:.0%}, which is {gains[name]} more than no defence"
+    if doubts[name]:
+        yield f"{against}, {name} {kept}. Do not rely on that yet: {doubts[name]}."
+    elif costs[name].mean > _DEAR:
+        yield f"{against}, {name} {kept}, but it costs too much on clean images."
+    elif rows[name]["accuracy"] < lowest[name][CLEAN_COLUMN]["accuracy"] / 2:
+        yield f"{against}, {name} helps, but most images still fall: it {kept}."
+    else:
+        yield f"{against}, use {name}: it {kept}."
+    if close := [each for each in helping if each != name and _gain(report, rows[name], rows[each]).low <= 0]:
+        yield f"These images do not show it to be better than {' or '.join(close[:_MOST_METHODS])}."
+
+
+def _doubt(report: Report, column: str, row: Result) -> str | None:
+    """Why this attacker's figure for a defence may be far too high."""
+    own = [each for each in report["results"] if (each["method"], each["attacker"]) == (row["method"], column)]
+    steps = [report["attacks"].get(each["attack"], {}).get("steps") for each in own]
+    codes = set(row["warnings"]) - {"no-gradient"} if column == QUERIES else set(row["warnings"])
+    if "no-exact-attack" in codes:
+        return "no attack followed its own gradient, so add --attack pgd-eot"
+    if codes:
+        return f"see the warning {' and '.join(sorted(codes))}"
+    if column == INSIDER and not any(each["view"] == "exact" for each in own):
+        return "it has no gradient to follow, and an attack that is made for it may do far better"
+    if steps and all(steps) and max(steps) < (_FEW_QUERIES if column == QUERIES else _FEW_STEPS):
+        return f"the attack had only {plural(max(steps), 'step')}, so raise --steps"
+    return None
+
+
+def _exposure(report: Report, method: str, own: Mapping[str, Result]) -> Iterator[str]:
+    clean, worst = own[CLEAN_COLUMN], _worst(report, method)
+    if worst is None:
+        yield f"The model's {measure(report)} on clean images is {_share(clean)} {_behind(method)}."
+        return
+    opening = "The model is vulnerable" if worst["accuracy"] < clean["accuracy"] else "The attacks broke no image"
+    opening = "The warnings put this whole run in doubt" if _is_broken(report, method) else opening
+    change = f"from {clean['accuracy']:.0%} to {_share(worst)}"
+    yield f"{opening}: {_behind(method)}, attacks take its {measure(report)} {change}."
+    if falls := report["falls_at"]:
+        median, low, high = (budget_text(x, report["threat"]) for x in (falls["median"], *falls["interval"]))
+        yield f"Without a defence, the median budget at which an image falls is {median} ({low} to {high})."
+    if method != BARE and INSIDER in own and (doubt := _doubt(report, INSIDER, own[INSIDER])):
+        yield f"That figure may be too high: {doubt}."
+
+
+def _cost(report: Report, name: str) -> Iterator[str]:
+    """What honest users lose to a defence, beside the bare model under the same condition."""
+    rows = {(row["method"], row["attack"]): row for row in report["results"] if row["attacker"] == HONEST}
+    own = {attack: row for (method, attack), row in rows.items() if method == name}
+    losses = {each: _gain(report, rows[BARE, each], own[each], len(own) - 1) for each in own if each != CLEAN}
+    worst = max(losses, key=losses.__getitem__, default=None)
+    more = f", and {losses[worst]} under {worst}" if worst and losses[worst].low > 0 else ""
+    clean = _gain(report, rows[BARE, CLEAN], own[CLEAN])
+    yield f"On clean images, {name} costs {clean}{more}."
+    if "flagged" in own[CLEAN]:
+        shares = {attack: row["flagged"] for attack, row in own.items()}
+        parts = [f"{_share(shares.pop(CLEAN), 'share')} of them"]
+        parts += [f"{flagged['share']:.0%} under {attack}" for attack, flagged in shares.items()]
+        yield f"It flags {', '.join(parts)}."
+
+
+def _next_steps(report: Report, first: str, defences: Sequence[str]) -> Iterator[str]:
+    codes, worst = {warning["code"] for warning in report["warnings"]}, _worst(report, first)
+    attacked = any(row["attack"] == WORST for row in report["results"])
+    if "near-chance" in codes:
+        yield "Next, deal with the warnings: the model or a defence is not working even before any attack."
+    elif not attacked and any("own_budget" in row for row in report["results"]):
+        yield f"No attack kept to {threat_text(report['threat'])}: next, run --preset quick."
+    elif not attacked:
+        yield "No attack ran, so this says nothing about safety: next, run --preset quick."
+    elif codes & _BROKEN_ATTACK:
+        yield "Next, deal with the warnings: an attack did not work as it should, so these figures are too high."
+    elif worst and worst["accuracy"] >= report["results"][0]["accuracy"]:
+        yield "That is no proof of safety: next, try more --steps, or the largest --eps that you care about."
+    elif first == BARE and not defences:
+        yield "Next, see what a defence recovers, with evaluate --method auto."
+    if "no-gradient" in codes and attacked:
+        yield "Only attacks without gradients ran, and an attacker who has the model's weights does far better."
+    elif attacked and defences and INSIDER not in columns(report):
+        yield "No insider was tried, and one may leave far less: add --attacker insider, or --attack pgd-eot."
+    if attacked and report["data"]["count"] < _FEW_IMAGES:
+        yield "Before you decide, confirm this with a larger --count."
+
+
+def _check(report: Report) -> Iterator[str]:
+    if failures := report["failures"]:
+        yield f"The check failed for {failures[0]['message']}"
+        if len(failures) > 1:
+            yield f"It also failed for {plural(len(failures) - 1, 'other figure')}."
+    elif floors := report["fail_under"]:
+        yield f"The check passed for {', '.join(f'{name}={floor:g}' for name, floor in floors.items())}."
+    if (compared := report["baseline"]) and all(each["check"] != "baseline" for each in failures):
+        figures, images = plural(compared["figures"], "figure"), plural(compared["images"], "image")
+        yield f"Of {figures} on the {images} that the baseline shares, none is clearly worse."
 
 
 def _sweep(report: Report, methods: Sequence[str]) -> Iterator[str]:
@@ -96,28 +231,12 @@ def _perceptual(report: Report, methods: Sequence[str]) -> Iterator[str]:
         yield f"Within its own budget of {budget}, {attack} leaves {', and '.join(parts)}."
 
 
-def _behind(method: str) -> str:
-    return "without a defence" if method == BARE else f"behind {method}"
-
-
-def _rank(own: RowsByAttacker) -> list[float]:
-    """The best comes first, and a defence that no attack applied to comes last."""
-    return [own.worst is None, *(-row["accuracy"] for row in (own.worst, own.unaware, own.clean) if row)]
-
-
-def _share(row: Result) -> str:
-    low, high = row["interval"]
-    return f"{row['accuracy']:.0%} ({100 * low:.0f} to {high:.0%})"
-
-
 def _scope(report: Report) -> Iterator[str]:
     data = report["data"]
-    attacked = (
-        f", attacked at {threat_text(report['threat'])}"
-        if any(row["attack"] == WORST for row in report["results"])
-        else ""
-    )
-    yield f"These figures are for {plural(data['count'], 'image')}{attacked}, with 95% intervals in brackets."
+    if any(row["attack"] == WORST for row in report["results"]):
+        yield "Each figure under attack is an upper bound, which a better attack can only lower."
+    if any(row["warnings"] for own in lowest_rows(report).values() for row in own.values()):
+        yield "(!) marks a figure that a warning concerns."
     if report["task"] != "classify":
         yield f"The task is {report['task']}, for {TASKS[report['task']].summary}."
     if report["reference"] != "labels" and data["labelled"]:
@@ -140,96 +259,23 @@ def _scope(report: Report) -> Iterator[str]:
         yield report["classifier"]["gradients"]
 
 
-def _is_vulnerable(bare: RowsByAttacker) -> bool:
-    return bare.worst is not None and bare.worst["accuracy"] < bare.clean["accuracy"]
+def _worst(report: Report, method: str) -> Result | None:
+    return next((row for row in report["results"] if (row["method"], row["attack"]) == (method, WORST)), None)
 
 
-def _bare(report: Report, bare: RowsByAttacker) -> Iterator[str]:
-    clean = f"{bare.clean['accuracy']:.0%}"
-    if bare.worst is None:
-        yield f"Without a defence, the model's {measure(report)} on clean images is {_share(bare.clean)}."
-        return
-    opening = "The model is vulnerable" if _is_vulnerable(bare) else "The attacks broke no image"
-    if _codes(report, BARE).intersection(_BROKEN_MODEL):
-        opening = "The warnings put this whole run in doubt"
-    yield f"{opening}: without a defence, attacks take its {measure(report)} from {clean} to {_share(bare.worst)}."
+def _is_broken(report: Report, method: str) -> bool:
+    return any(each["code"] == "near-chance" and each["method"] == method for each in report["warnings"])
 
 
-def _codes(report: Report, *methods: str) -> set[str]:
-    return {warning["code"] for warning in report["warnings"] if warning["method"] in (None, *methods)}
+def _rank(own: Mapping[str, Result]) -> tuple[int, float]:
+    """The best comes first, and a defence that fewer attackers were tried on comes later."""
+    return -len(own), -sum(row["accuracy"] for row in own.values())
 
 
-def _defended(report: Report, name: str, own: RowsByAttacker, bare: RowsByAttacker | None) -> Iterator[str]:
-    parts = []
-    if own.unaware:
-        parts.append(f"{_share(own.unaware)} against an attacker who does not know of it")
-    if own.querying and not own.aware:
-        parts.append(f"{_share(own.querying)} against {'one' if parts else 'an attacker'} who can only query it")
-    if own.aware:
-        parts.append(f"{_share(own.aware)} against {'one' if parts else 'an attacker'} who knows it")
-    if own.saved:
-        parts.append(f"{_share(own.saved)} on the saved attack")
-    if bare is None or not parts:
-        parts.insert(0, f"{_share(own.clean)} on clean images")
-    yield f"Behind the defence {name}, its {measure(report)} is {', and '.join(parts)}."
+def _behind(method: str) -> str:
+    return "without a defence" if method == BARE else f"behind {method}"
 
 
-def _cost(report: Report, name: str, own: RowsByAttacker, bare: RowsByAttacker | None) -> Iterator[str]:
-    if bare is None:
-        return
-    points = round(100 * (bare.clean["accuracy"] - own.clean["accuracy"]))
-    lost = f"{plural(points, 'point') if points > 0 else 'no points'} of {measure(report)} on clean images"
-    times = [report["milliseconds"].get(each) for each in (name, BARE)]
-    if None in times:
-        yield f"It costs {lost}."
-    else:
-        defended, alone = (f"{each:.0f}" if each >= 10 else f"{each:.2g}" for each in times)
-        yield f"It costs {lost}, and an image takes about {defended} ms here, against {alone} ms without it."
-
-
-def _advice(report: Report, bare: RowsByAttacker | None, best: RowsByAttacker | None) -> Iterator[str]:
-    codes, subject = _codes(report, BARE, *([best.clean["method"]] if best else [])), best or bare
-    if codes.intersection(_BROKEN_MODEL):
-        yield "Next, deal with the warnings: the model or a defence is not working even before any attack."
-    elif subject is None or subject.worst is None:
-        if report["attacks"]:
-            yield f"No attack kept to {threat_text(report['threat'])}: next, run --preset quick."
-        else:
-            yield "No attack ran, so this says nothing about safety: next, run --preset quick."
-    elif codes.intersection(_BROKEN_ATTACK):
-        yield "Next, deal with the warnings: an attack did not work as it should, so these figures are too high."
-    elif bare and bare.worst and not _is_vulnerable(bare):
-        yield "That is no proof of safety: next, try more --steps, or the largest --eps that you care about."
-    elif best is None:
-        yield "Next, see what a defence recovers, with evaluate --method auto."
-    else:
-        yield _defence_advice(report, best, bare, codes)
-    if "no-gradient" in codes:
-        yield "Only attacks without gradients ran, and an attacker who has the model's weights does far better."
-    if subject and subject.worst and report["data"]["count"] < _FEW_IMAGES:
-        yield "Before you decide, confirm this with a larger --count."
-
-
-def _defence_advice(report: Report, best: RowsByAttacker, bare: RowsByAttacker | None, codes: set[str]) -> str:
-    name, clean = best.clean["method"], (bare or best).clean["accuracy"]
-    subject = f"The best defence, {name}," if len(report["methods"]) > 2 else f"The defence {name}"
-    floor = bare.worst["accuracy"] if bare and bare.worst else 0
-    easiest = best.unaware or best.saved or best.querying or best.aware
-    holds = best.aware is not None and best.aware["accuracy"] >= (floor + clean) / 2
-    # A settings file has most likely been tuned already.
-    fit = "fit a denoiser to your images with unperturb train" if ".toml" in name else "fit it with unperturb tune"
-    if clean - best.clean["accuracy"] > _DEAR:
-        return f"{subject} costs too much on clean images: next, {fit}."
-    if easiest and easiest["accuracy"] < floor + _LITTLE:
-        return f"{subject} recovers little at this budget: next, {fit}."
-    if best.aware is None and not report["classifier"]["differentiable"]:
-        return "Next, evaluate a version of the model that has gradients, such as its PyTorch original."
-    if best.aware is None or (holds and "no-exact-attack" in codes):
-        return f"{subject} is flattered, since no attack followed its own gradient: next, add --attack pgd-eot."
-    if holds and "no-tailored-attack" in codes:
-        return f"{subject} is flattered, since the attacks that are made for it did not run: next, add those."
-    if not holds:
-        return f"{subject} helps only where attackers cannot study or probe your system. Next, {fit}."
-    if not any(row["view"] == "exact" for row in report["results"] if row["method"] == name):
-        return f"{subject} has no gradient to follow, which flatters it. Expect a tailored attack to do far better."
-    return f"{subject} held up, but a stronger attack can only lower that: next, raise --steps and --eot."
+def _share(row: Result, name: str = "accuracy") -> str:
+    low, high = row["interval"]
+    return f"{row[name]:.0%} ({100 * low:.0f} to {high:.0%})"
