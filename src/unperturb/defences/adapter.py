@@ -16,7 +16,7 @@ from unperturb._util.tensors import device_of, refuse_batch_statistics
 from unperturb.errors import UnperturbError, foreign_code
 from unperturb.keys import Key, global_noise
 from unperturb.purify.preprocessor import Preprocessor
-from unperturb.runtime.precision import input_dtype
+from unperturb.runtime.precision import gradient_possible, input_dtype, is_recurrent
 from unperturb.tasks.activations import Activation
 
 Reader = Callable[[Any, int], Tensor]
@@ -62,7 +62,10 @@ def call(model: Callable[..., Any], images: Tensor, key: Key) -> Any:
     is_module = isinstance(model, nn.Module)
     x = images.to(device_of(model) if is_module else None, input_dtype(model), copy=True)  # type: ignore[arg-type]
     try:
-        with foreign_code():
+        with (
+            foreign_code(),
+            gradient_possible(x, x.is_cuda and isinstance(model, nn.Module) and is_recurrent(model)),
+        ):
             return model(x, key=key) if takes(model, "key") else model(x)
     except UnperturbError as error:
         if not images.requires_grad:

@@ -1,19 +1,13 @@
 """The baselines that a purifier has to beat: JPEG compression (Dziugaite et al. 2016), and fewer grey levels."""
 
-import io
 from typing import Annotated
 
-import numpy as np
-import torch
-from PIL import Image
-from PIL.JpegImagePlugin import JpegImageFile
 from pydantic import Field
 from torch import Tensor
 
+from unperturb._util.tensors import through_jpeg
 from unperturb.errors import UnperturbError
 from unperturb.purify.preprocessor import StraightThrough
-
-_LONGEST_SIDE = 65_500  # libjpeg's
 
 
 class Jpeg(StraightThrough):
@@ -27,14 +21,7 @@ class Jpeg(StraightThrough):
         return {"quality": self.quality}
 
     def transform(self, images: Tensor) -> Tensor:
-        if images.shape[1] not in (1, 3) or max(images.shape[2:]) > _LONGEST_SIDE:
-            raise UnperturbError(f"jpeg takes images of 1 or 3 channels, and sides of up to {_LONGEST_SIDE:,}")
-        decoded = []
-        for levels in (255 * images).round().byte().permute(0, 2, 3, 1).squeeze(3).cpu().numpy():
-            Image.fromarray(levels).save(file := io.BytesIO(), "JPEG", quality=self.quality)
-            file.seek(0)
-            decoded.append(np.atleast_3d(np.asarray(JpegImageFile(file))))
-        return torch.from_numpy(np.stack(decoded)).permute(0, 3, 1, 2).contiguous() / 255
+        return through_jpeg(images, self.quality)
 
     def check_exportable(self) -> None:
         raise UnperturbError("jpeg cannot be exported, since ONNX has no JPEG encoder")

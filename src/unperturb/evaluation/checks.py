@@ -178,7 +178,7 @@ def _still_rising(outcome: Arrays, accuracy: NDArray[Any]) -> Iterator[Finding]:
         return
     loss = outcome["trace_loss"][standing].astype(np.float64)
     if loss.shape[1] < _FEWEST_STEPS:
-        yield Finding("still-rising", "The attack had too few steps to settle. Raise --steps.")
+        yield Finding("still-rising", "The attack had too few steps to settle. Give it more.")
         return
     quarter = loss.shape[1] // 4
     late = loss[:, -quarter:].mean(1) - loss[:, -2 * quarter : -quarter].mean(1)
