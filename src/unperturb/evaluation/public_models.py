@@ -21,7 +21,7 @@ def public_models(shape: Sequence[int]) -> tuple[str, str]:
     """For images of this shape. The second is for a user whose own model is the first."""
     if is_photo(*shape[1:]):
         return "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
-    return ("mnist-wrn@1", "mnist-lenet@1") if shape[0] == 1 else ("cifar10-airbench@1", "cifar10-wrn@1")
+    return ("mnist-wrn@1", "mnist-lenet@1") if shape[0] == 1 else ("cifar10-wrn@1", "cifar10-airbench@1")
 
 
 class Features(nn.Module):
