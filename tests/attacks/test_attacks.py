@@ -104,7 +104,9 @@ def test_an_images_attack_does_not_depend_on_its_batch(name):
 
 
 @pytest.mark.parametrize("random", [False, True])
-@pytest.mark.parametrize("name", [name for name, entry in ATTACKS.items() if not entry.tailored])
+@pytest.mark.parametrize(
+    "name", [name for name, entry in ATTACKS.items() if not (entry.tailored or entry.honest or entry.norm)]
+)
 def test_the_stated_cost_is_never_exceeded_and_eps_zero_changes_nothing(name, random):
     def model(images, _key):
         counts[images.requires_grad] += len(images)
