@@ -66,7 +66,7 @@ class _Ray:
 
 
 @checked
-class _LabelAttack(ABC):
+class LabelAttack(ABC):
     steps: Count = 1000
     repeats: Count = 1
     name: ClassVar[str]
@@ -188,7 +188,7 @@ def _rms(x: Tensor) -> float:
 
 
 @checked
-class RayS(_LabelAttack):
+class RayS(LabelAttack):
     """Flips the signs of ever smaller blocks of the perturbation, and keeps what brings the boundary nearer.
 
     Args:
@@ -214,7 +214,7 @@ class RayS(_LabelAttack):
 
 
 @checked
-class HopSkipJump(_LabelAttack):
+class HopSkipJump(LabelAttack):
     """Estimates the boundary's normal from the answers around a point on it, steps along that, and bisects back.
 
     Args:

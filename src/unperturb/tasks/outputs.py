@@ -106,13 +106,16 @@ def choose_task(
     stated = getattr(model, "task", None)
     name = name or (stated if isinstance(stated, str) and stated in TASKS else None)
     if min_cosine is None:
-        return TASKS.find(name or _guess(returned, count)).load().for_model(model)
+        kind = TASKS.find(name or _guess(returned, count)).load()
+        return kind.for_output(model, returned, count) if kind.name == "labels" else kind.for_model(model)
     if name not in (None, "embed"):
         raise UnperturbError(f"--min-cosine is for the task embed, and this model's task is {name}")
     return TASKS["embed"].load().within(min_cosine)
 
 
 def _guess(returned: Any, count: int) -> str:
+    if TASKS["labels"].load().recognises(returned, count):
+        return "labels"
     named = fields(returned[0] if isinstance(returned, list) and returned else returned)
     if named.keys() & {"boxes", "pred_boxes"}:
         return "detect"

@@ -12,5 +12,6 @@ TASKS = Registry(
         "detect": Entry("boxes that must still be found", "unperturb.tasks.detect:Detect"),
         "segment": Entry("pixels that must keep their class", "unperturb.tasks.segment:Segment"),
         "generate": Entry("text that must stay the same", "unperturb.tasks.generate:Generate"),
+        "labels": Entry("a label with no scores", "unperturb.tasks.labels:Labels"),
     },
 )
