@@ -13,6 +13,7 @@ from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from unperturb._util.checked import checked
 from unperturb.attacks.target import Count, Metrics, Passes, Target, Targeted
@@ -23,10 +24,15 @@ from unperturb.keys import Key, key_for_rows
 Result = TypeVar("Result")
 Asking = Generator[Tensor, bool, Result]
 
-_STARTS, _NOISE_FIRST = 100, 12
+_STARTS, _NOISE_FIRST = 100, 12  # pictures tried for a first wrong answer, and the noise that comes before images
 _CHECK_EVERY, _SURE = 40, 12  # on a random model: queries between readings, and wrong answers in a row that win
-_FIRST, _FINEST, _RELAX = 0.02, 0.01, 1.01
-_SAMPLES, _PROBE, _NOISY_PROBE = 20, 0.1, 0.5
+_FINEST = 0.01  # of the radius: a closer search for the boundary costs more flips than it gains
+_SAMPLES = 20  # in HopSkipJump's first estimate. The paper's 100 are for many times our budget
+_PROBE, _NOISY_PROBE = (
+    0.1,
+    0.5,
+)  # of the radius. The paper's are far below a grey level, which a service rounds away
+_GRIDS = ((8, 8), (32, 1), (1, 32), (16, 2))  # of the blocks that are voted on: squares, and stripes
 
 
 @dataclass
@@ -42,18 +48,15 @@ class _Ray:
     image: Tensor
     direction: Tensor
     floor: float
-    repeats: int
     radius: float = math.inf
 
     def at(self, radius: float, direction: Tensor | None = None) -> Tensor:
         return self.image.add(self.direction if direction is None else direction, alpha=radius).clamp_(0, 1)
 
     def move(self, direction: Tensor, radius: float) -> Asking[bool]:
-        """Goes there if the answer is wrong. That answer is the doubtful one: if lucky, it misleads."""
-        x = self.at(radius := max(radius, self.floor), direction)
-        for _ in range(self.repeats):
-            if not (yield x):
-                return False
+        """Goes there if the answer is wrong."""
+        if not (yield self.at(radius := max(radius, self.floor), direction)):
+            return False
         self.direction, self.radius = direction, radius
         return True
 
@@ -88,8 +91,8 @@ class LabelAttack(ABC):
             raise UnperturbError(f"{self.name} takes no target")
         count, budget = len(images), threat.per_pixel(images[0].numel())
         # On a random model, the deeper a point lies behind the boundary, the more of its draws are wrong.
-        floor, repeats = (budget / 2, self.repeats) if target.random else (budget, 1)
-        rays = [_Ray(image[None], torch.zeros_like(image[None]), floor, repeats) for image in images]
+        floor = budget / 2 if target.random else budget
+        rays = [_Ray(image[None], torch.zeros_like(image[None]), floor) for image in images]
         right, asked = [1.0] * count, [0] * count
         searches = {}
         for row in target.open_rows().tolist():
@@ -124,7 +127,25 @@ class LabelAttack(ABC):
             ray.direction = threat.direction(offset + 1e-12)  # with no zeros, which have no sign to flip
             if (yield from ray.move(ray.direction, _rms(offset))):
                 yield from ray.shorten(1, _FINEST)
+                if random and self.repeats > 1:
+                    yield from _vote(ray, threat, key, self.repeats)
                 yield from self._improve(ray, key, random)
+
+
+def _vote(ray: _Ray, threat: Threat, key: Key, repeats: int) -> Asking[None]:
+    """For a random model, on which one lucky answer misleads either paper's search for good.
+
+    Each query disturbs the direction block by block, and its answer is a vote for or against the disturbance.
+    So a doubtful block is asked about again and again, and one whose votes agree hardly changes any more.
+    """
+    votes = torch.zeros_like(ray.image)
+    for number, grid in enumerate(itertools.cycle(_GRIDS)):
+        blocks = key.fold("vote").fold(number).normal(votes.new_empty(*votes.shape[:2], *grid))
+        change = functional.interpolate(blocks, votes.shape[2:])
+        vote = 1 if (yield ray.at(ray.radius, threat.direction(votes + repeats * change))) else -1
+        ray.direction = threat.direction(votes.add_(change, alpha=vote))
+        # A staircase keeps half of the answers wrong, which is where they say most.
+        ray.radius = min(max(ray.radius * math.exp(-vote * (0.03 + 0.5 / (number + 3))), ray.floor), 1)
 
 
 def _starts(images: Tensor, row: int, key: Key) -> Iterator[Tensor]:
@@ -193,7 +214,7 @@ class RayS(LabelAttack):
 
     Args:
         steps: The most queries for one image.
-        repeats: How many times in a row a random model must give a wrong answer before the search believes it.
+        repeats: Above 1, a random model is asked about each part of the perturbation until so many votes agree.
     """
 
     name: ClassVar[str] = "rays"
@@ -208,9 +229,7 @@ class RayS(LabelAttack):
                 flipped = ray.direction.clone(memory_format=torch.contiguous_format)
                 flipped.view(-1)[block * length : (block + 1) * length].neg_()
                 if (yield from ray.move(flipped, ray.radius)):
-                    yield from ray.shorten(_FIRST, _FINEST)
-                elif ray.repeats > 1:  # luck only ever shortens the radius, until no flip can match it
-                    ray.radius *= _RELAX
+                    yield from ray.shorten(2 * _FINEST, _FINEST)
 
 
 @checked
@@ -219,7 +238,7 @@ class HopSkipJump(LabelAttack):
 
     Args:
         steps: The most queries for one image.
-        repeats: How many times in a row a random model must give a wrong answer before the search believes it.
+        repeats: Above 1, a random model is asked about each part of the perturbation until so many votes agree.
     """
 
     name: ClassVar[str] = "hop-skip-jump"
