@@ -13,7 +13,7 @@ import toys
 from PIL import Image
 from toys import Function, Linear, at_distances, save_data
 
-from unperturb import UnperturbError, evaluate
+from unperturb import UnperturbError, evaluate, load_defence
 from unperturb.cli.app import run
 
 pytestmark = pytest.mark.usefixtures("scratch_folder")
@@ -127,6 +127,21 @@ def test_honest_users_are_told_what_a_defence_loses_under_each_condition():
     report = evaluate(at_distances([2] * 16), Linear(), {"it": blind_in_the_dark}, attacker="honest", draws=1)
     assert "none of these" in line(report, "For honest users")
     assert re.search(r"it costs 0 points .*, and 100 points \(.*\) under low-light", report["verdict"])
+
+
+def test_a_gates_false_alarms_are_given_for_each_honest_condition():
+    model = gate_toys.Fragile()
+    gate = load_defence("gated", model, denoiser=gate_toys.WithRemover(), max_correction=8, max_collapse=100)
+    report = evaluate(gate_toys.honest(8), model, {"gate": gate}, ["sensor-noise,deviation=0.2", "low-light"])
+    assert "It flags 0% (0 to 32%) of them, 100% under sensor-noise, 0% under low-light." in report["verdict"]
+
+
+def test_the_table_is_turned_to_fit_a_narrow_terminal(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "45")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    command = f"evaluate --data {save_data(count=4)} --classifier toys:linear --method none --steps 8 --out out"
+    assert run(f"{command} --attack pgd-transfer --attack pgd-eot".split()) == 0
+    assert re.search(r"\nyour-model +0 \(0–49\)\ninsider ", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(("eps", "median"), [("16/255", "5.5/255"), ("0.0625", "0.021"), ("3/255", "over 3/255")])

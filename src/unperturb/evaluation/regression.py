@@ -23,7 +23,8 @@ Report = Mapping[str, Any]
 Row = tuple[str, str]  # a method and an attack
 
 REPORT_VERSION = 1
-FALSE_ALARMS = 0.05  # the share of runs, over all of a run's figures together
+# The share of runs, over all of a run's figures together. One in twenty is promised, so this leaves a margin.
+_FALSE_ALARMS = 0.04
 _SAME_BUDGET = 1.05  # the ratio within which two least budgets differ only by the search's own precision
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
@@ -140,7 +141,7 @@ class Baseline:
         if names := "; ".join([*new, *dict.fromkeys(attack for method, attack in alone if method not in new)]):
             message = f"The baseline lacks these, or ran them otherwise, so they are not compared: {names}."
             yield Finding("input", message)
-        if 0.5**common * len(shared) > FALSE_ALARMS:
+        if 0.5**common * len(shared) > _FALSE_ALARMS:
             message = f"The baseline shares {plural(common, 'image')} with this run, too few for any drop to show."
             yield Finding("input", message)
 
@@ -162,7 +163,7 @@ class Baseline:
                 tests.append(_test_least_budgets(old[right], new[right], report["threat"]))
         failures = []
         for rank, (p_value, failure) in enumerate(sorted(tests, key=lambda test: test[0])):  # Holm (1979)
-            if p_value > FALSE_ALARMS / (len(tests) - rank):
+            if p_value > _FALSE_ALARMS / (len(tests) - rank):
                 break
             failures.append(failure)
         return {"images": len(ours), "figures": len(tests)}, failures

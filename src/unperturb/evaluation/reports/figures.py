@@ -29,7 +29,7 @@ def save_figure(figure: Figure, path: Path) -> bytes:
 
 def budget_figure(report: Report) -> Figure:
     """Each method's worst case against eps and, where an insider was tried too, its figure against your-model."""
-    figure = Figure(figsize=(8, 4.4), layout="constrained")
+    figure = Figure(figsize=(8, 5), layout="constrained")
     axes, budgets = figure.subplots(), report["budgets"]
     for number, method in enumerate(report["methods"]):
         eps, rows = zip(*budget_curve(report, method), strict=True)
@@ -42,7 +42,7 @@ def budget_figure(report: Report) -> Figure:
         if method != BARE and tried >= {YOUR_MODEL, INSIDER}:
             own = ([row for row in each["results"] if row["method"] == method] for each in budgets)
             lowest = [min(row["accuracy"] for row in each if row["attacker"] == YOUR_MODEL) for each in own]
-            dotted = f" {label}, against\n {YOUR_MODEL}"
+            dotted = f" {label}, against {YOUR_MODEL}"
             axes.plot(eps, [rows[0]["accuracy"], *lowest], ".:", color=colour, label=dotted, clip_on=False)
     largest, ticks = budgets[-1]["eps_value"], {0.0: "0"}
     for budget in budgets:
@@ -58,7 +58,7 @@ def budget_figure(report: Report) -> Figure:
     axes.set_title(f"The worst case at each budget: {report['data']['count']:,} images, 95% intervals", fontsize=10)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     tidy(axes)
-    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
+    figure.legend(loc="outside lower center", frameon=False, fontsize=8, ncols=2)
     return figure
 
 

@@ -58,9 +58,8 @@ def verdict(report: Report, methods: Sequence[str] | None = None) -> list[str]:
         paragraphs += [_recommendation(report, column, lowest) for column in columns(report)[1:]]
     paragraphs.append([sentence for name in spoken for sentence in _cost(report, name)])
     paragraphs.append([*_sweep(report, [first, *spoken]), *_perceptual(report, [first, *spoken])])
-    if methods is None:
-        paragraphs.append(_next_steps(report, first, defences))
-    return [text for sentences in (*paragraphs, _scope(report)) if (text := " ".join(sentences))]
+    paragraphs.append([*(_next_steps(report, first, defences) if methods is None else ()), *_scope(report)])
+    return [text for sentences in paragraphs if (text := " ".join(sentences))]
 
 
 def rounding_sentence(report: Report) -> str:
@@ -105,11 +104,12 @@ def _recommendation(report: Report, column: str, lowest: Mapping[str, Mapping[st
     costs = {name: _gain(report, lowest[BARE][CLEAN_COLUMN], lowest[name][CLEAN_COLUMN]) for name in rows}
     doubts = {name: _doubt(report, column, row) for name, row in rows.items()}
     if not (helping := [name for name in rows if gains[name].low > 0]):
-        name = max(rows, key=lambda name: gains[name].high)
-        if gains[name].high < _LITTLE:
+        name = max(rows, key=lambda name: gains[name].mean)
+        if max(gain.high for gain in gains.values()) < _LITTLE:
             yield f"{against}, none of these helps, and the bare model keeps {bare['accuracy']:.0%}."
         else:
-            yield f"{against}, none of these is shown to help: {name} gains {gains[name]}, which may be noise."
+            best = f"the best, {name}," if len(rows) > 1 else name
+            yield f"{against}, none of these is shown to help: {best} differs from no defence by {gains[name]}."
         return
     name = min(
         helping,
@@ -153,9 +153,9 @@ def _exposure(report: Report, method: str, own: Mapping[str, Result]) -> Iterato
     opening = "The warnings put this whole run in doubt" if _is_broken(report, method) else opening
     change = f"from {clean['accuracy']:.0%} to {_share(worst)}"
     yield f"{opening}: {_behind(method)}, attacks take its {measure(report)} {change}."
-    if falls := report["falls_at"]:
+    if method == BARE and (falls := report["falls_at"]):
         median, low, high = (budget_text(x, report["threat"]) for x in (falls["median"], *falls["interval"]))
-        yield f"Without a defence, the median budget at which an image falls is {median} ({low} to {high})."
+        yield f"The median budget at which an image falls is {median} ({low} to {high})."
     if method != BARE and INSIDER in own and (doubt := _doubt(report, INSIDER, own[INSIDER])):
         yield f"That figure may be too high: {doubt}."
 
@@ -166,7 +166,7 @@ def _cost(report: Report, name: str) -> Iterator[str]:
     own = {attack: row for (method, attack), row in rows.items() if method == name}
     losses = {each: _gain(report, rows[BARE, each], own[each], len(own) - 1) for each in own if each != CLEAN}
     worst = max(losses, key=losses.__getitem__, default=None)
-    more = f", and {losses[worst]} under {worst}" if worst and losses[worst].low > 0 else ""
+    more = f", and {losses[worst]} under {worst}" if worst and losses[worst].mean > 0 else ""
     clean = _gain(report, rows[BARE, CLEAN], own[CLEAN])
     yield f"On clean images, {name} costs {clean}{more}."
     if "flagged" in own[CLEAN]:
