@@ -19,12 +19,22 @@ PETS = ["cat", "dog", "guinea pig, cavy"]
 imagenet = pytest.mark.parametrize("names", [TIMM, TORCHVISION], ids=["timm", "torchvision"])
 
 
+class KnowingRows(Model):
+    """Right on a whole ImageNet in order, where `evaluate` would refuse a model that only guesses."""
+
+    def forward(self, images):
+        rows = (255 * images[:, 0, 0]).round() @ images.new_tensor([256, 1])
+        return -(images.new_tensor(range(self.count)) - (rows[:, None] + self.count - 1000)).abs()
+
+
 def match(labels, names, count=None, class_names=None, mapping=None, first=0):
     """The model's class for each label. Where there is none, that is its own answer, the last class."""
     stored = {"classes": class_names} if class_names else {}
-    np.savez("a.npz", images=np.zeros((len(labels), 2, 2), np.uint8), labels=labels, **stored)
+    images, kind = np.zeros((len(labels), 2, 2), np.uint8), KnowingRows if len(labels) == 1000 else Model
+    images[:, 0] = np.stack(divmod(np.arange(len(labels)), 256), 1) * (kind is KnowingRows)
+    np.savez("a.npz", images=images, labels=labels, **stored)
     options = {"count": len(labels), "batch_size": len(labels), "classes": mapping, "first_label": first}
-    return evaluated("a.npz", Model(names, count or len(names)), with_ids=False, **options).labels
+    return evaluated("a.npz", kind(names, count or len(names)), with_ids=False, **options).labels
 
 
 def test_names_in_any_spelling():

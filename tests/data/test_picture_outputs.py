@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import skimage.data
 import tifffile
-from data.public import Model, copy_pictures, read_picture
+from data.public import Model, command, copy_pictures, read_picture
 from PIL import Image
 
 from unperturb import UnperturbError
@@ -147,3 +147,22 @@ def test_shrinking_is_antialiased_and_hidden_colours_stay_hidden(dtype):
     np.testing.assert_allclose(plain.pixels[:, 2:-2] / white, 0.5, atol=0.03)
     assert np.array_equal(veiled.alpha, plain.pixels[..., 0])
     assert (veiled.pixels == white).all()
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "turned.jpg", "a.png", "deep.png"])
+def test_a_photo_that_is_reduced_as_it_is_decoded_is_what_pillow_makes_of_the_whole(name):
+    photo, exif = Image.fromarray(PHOTO).resize((2611, 2099), Image.Resampling.BICUBIC), Image.Exif()
+    exif[0x0112] = 6 if name == "turned.jpg" else 1
+    is_deep = name == "deep.png"
+    save(name, np.asarray(photo)[..., 0].astype(np.uint16) * 257 if is_deep else np.asarray(photo), exif=exif)
+    expected = np.asarray(photo.resize((124, 100), Image.Resampling.BICUBIC))[..., : 1 if is_deep else 3]
+    found = read_picture(IN / name, "--size", 100).pixels / (257 if is_deep else 1)
+    assert np.abs(found - np.rot90(expected, -(name == "turned.jpg"))).mean() < 1.2
+
+
+def test_noise_in_the_alpha_is_purified_and_what_is_clear_stays_clear():
+    alpha = np.zeros((32, 32), np.uint8)
+    alpha[16:] = np.random.default_rng(0).integers(166, 175, (16, 32))
+    save("ink.png", np.dstack([0 * alpha, alpha]))
+    command("purify", IN, "--out", OUT, "--method", "bit-depth,bits=2")
+    assert np.array_equal(np.asarray(Image.open(OUT / "ink.png"))[..., 1], 170 * (alpha > 0))

@@ -156,7 +156,8 @@ def test_each_process_draws_its_own_noise(capfd):
     assert out == f"{Path('new/model.onnx')}\n"
     lines = [*filter(None, err.splitlines())]  # an older Rich leaves a blank line for its progress bar
     assert lines[2] == "images (batch, 3, height, width) -> purified (batch, 3, height, width)"
-    assert len(lines) == 4
+    assert "workers that fork" in lines[3]
+    assert len(lines) == 5
     script = (
         "import numpy, onnxruntime; session = onnxruntime.InferenceSession('new/model.onnx');"
         "print(abs(session.run(None, {'images': numpy.full((1, 3, 2, 2), 0.5, 'f')})[0] - 0.5).round(4))"

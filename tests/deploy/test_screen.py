@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 from gate_toys import PATTERN, Flattening, Fragile, WithRemover, attacked, brightness, honest, level
@@ -26,7 +27,13 @@ pytestmark = pytest.mark.usefixtures("scratch_folder")
 
 
 def screened(images=MIXED, model=None, **options):
-    options = {"clean": CLEAN, "false_alarms": 0.05, "method": METHOD, "denoiser": WithRemover()} | options
+    options = {
+        "clean": CLEAN,
+        "false_alarms": 0.05,
+        "method": METHOD,
+        "denoiser": WithRemover(),
+        "seed": 0,
+    } | options
     return screen(images, model or Fragile(), **options)
 
 
@@ -37,7 +44,7 @@ def save(folder, images):
 
 
 def command(*arguments, out="out"):
-    return run(["screen", *arguments, "--out", out])
+    return run(["screen", *arguments, "--seed", "0", "--out", out])
 
 
 def settings(folder="out"):
@@ -139,7 +146,9 @@ def test_the_collapse_alone_finds_an_attack_on_every_task(task, model, texts):
 
 
 def test_probabilities_give_the_thresholds_of_their_logits():
-    assert screened(model=lambda x: Fragile()(x).softmax(1)).settings == screened(model=Fragile()).settings
+    models = (Fragile(), lambda x: Fragile()(x).softmax(1))
+    first, second = (screened(model=model, denoiser="gate_toys:denoiser").settings for model in models)
+    assert first == second
 
 
 def test_the_command_writes_a_table_a_page_and_a_method(capsys):
@@ -226,7 +235,7 @@ def test_a_mistake_in_python_is_explained(options, message):
 def test_the_settings_keep_the_size_at_which_they_were_set():
     large, clean = (images.repeat_interleave(2, 2).repeat_interleave(2, 3) for images in (MIXED, CLEAN))
     first = screened(large, clean=clean, denoiser="gate_toys:denoiser", size=8, out="out")
-    again = screen(large, Fragile(), method="out/settings.toml", trust_code=True)
+    again = screen(large, Fragile(), method="out/settings.toml", trust_code=True, seed=0)
     assert again.score.tolist() == first.score.tolist()
     report = evaluate(HONEST, Fragile(), ["out/settings.toml"], [], draws=1, trust_code=True)
     assert any("set at --size 8, and this run has auto" in each["message"] for each in report["warnings"])
@@ -259,3 +268,93 @@ def test_an_odd_first_upload_does_not_stop_the_others():
     stored = ["--classifier", "gate_toys:fragile", "--method", "first/settings.toml", "--trust-code"]
     assert command("uploads", *stored) == 1
     assert len([row for row in table() if row["score"]]) == len(MIXED) - 1
+
+
+def test_without_a_seed_the_noise_is_secret():
+    noisy = {"method": "one-shot,sigma=0.5", "denoiser": Flattening(), "seed": None}
+    assert not torch.equal(screened(**noisy).score, screened(**noisy).score)
+
+
+@pytest.mark.parametrize("denoiser", [WithRemover(), Flattening()])
+def test_attacked_images_among_the_clean_ones_are_named_and_raise_no_threshold(denoiser):
+    clean = torch.cat([CLEAN, attacked(*honest(5, seed=3), levels=20)])
+    with pytest.warns(UserWarning, match="5 of the clean images look attacked"):
+        found = screened(clean=clean, denoiser=denoiser)
+    assert found.outliers == [str(number) for number in range(40, 45)]
+    assert found.flagged.tolist() == IS_ATTACKED
+    assert screened(denoiser=denoiser).outliers == []
+
+
+def test_the_spelling_of_the_clean_folder_does_not_choose_its_sample():
+    save("clean", CLEAN)
+    spellings = ("clean", "clean/../clean/", Path("clean").absolute())
+    assert (
+        len({screened(clean=each, count=19, false_alarms=0.1).settings["max_collapse"] for each in spellings}) == 1
+    )
+
+
+def test_every_upload_gets_a_row_or_is_named(capsys):
+    save("clean", CLEAN)
+    save("in", MIXED[:4])
+    Path("in/0.png").rename("in/9f86d081")
+    Path("in/1.png").rename("in/.dotted.png")
+    deep = Path("in", *"d" * 400)
+    deep.mkdir(parents=True)
+    Path("in/2.png").rename(deep / "photo.bin")
+    Path("in/unmounted").symlink_to("nowhere", target_is_directory=True)
+    Path("in/.cache").mkdir()
+    Path("in/batch.zip").write_bytes(b"PK\3\4")
+    Path("in/torn.parquet").write_bytes(b"PAR1")
+    picture = Path("in/3.png").read_bytes()
+    pyarrow.parquet.write_table(pyarrow.table({"image": [picture, None, b"junk", picture]}), "in/day.parquet")
+    assert command("in", *FLAGS, "--clean", "clean", "--false-alarms", "0.05") == 1
+    expected = {"9f86d081", ".dotted.png", "photo.bin", "3.png", "day.parquet:0", "day.parquet:3"}
+    assert {Path(row["path"]).name for row in table()} == expected
+    said = capsys.readouterr().err
+    assert [name for name in ("unmounted", ".cache", "batch.zip", "torn.", "t:1", "t:2") if name not in said] == []
+
+
+def test_links_that_multiply_are_named_and_not_followed_for_ever(capsys):
+    save("clean", CLEAN)
+    save("in", MIXED[:1])
+    for depth in range(40):
+        Path(f"maze/{depth}").mkdir(parents=True)
+        for name in "ab" if depth else "":
+            Path(f"maze/{depth}/{name}").symlink_to(f"../{depth - 1}")
+    Path("in/door").symlink_to("../maze/39")
+    assert command("in", *FLAGS, "--clean", "clean", "--false-alarms", "0.05") == 1
+    assert (len(table()), "links lead to it" in capsys.readouterr().err) == (1, True)
+
+
+def test_a_transparent_picture_is_answered_as_on_white_and_cannot_hide_an_attack():
+    Path("in").mkdir()
+    dark, bad = ((255 * image).round().byte().permute(1, 2, 0).numpy() for image in (MIXED[0], MIXED[5]))
+    Image.fromarray(np.dstack([0 * dark, np.full_like(dark[..., 0], 40)])).save("in/faint-ink.png")
+    Image.fromarray(np.dstack([bad, 0 * bad[..., 0]])).save("in/veiled.png")
+    found = screened("in")
+    assert (found.answer.tolist(), found.flagged.tolist()) == ([1, 1], [False, True])
+    Image.fromarray(np.dstack([0 * dark + 255, bad[..., 0]])).save("in/white-ink.png")
+    with pytest.raises(UnperturbError, match="white on a transparent background"):
+        screened("in")
+
+
+def test_a_photo_is_reduced_as_it_is_read_and_evaluate_still_knows_it(capsys):
+    save("clean", CLEAN[:19])
+    Image.open("clean/0.png").resize((2500, 2000)).save("clean/0.png", "JPEG")
+    screened(HONEST, clean="clean", false_alarms=0.1, size=8, denoiser="gate_toys:denoiser", out="out")
+    with pytest.raises(UnperturbError, match="every image here was used"):
+        evaluate("clean", Fragile(), ["out/settings.toml"], [], size=8, trust_code=True)
+    Image.new("L", (5000, 4000)).save("huge.jpg")
+    assert command("huge.jpg", "clean/1.png", *FLAGS, "--clean", "clean", "--false-alarms", "0.2") == 1
+    assert "huge.jpg: it has over 16,777,216 pixels" in capsys.readouterr().err
+    assert len(table()) == 1
+
+
+@pytest.mark.parametrize("name", ["screen.csv", "screen.html", "settings.toml"])
+def test_it_replaces_its_own_files_and_none_of_the_users(name):
+    for _ in range(2):
+        screened(denoiser="gate_toys:denoiser", out="out")
+    Path("out", name).write_text("mine")
+    with pytest.raises(UnperturbError, match=f"{name} that screen did not write"):
+        screened(denoiser="gate_toys:denoiser", out="out")
+    assert Path("out", name).read_text() == "mine"

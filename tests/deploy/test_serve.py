@@ -1,6 +1,8 @@
 """A real server on loopback, in this process, so that the tests can hold its model still and see its batches."""
 
+import hashlib
 import io
+import json
 import socket
 import struct
 import threading
@@ -29,7 +31,9 @@ from unperturb.purify.tiling import Tiled
 from unperturb.runtime.precision import has_int8
 
 KEY = "s3cret"
-CONFIG = ServeConfig(draws=3, batch_size=8, queue=7, max_bytes=50_000, max_pixels=10_000, max_purified_pixels=2_500)
+CONFIG = ServeConfig(
+    reply="full", draws=3, batch_size=8, queue=7, max_bytes=50_000, max_pixels=10_000, max_purified_pixels=2_500
+)
 POISON = 77
 
 
@@ -172,11 +176,13 @@ def test_purify_returns_the_purifiers_pixels(server, pixels):
     assert np.array_equal(pixels_of(server.post("/purify", encoded(pixels))), ~pixels)
 
 
-def test_a_picture_is_turned_upright_and_keeps_its_alpha(server):
-    pixels, exif = speckled(5, 9, 4), Image.Exif()
+@pytest.mark.parametrize("is_mask", [False, True])
+def test_a_picture_is_turned_upright_and_its_alpha_is_purified_unless_it_is_a_mask(server, is_mask):
+    pixels, exif = speckled(5, 8, 4), Image.Exif()
+    pixels[..., 3] = 255 * (pixels[..., 3] > 99) if is_mask else pixels[..., 3]
     exif[0x0112] = 6
     result, upright = pixels_of(server.post("/purify", encoded(pixels, exif=exif))), np.rot90(pixels, -1)
-    assert np.array_equal(result, np.dstack([~upright[..., :3], upright[..., 3]]))
+    assert np.array_equal(result, np.dstack([~upright[..., :3], upright[..., 3]]) if is_mask else ~upright)
 
 
 def test_classify_purifies_at_the_classifiers_size_for_each_draw(server):
@@ -323,7 +329,7 @@ def test_noise_is_fresh_and_has_the_librarys_distribution():
 def test_votes_agree_with_the_librarys(draws):
     class Jitter(nn.Module):
         def forward(self, images):
-            return torch.rand_like(images)
+            return 4 * torch.rand_like(images) - 2  # which cannot be taken for probabilities
 
     images = torch.zeros(40, 1, 2, 2)
     torch.manual_seed(1)
@@ -501,3 +507,106 @@ class Threshold(nn.Module):
     def forward(self, images):
         excess = 20 * (images.mean((1, 2, 3)) - 0.25)
         return torch.stack([-excess, excess], 1)
+
+
+GATE = "gated,purifier=bit-depth,bits=1,max_collapse=3.0"
+
+
+def configured(**options):
+    config = ServeConfig(**{"method": GATE, "classifier": "test_serve:Threshold"} | options)
+    return serving(Pipeline.load(config, print), config)
+
+
+@pytest.mark.parametrize("observe", [False, True])
+def test_a_client_gets_only_the_label_and_the_log_gets_the_rest(tmp_path, observe):
+    """The gate flags 127, which the bare model calls light."""
+    (names := tmp_path / "names.txt").write_text("dark\nlight\n")
+    log, hostile = tmp_path / "log.jsonl", "a\u2028\x9b{é}.png"
+    with configured(observe=observe, log=log, classes=names) as server:
+        replies = [server.client.post("/classify", files={"image": (hostile, flat(each))}) for each in (140, 127)]
+        replies.append(server.post("/classify", b"junk"))
+        assert (server.metric("flagged_images_total"), server.metric("changed_answers_total")) == (1, 1)
+    assert [each.json() for each in replies[:2]] == [{"label": "light"}, {"label": "light" if observe else "dark"}]
+    lines = [*map(json.loads, log.read_text("ascii").splitlines())]
+    assert [each["request_id"] for each in lines] == [each.headers["X-Request-ID"] for each in replies]
+    found = [[each[name] for name in ("status", "flagged", "bare_answer", "defended_answer")] for each in lines]
+    assert found == [[200, False, "light", "light"], [200, True, "light", "dark"], [400, None, None, None]]
+    assert (lines[1]["filename"], lines[1]["sha256"]) == (hostile, hashlib.sha256(flat(127)).hexdigest())
+    assert lines[1]["score"] == pytest.approx(40 * 127 / 255 / 3, abs=0.01)
+
+
+def test_a_defence_that_is_only_observed_cannot_fail_a_request():
+    pipeline = Pipeline(None, Defended(Inverter(), Threshold()), (log := []).append, compares=True, observes=True)
+    with serving(pipeline) as server:
+        assert server.post("/classify", flat(POISON)).json()["index"] == 1
+    assert "private reason" in log[0]
+
+
+def test_a_log_that_cannot_be_written_stops_no_request(tmp_path, capsys):
+    with configured(log=(log := tmp_path / "log")) as server:
+        log.unlink()
+        log.mkdir()
+        assert [server.post("/classify", flat(0)).status_code for _ in range(2)] == [200, 200]
+    assert capsys.readouterr().out.count("are being lost") == 1
+
+
+def only_colour():
+    return nn.Sequential(nn.Conv2d(3, 3, 1), Threshold())
+
+
+def only_grey():
+    return nn.Sequential(nn.Conv2d(1, 3, 1), Threshold())
+
+
+def probabilities():
+    return nn.Sequential(Threshold(), nn.Softmax(1))
+
+
+@pytest.mark.parametrize("model", ["only_colour", "only_grey"])
+def test_grey_colour_and_ink_on_a_clear_background_are_one_picture(model):
+    grey = speckled(8, 8) // 2
+    kinds = (grey, np.dstack([grey] * 3), np.dstack([0 * grey, ~grey]))
+    with configured(method="bit-depth,bits=8", classifier=f"test_serve:{model}", reply="full") as server:
+        first, *others = (server.post("/classify", encoded(each)).json() for each in kinds)
+    assert ("label" in first, others) == (True, [first, first])
+
+
+def test_the_confidence_is_the_models_own_probability():
+    with configured(method="bit-depth,bits=8", classifier="test_serve:probabilities", reply="full") as server:
+        assert server.post("/classify", flat(255)).json()["confidence"] == 1
+
+
+def test_a_phones_photo_is_ordinary_input():
+    Image.new("L", (8064, 6048), 200).save(photo := io.BytesIO(), "JPEG")
+    with configured(classifier="test_serve:sized") as server:
+        assert server.post("/classify", photo.getvalue()).json() == {"label": "1"}
+
+
+def test_the_docs_page_stands_alone(server):
+    page = server.client.get("/docs").text
+    assert ("POST /classify" in page, "<script" in page, "//" in page) == (True, False, False)
+
+
+def test_an_upload_whose_client_has_gone_is_not_decoded(server, monkeypatch):
+    decoded, free = [], threading.Event()
+    monkeypatch.setattr(
+        "unperturb.deploy.server.read_shape", lambda data: decoded.append(data) or free.wait(60) / 0
+    )
+    gone = server.metric("request_seconds_count", route="/purify", status="499")
+    for count in (1, 2):
+        with server.begin(len(body := form(flat(count))), body):
+            until(lambda: decoded and server.metric("requests_under_way"))
+        until(lambda: server.metric("request_seconds_count", route="/purify", status="499") == gone + count)  # noqa: B023
+    monkeypatch.undo()
+    free.set()
+    assert (server.post("/purify", flat(0)).status_code, decoded) == (200, [flat(1)])
+
+
+def test_a_stalled_client_does_not_keep_the_server_from_stopping(monkeypatch):
+    monkeypatch.setattr(ServeConfig, "stop_seconds", 1)
+    monkeypatch.setattr(ServeConfig, "upload_seconds", 1000)
+    with running(Inverter(), None) as server:
+        connection = server.begin(100, b"--b")
+        until(lambda: server.metric("requests_under_way"))
+    with connection:
+        assert connection.recv(12) == b"HTTP/1.1 503"

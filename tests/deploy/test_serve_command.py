@@ -46,6 +46,12 @@ main()
         (["--port", "70000"], "port must be"),
         (["--queue", "0"], "queue must be at least 1"),
         (["--batch-size", "-1"], "batch size must be at least 1"),
+        (["--draws", "10001"], "draws must be at most 10,000"),
+        (["--method", "gated", "--classifier", "mnist-lenet"], "run `unperturb screen`"),
+        (["--observe"], "needs a --classifier"),
+        (["--classes", "names.txt"], "needs a --classifier"),
+        (["--log", __file__], "is no log of serve's"),
+        (["--port", "0", "--classifier", "mnist-lenet", "--classes", __file__], "but the model has 10"),
         (["--draws", "3"], "--draws needs a --classifier"),
         (["--method", "gated"], "gated gives a model's answers, so it needs a --classifier"),
         (["--method", "guarded", "--classifier", "mnist-lenet", "--port", "0"], "the guard is for images of 32×32"),
@@ -70,6 +76,17 @@ def test_an_empty_key_does_not_leave_the_server_open(monkeypatch, capsys):
     monkeypatch.setenv("UNPERTURB_API_KEY", "")
     assert run(["serve", "--port", "0", "--denoiser", "small_models:absent"]) == 2
     assert "UNPERTURB_API_KEY" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("key", "flags"), [(None, []), ("k", []), (None, ["--no-api-key"])])
+def test_listening_beyond_loopback_needs_a_key_or_the_flag(monkeypatch, capsys, key, flags):
+    """Loopback stands for a public address, and the missing denoiser stops a server that gets past the check."""
+    monkeypatch.setattr("unperturb.deploy.server._is_loopback", lambda _address: False)
+    monkeypatch.delenv("UNPERTURB_API_KEY", raising=False)
+    if key:
+        monkeypatch.setenv("UNPERTURB_API_KEY", key)
+    assert run(["serve", "--port", "0", "--denoiser", "small_models:absent", *flags]) == 2
+    assert ("small_models:absent" if key or flags else "pass --no-api-key") in capsys.readouterr().err
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch, capsys):
@@ -104,7 +121,7 @@ def stop_during_two_requests(process, number):
         print("\n", file=process.stdin, flush=True)
         for connection in (first, second):
             with connection.makefile("rb") as answer:
-                assert b'{"index":1,"label":"1","confidence":1.0' in answer.read()
+                assert answer.read().endswith(b'{"label":"1"}')
     assert process.stdout.readline() == "begun\n"
 
 

@@ -71,18 +71,18 @@ def test_strips_are_written_in_their_places_and_counted(tmp_path):
 def test_the_next_picture_is_read_while_this_one_is_purified(tmp_path, monkeypatch):
     for side in (4, 5):
         Image.new("RGB", (side, side)).save(tmp_path / f"{side}.png")
-    second_is_read, read = threading.Event(), folder.read_picture
+    second_is_read, read = threading.Event(), folder.read_shrunk
 
-    def noting(path):
+    def noting(path, size):
         if path.stem == "5":
             second_is_read.set()
-        return read(path)
+        return read(path, size)
 
     def waiting(x, sigma):
         assert second_is_read.wait(60)
         return x
 
-    monkeypatch.setattr(folder, "read_picture", noting)
+    monkeypatch.setattr(folder, "read_shrunk", noting)
     job = FolderJob(load_purifier("one-shot", waiting), None, tmp_path / "out")
     outcomes = job.run(make_plan([tmp_path], tmp_path / "out").pictures)
     assert [each.target.name for each in outcomes] == ["4.png", "5.png"]

@@ -11,8 +11,8 @@ from cyclopts import Parameter
 from unperturb._util.progress import progress_bar
 from unperturb._util.words import plural
 from unperturb.cli.terminal import note, note_hardware, result
+from unperturb.data.specs import examples
 from unperturb.deploy.options import (
-    KEY_VARIABLE,
     SCREEN_OUTPUTS,
     DemoConfig,
     ExportConfig,
@@ -64,7 +64,9 @@ def purify(paths: Annotated[list[Path], _PATHS], /, *, config: PurifyConfig) -> 
     config.check()
     plan = config.plan(paths)
     if plan.strays:
-        note(f"Passing over {plural(len(plan.strays), 'file')} with no picture suffix, such as {plan.strays[0]}")
+        note(
+            f"Passing over {plural(len(plan.strays), 'file')} of other kinds: {examples(map(str, plan.strays), 20)}"
+        )
     for failure in plan.failures:
         note(f"Failed: {failure.source}: {failure.reason}")
     if plan.replaced:
@@ -142,7 +144,7 @@ def screen(paths: Annotated[list[str], _PATHS], /, *, config: ScreenConfig) -> i
         found = job.run(lambda count: progress.advance(bar, count))
     result(found.summary)
     if failures:
-        result(f"{plural(len(failures), 'image')} could not be screened, and the table leaves such images out.")
+        result(f"{plural(len(failures), 'input')} could not be screened, and the table leaves such inputs out.")
     result(f"Wrote {', '.join(SCREEN_OUTPUTS)} in {config.out}")
     return 1 if failures else 0
 
@@ -152,7 +154,7 @@ def serve(*, config: ServeConfig | None = None) -> int:
 
     POST a picture as the form file `image` to /purify or /classify; /docs describes both, and /metrics is for
     Prometheus. If UNPERTURB_API_KEY is set, /purify, /classify and /metrics need it in the header X-API-Key.
-    Ctrl-C or SIGTERM finishes the requests under way.
+    Ctrl-C or SIGTERM gives the requests under way 25 seconds to finish.
     """
     config = config or ServeConfig()
     config.check()
@@ -161,17 +163,18 @@ def serve(*, config: ServeConfig | None = None) -> int:
         try:
             from unperturb.deploy.models import caption
             from unperturb.deploy.pipeline import Pipeline
-            from unperturb.deploy.server import Server, is_local, listen, reserved
+            from unperturb.deploy.server import Server, listen, reserved
 
-            listener = stack.enter_context(reserved(config.host, config.port))
+            needs_key = api_key is None and not config.no_api_key
+            listener = stack.enter_context(reserved(config.host, config.port, loopback_only=needs_key))
             pipeline = Pipeline.load(config, note)
         except KeyboardInterrupt:  # the usual message is about files
             return 130
         note_hardware({"the method": pipeline.preprocessor, "the model": pipeline.classifier})
         if pipeline.classifier is not None and not (pipeline.resizes or pipeline.screened):
             note("Hint: this classifier's input size is unknown, so /classify purifies pictures at their own.")
-        if api_key is None and not is_local(listener):
-            note(f"Warning: anyone who can reach this port can use it. Set {KEY_VARIABLE}.")
+        if config.observe:
+            note("Observing: /classify answers as the bare model does, so nothing is defended.")
         server = Server(pipeline, config, api_key)
         with server.stopping_on_signals():
             url, method = listen(listener), caption(config.method_name, pipeline.preprocessor)
@@ -185,7 +188,8 @@ def export(*, config: ExportConfig) -> None:
     """Write the purifier, or the whole defended model, as one ONNX file.
 
     Its input is "images", float32 NCHW in [0, 1], and its output is "purified". With a classifier, it first resizes
-    the images to that one's size, and its output is "logits". A gated model also gives "score" and "flagged".
+    the images to that one's size, and its output is "logits". A gated model also gives "score" and "flagged". An
+    ONNX classifier's own graph is kept inside it.
 
     The file is float32 unless the precision is int8, and is checked against torch under ONNX Runtime. The methods
     cgdm, jpeg and clipure cannot be exported.
@@ -212,5 +216,10 @@ def export(*, config: ExportConfig) -> None:
         note("It first resizes the images to {} × {} pixels.".format(*graph.purified_shape[2:]))
     elif isinstance(graph.shape[2], str) and (largest := getattr(denoiser, "largest_small", None)):
         note(f"It holds the denoiser for photos. For images of up to {largest} pixels, give their --size.")
+    if graph.draws and not config.noise_input:
+        note(
+            "Warning: workers that fork after the file was opened all draw the same noise. Have each call "
+            "onnxruntime.set_seed(secrets.randbits(31)) and then open it, or export with --noise-input."
+        )
     note(f"Under ONNX Runtime it is within {difference:.1e} of torch.")
     result(config.file)

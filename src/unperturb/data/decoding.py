@@ -5,6 +5,7 @@ which they would give a wrong picture without saying so. It changes none of thei
 """
 
 import io
+import math
 import re
 import struct
 import zlib
@@ -44,6 +45,15 @@ _RAW_SUFFIXES = {
 }
 UNSUPPORTED_SUFFIXES = {*_RAW_SUFFIXES, ".jxl", ".psd"}
 
+# How a picture starts, for one whose name does not say. TGA has no such mark.
+_MAGIC = re.compile(
+    rb"(?s)\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF.{4}WEBP|II[*+]\0|MM\0[*+]|BM.{13}\0{3}|qoif|P[1-6f]\s+[#\d]"
+    rb"|.{4}ftyp(he[iv].|m[is]f1|avi[fs])|\0\0\0\x0c(jP  |JXL )|\xff\x4f\xff\x51|\xff\x0a|8BPS"
+)
+# A smaller picture is always decoded whole. A larger one is left this many times as wide as it is wanted, if
+# memory allows, since the filter that follows then hides how it was reduced.
+_LEAST_REDUCED, _MOST_KEPT, _REDUCING_GAP, _LEAST_SIDE = 2**22, 2**24, 3, 512
+
 _SEVERAL = "it has several frames or pages; save each as a picture of its own"
 _SAVE_PLAINLY = "save it with 8 or 16 bits, or as floats in [0, 1]"
 
@@ -79,20 +89,50 @@ class Picture:
     icc_profile: bytes | None = None
     quality: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
+    @property
+    def is_transparent(self) -> bool:
+        return self.alpha is not None and self.alpha.min() < np.iinfo(self.alpha.dtype).max
+
+    def on_white(self) -> NDArray[Any]:
+        """The pixels as a page shows them. A drawing may lie wholly in its alpha, with black all over."""
+        if self.alpha is None or not self.is_transparent:
+            return self.pixels
+        white, shown = np.iinfo(self.pixels.dtype).max, np.empty_like(self.pixels)
+        for top in range(0, len(shown), 256):  # so that a photo is never held in floats
+            rows = slice(top, top + 256)
+            cover = self.alpha[rows, :, None] / np.float32(np.iinfo(self.alpha.dtype).max)
+            shown[rows] = np.rint(white - (white - self.pixels[rows]) * cover)
+        if shown.min() == white and self.alpha.min() < self.alpha.max():
+            raise UnperturbError("it is white on a transparent background; save it on the background that it needs")
+        return shown
+
 
 class Header(NamedTuple):
-    """A file that is open and not yet decoded. `shape` may be that before any rotation."""
+    """A file that is open and not yet decoded. `shape` may be that before any rotation.
+
+    `decode` is given a factor by which it may reduce the picture, where that saves memory.
+    """
 
     format: str | None
     shape: Shape
-    decode: Callable[[], Picture]
+    decode: Callable[[int], Picture]
     info: Mapping[Any, Any] = {}
 
 
-def read_picture(path: Path | bytes) -> Picture:
-    """Decode a file, or a file's bytes."""
+def starts_as_picture(path: Path) -> bool:
+    """Raises `OSError` if the file cannot be read."""
+    with path.open("rb") as file:
+        return _MAGIC.match(file.read(64)) is not None
+
+
+def read_picture(path: Path | bytes, size: int | None = None) -> Picture:
+    """Decode a file, or a file's bytes. A photo that is bound for a shorter side of `size` is reduced too."""
     with open_picture(path) as header:
-        picture = header.decode()
+        factor = reduction(header.shape, size)
+        picture = header.decode(factor)
+        if (left := factor * max(picture.pixels.shape[:2]) // max(header.shape[1:])) > 1:
+            alpha = None if picture.alpha is None else _block_means(picture.alpha, left)
+            picture = replace(picture, pixels=_block_means(picture.pixels, left), alpha=alpha)
     # Scanners often put 12 bits in a file of 16 without saying so, and a dark picture looks just the same.
     if picture.pixels.dtype == np.uint16 and 0 < picture.pixels.max() < 4096:
         warn(
@@ -179,9 +219,11 @@ def _pillow_header(file: BinaryIO, start: bytes) -> Header:
             raise UnperturbError(_SEVERAL)
     stored_mode = image.tile[0].args if image.format == "PNG" and image.tile else image.mode
 
-    def decode() -> Picture:
+    def decode(factor: int) -> Picture:
         if isinstance(image, _Jpeg):
-            picture = replace(_from_pillow(_whole_jpeg(image, file)), quality={"JPEG": _jpeg_quality(image)})
+            scale = min(8, 1 << factor.bit_length() - 1)  # libjpeg itself decodes at a half, a quarter or an eighth
+            picture = _from_pillow(_whole_jpeg(image, file, scale), factor // scale)
+            picture = replace(picture, quality={"JPEG": _jpeg_quality(image)})
         elif stored_mode == "LA;16B":  # Pillow would make 8-bit colour of it, so take its four bytes as they are
             image.tile = [tile._replace(args="RGBA") for tile in image.tile]
             values = np.asarray(_loaded(image)).view(">u2").astype(np.uint16)
@@ -189,7 +231,7 @@ def _pillow_header(file: BinaryIO, start: bytes) -> Header:
         elif stored_mode == "RGB;16B" and "transparency" in image.info:  # Pillow would hide the wrong pixels
             raise UnperturbError("it has 16 bits and a transparent colour; save it with an alpha channel instead")
         else:
-            picture = _from_pillow(image)
+            picture = _from_pillow(image, factor)
         if image.format == "WEBP":
             picture = replace(picture, quality={"WEBP": {"lossless": _is_lossless_webp(file)}})
         if image.format != "HEIF":  # which libheif has turned already
@@ -204,21 +246,27 @@ def _pillow_header(file: BinaryIO, start: bytes) -> Header:
     return Header(image.format, Shape(channels, image.height, image.width), decode, image.info)
 
 
-def _whole_jpeg(image: ImageFile, file: BinaryIO) -> ImageFile:
+def _whole_jpeg(image: ImageFile, file: BinaryIO, scale: int) -> ImageFile:
     """Without an end marker, Pillow refuses some whole files, and takes an unfinished download's zeros for pixels.
 
     So such a file is decoded with three different endings. Only if it is whole do they change nothing.
     A progressive one is always refused, as libjpeg waits for its next scan.
     """
+
+    def drafted(jpeg: ImageFile) -> ImageFile:
+        if scale > 1:
+            jpeg.draft(None, (jpeg.width // scale, jpeg.height // scale))
+        return jpeg
+
     pixels_start = file.tell()  # a preview before this has an end marker of its own
     file.seek(0)
     data = file.read()
     if data.rfind(b"\xff\xd9", pixels_start) >= 0:
-        return image
+        return drafted(image)
     data = data.rstrip(b"\0") if data.endswith(bytes(16)) else data
     data += b"\0" * data.endswith(b"\xff")  # or else the ending would make a marker of it
     with suppress(UnperturbError), foreign_code():
-        first, *others = (_Jpeg(io.BytesIO(data + ending * 16)) for ending in (b"\0", b"\xaa", b"\xfe"))
+        first, *others = (drafted(_Jpeg(io.BytesIO(data + end * 16))) for end in (b"\0", b"\xaa", b"\xfe"))
         if all(first.tobytes() == other.tobytes() for other in others):
             return first
     raise UnperturbError("it is truncated: the end of the picture is missing")
@@ -250,19 +298,21 @@ def _channels(image: Image.Image) -> int:
     return 1 if Image.getmodebase(image.mode) == "L" else 3
 
 
-def _from_pillow(image: Image.Image) -> Picture:
+def _from_pillow(image: Image.Image, factor: int) -> Picture:
     profile = _profile_in(_loaded(image).info.get("icc_profile"))
     if image.mode == "F" or image.mode.startswith("I"):  # Pillow's own conversion would clip these to 255
         values, key = np.asarray(image), image.info.get("transparency")
         alpha = np.uint8(255) * (values != key) if isinstance(key, int) else None
         return Picture(_scaled(values, 1 if image.mode == "F" else 65535, np.uint16)[..., None], alpha, profile)
     if image.mode in ("CMYK", "LAB"):
-        return Picture(np.array(to_srgb(image, profile)))
+        return Picture(np.array(to_srgb(_reduced(image, factor), profile)))
     mode, alpha = "L" if _channels(image) == 1 else "RGB", None
     with foreign_code():  # a damaged palette shows only here
         if image.has_transparency_data:
-            image = image.convert(mode + "A")
+            image = _reduced(image if image.mode == mode + "A" else image.convert(mode + "A"), factor)
             alpha = np.array(image.getchannel("A"))
+        else:
+            image = _reduced(image if image.mode == mode else image.convert(mode), factor)
         if image.mode != mode:  # or else it would be copied
             image = image.convert(mode)
     return Picture(np.atleast_3d(np.array(image)), alpha, profile)
@@ -352,7 +402,7 @@ def _tiff_header(file: BinaryIO) -> Header:
         if not (is_rgb or shape.channels == 1) or samples - shape.channels not in (0, 1):
             raise UnperturbError(f"{it_is} whose {samples} channels are not grey or RGB; save it as RGB")
         if is_plain and bits in (16, 32, 64):
-            return Header("TIFF", shape, lambda: _upright(picture_of(_tiff_values(page)), orientation))
+            return Header("TIFF", shape, lambda _: _upright(picture_of(_tiff_values(page)), orientation))
 
     file.seek(0)
     image = _open(file, file.read(4))
@@ -366,10 +416,10 @@ def _tiff_header(file: BinaryIO) -> Header:
     if sorted(image.size) != sorted(shape[1:]):
         raise UnperturbError("it is a damaged TIFF: it states two sizes")
 
-    def decode() -> Picture:
+    def decode(factor: int) -> Picture:
         """Pillow turns a TIFF upright itself, and applies its global limit only if it has to find the memory."""
         image.im = Image.new(image.mode, (shape.width, shape.height)).im
-        return _from_pillow(image) if is_everyday else picture_of(np.asarray(_loaded(image))[..., None])
+        return _from_pillow(image, factor) if is_everyday else picture_of(np.asarray(_loaded(image))[..., None])
 
     return Header("TIFF", Shape(_channels(image), image.height, image.width), decode)
 
@@ -418,11 +468,38 @@ def check_shrunk_size(size: int | None) -> None:
         raise UnperturbError(f"--size must be at least 1, not {size}")
 
 
-def shrink(picture: Picture, size: int | None) -> Picture:
-    """Antialiased, to a shorter side of at most `size`. A picture that is small enough is returned as it is."""
+def reduction(shape: Shape, size: int | None) -> int:
+    """The whole factor by which a picture that is bound for a shorter side of `size` may be reduced first."""
+    pixels, shorter = shape.height * shape.width, min(shape[1:])
+    if size is None or pixels <= _LEAST_REDUCED:
+        return 1
+    needed = min(math.ceil(math.sqrt(pixels / _MOST_KEPT)), shorter // size)
+    return max(1, needed, shorter // max(_LEAST_SIDE, _REDUCING_GAP * size))
+
+
+def _reduced(image: Image.Image, factor: int) -> Image.Image:
+    """Band by band, since Pillow would copy an image with alpha, and blacken what that hides."""
+    if factor == 1:
+        return image
+    return Image.merge(image.mode, [image.getchannel(band).reduce(factor) for band in image.getbands()])
+
+
+def _block_means(values: NDArray[Any], side: int) -> NDArray[Any]:
+    rows, columns = values.shape[0] // side, values.shape[1] // side
+    blocks = values[: rows * side, : columns * side].reshape(rows, side, columns, side, *values.shape[2:])
+    return np.rint(blocks.mean((1, 3))).astype(values.dtype)
+
+
+def read_shrunk(path: Path, size: int | None) -> Picture:
+    """Antialiased, to a shorter side of at most `size`. A picture that is small enough is left as it is."""
+    picture = read_picture(path, size)
     height, width, channels = picture.pixels.shape
-    shape = Shape(channels, height, width).shrunk(size)
-    if shape == (channels, height, width):
+    if size is None:
+        return picture
+    shape = read_shape(path).shrunk(size)  # the file's own proportions, which reducing may have rounded
+    if (shape.height > shape.width) != (height > width):  # it was turned upright
+        shape = Shape(channels, shape.width, shape.height)
+    if shape[1:] == (height, width):
         return picture
 
     def resized(plane: NDArray[Any]) -> NDArray[Any]:

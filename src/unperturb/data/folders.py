@@ -1,6 +1,7 @@
 """Which pictures a folder holds, and where `purify` puts the result of each."""
 
 import os
+import stat
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,11 +10,20 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from unperturb._util.files import real_path
-from unperturb.data.decoding import SUFFIXES, UNSUPPORTED_SUFFIXES, Shape, check_shrunk_size, open_picture
+from unperturb.data.decoding import (
+    SUFFIXES,
+    UNSUPPORTED_SUFFIXES,
+    Shape,
+    check_shrunk_size,
+    open_picture,
+    starts_as_picture,
+)
 from unperturb.data.encoding import OUTPUT_SUFFIXES, is_our_output
 from unperturb.errors import UnperturbError, summary
 
 OutputFormat = Literal["png", "jpeg", "webp", "keep"]
+OnFailure = Callable[[Path, str], None]
+_DEEPEST, _MOST_ROUTES = 800, 16  # Python's own functions on paths recurse, up to 1,000 calls
 
 # Skipped files that leave cat.png to cat.jpg. Names decide the seeded noise, so the others must go on claiming it.
 _NAMELESS_SUFFIXES = UNSUPPORTED_SUFFIXES - {".arw", ".cr2", ".cr3", ".dng", ".jxl", ".nef", ".psd", ".raf"}
@@ -30,17 +40,59 @@ def children(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
 
 
-def files_below(folder: Path, entries: Callable[[Path], list[Path]] = children) -> Iterator[Path]:
-    """Links are followed, except those that lead back to a folder on the way here."""
+def is_picture(file: Path) -> bool:
+    """By its name or, as an upload store names files by a hash, by its start. Raises `OSError` if neither tells."""
+    if is_picture_name(file.name):
+        return True
+    if file.is_symlink() and not file.exists():
+        raise OSError(f"it is a link to {os.readlink(file)}, which is not there")
+    return stat.S_ISREG(file.stat().st_mode) and starts_as_picture(file)
 
-    def walk(folder: Path, route: list[Path]) -> Iterator[Path]:
-        for child in entries(folder):
-            if not os.path.isdir(child):
-                yield child
-            elif not any(step.is_relative_to(child.resolve()) for step in route):
-                yield from walk(child, [*route, child.resolve()])
 
-    return walk(folder, [folder.resolve()])
+def _refuse(folder: Path, reason: str) -> None:
+    raise UnperturbError(f"{folder}: {reason}")
+
+
+def files_below(
+    folder: Path, entries: Callable[[Path], list[Path]] = children, failed: OnFailure = _refuse
+) -> Iterator[Path]:
+    """Links are followed, except those that lead back to a folder on the way here, or to one that holds it.
+
+    `failed` is told of each folder that cannot be searched.
+    """
+    visits: Counter[tuple[int, int]] = Counter()
+    route: list[tuple[Iterator[Path], frozenset[tuple[int, int]]]] = [(iter([folder]), frozenset())]
+    while route:
+        waiting, above = route[-1]
+        if (child := next(waiting, None)) is None:
+            route.pop()
+        elif not os.path.isdir(child):
+            yield child
+        elif (identity := _identity(child)) not in above:
+            visits[identity] += 1
+            try:
+                if len(route) > _DEEPEST:
+                    raise OSError(f"it lies over {_DEEPEST} folders deep")
+                if visits[identity] > _MOST_ROUTES:  # a few dozen links can make billions
+                    raise OSError(f"links lead to it in over {_MOST_ROUTES} ways")
+                holders = real_path(child).parents if child is folder or child.is_symlink() else ()
+                route.append((iter(entries(child)), above.union([identity], map(_identity, holders))))
+            except OSError as error:
+                failed(child, summary(error))
+
+
+def sorted_files(
+    folder: Path, failed: OnFailure, entries: Callable[[Path], list[Path]] = children
+) -> tuple[list[Path], list[Path]]:
+    """The pictures below a folder, and its other files. `failed` is told of all that may hide a picture."""
+    pictures: list[Path] = []
+    others: list[Path] = []
+    for file in files_below(folder, entries, failed):
+        try:
+            (pictures if is_picture(file) else others).append(file)
+        except OSError as error:
+            failed(file, summary(error))
+    return pictures, others
 
 
 def holds_pictures(folder: Path) -> bool:
@@ -131,22 +183,15 @@ def check_paths(paths: Sequence[Path], out: Path) -> None:
             raise UnperturbError(f"{out} is the input folder: choose another --out")
 
 
-def _pictures_below(top: Path, out: Path, plan: FolderPlan) -> Iterator[Path]:
+def _pictures_below(top: Path, out: Path, plan: FolderPlan) -> list[Path]:
     """A folder's own pictures come before those of its subfolders. The output folder is left out."""
-    real_out = real_path(out)
 
     def entries(folder: Path) -> list[Path]:
-        try:
-            return [] if folder.resolve() == real_out else sorted(children(folder), key=os.path.isdir)
-        except OSError as error:
-            plan.failures.append(Failure(folder, summary(error)))
-            return []
+        return [] if os.path.exists(out) and folder.samefile(out) else sorted(children(folder), key=os.path.isdir)
 
-    for file in files_below(top, entries):
-        if is_picture_name(file.name):
-            yield file
-        else:
-            plan.strays.append(file)
+    pictures, others = sorted_files(top, lambda *failure: plan.failures.append(Failure(*failure)), entries)
+    plan.strays += others
+    return pictures
 
 
 def _output_suffix(source: Path, stored: str | None, format: OutputFormat) -> str:

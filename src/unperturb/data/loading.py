@@ -12,7 +12,7 @@ import torch
 from unperturb._util.files import expand_home
 from unperturb.data import arrays, cifar
 from unperturb.data.decoding import UNSUPPORTED_SUFFIXES
-from unperturb.data.folders import children, files_below, holds_pictures, is_picture_name
+from unperturb.data.folders import children, files_below, holds_pictures, is_picture_name, sorted_files
 from unperturb.data.listing import open_listing
 from unperturb.data.parquet import ParquetShards, choose_shards
 from unperturb.data.source import NO_LABEL, PictureFiles, Source, plain_labels, unless_unlabelled
@@ -32,7 +32,7 @@ from unperturb.models.specs import Spec
 
 LISTING_NAME = "images.csv"
 
-_MOST_STRAY_PICTURES = 3
+MOST_STRAY_PICTURES = 3
 _TAR_MAGICS = (b"ustar\0", b"ustar  \0")
 _OLD_TORCH_MAGIC = b"\x80\x02\x8a\x0a"
 
@@ -123,16 +123,26 @@ def _open_contents(top: Path, split: str | None) -> Source:
     if sum(map(holds_pictures, children(top))) < 2:
         files = list(files_below(top))
         pictures = sum(is_picture_name(file.name) for file in files)
-        if pictures <= _MOST_STRAY_PICTURES and (source := _open_published(top, files, split)) is not None:
+        if pictures <= MOST_STRAY_PICTURES and (source := _open_published(top, files, split)) is not None:
             return source
-        if not pictures:
+        has_data = any(file.name.endswith(DATA_SUFFIXES) for file in files)
+        if not pictures and (has_data or not sorted_files(top, lambda *_: None)[0]):
             return _open_lone_file(top, files, split)
     refuse_split(split)
     return _open_pictures(top)
 
 
 def _open_pictures(top: Path) -> Source:
-    found = [file.relative_to(top) for file in files_below(top) if is_picture_name(file.name)]
+    def left_out(file: Path, reason: str) -> None:
+        if os.path.isdir(file):
+            raise UnperturbError(f"{file}: {reason}")
+        warn(f"{file} is left out: {reason}")
+
+    pictures, others = sorted_files(top, left_out)
+    found = [file.relative_to(top) for file in pictures]
+    tables = [file.name for file in others if file.suffix == ".parquet" and file.stem != "metadata"]
+    if tables and all(len(path.parts) == 1 for path in found):  # beside class folders, they are surely strays
+        warn(f"in {top}, only the picture files are read, and not {examples(tables)}")
     paths = [path for path in found if path.suffix.lower() not in UNSUPPORTED_SUFFIXES]
     if skipped := [path.as_posix() for path in found if path.suffix.lower() in UNSUPPORTED_SUFFIXES]:
         cause = f"raw camera files, JPEG XL and PSD cannot be read, so these are skipped: {examples(skipped)}"

@@ -73,13 +73,19 @@ class ParquetShards(Source):
         self.ids = row_numbers(sum(self._sizes))
         self.labels = _plain(labels)
 
+    def encoded(self, indices: Sequence[int]) -> Iterator[bytes]:
+        return (picture for picture, _ in self._named(indices))
+
     def read(self, indices: Sequence[int]) -> Iterator[Tensor]:
+        return (decode(*pair) for pair in self._named(indices))
+
+    def _named(self, indices: Sequence[int]) -> Iterator[tuple[bytes, str]]:
         for shard, rows in by_part(indices, self._sizes):
             path = self._paths[shard]
             for row, picture in zip(rows, self._pictures(path, rows), strict=True):
                 if not isinstance(picture, bytes):
                     raise UnperturbError(f"cannot read row {row} of {path}: the picture is not stored in the file")
-                yield decode(picture, f"row {row} of {path}")
+                yield picture, f"row {row} of {path}"
 
     def _pictures(self, path: Path, rows: list[int]) -> Iterator[bytes | None]:
         with explained(f"read {path}"), _opened(path) as file, foreign_code():

@@ -48,6 +48,10 @@ class Source(ABC):
         """The picture's own file, if it has one."""
         return None
 
+    def encoded(self, indices: Sequence[int]) -> Iterator[Path | bytes] | None:
+        """In place of `read`, the pictures' files or bytes, if it holds them so."""
+        return None
+
     @abstractmethod
     def read(self, indices: Sequence[int]) -> Iterator[Tensor]:
         """The images at these ascending indices, lazily: float32, (1 or 3, height, width), in [0, 1]."""
@@ -60,19 +64,24 @@ class PictureFiles(Source):
     def file(self, index: int) -> Path:
         return self._paths[index]
 
+    def encoded(self, indices: Sequence[int]) -> Iterator[Path]:
+        return map(self.file, indices)
+
     def read(self, indices: Sequence[int]) -> Iterator[Tensor]:
         return (decode(self._paths[index], str(self._paths[index])) for index in indices)
 
 
 def decode(picture: Path | bytes, name: str) -> Tensor:
     try:
-        return from_integers(read_picture(picture).pixels.transpose(2, 0, 1))
+        return from_integers(read_picture(picture).on_white().transpose(2, 0, 1))
     except UnperturbError as error:
         raise UnreadableImageError(f"cannot read {name}: {error}") from error
 
 
 def from_integers(pixels: NDArray[np.unsignedinteger[Any]]) -> Tensor:
-    return torch.from_numpy(pixels.astype(np.float32, order="C") / np.float32(np.iinfo(pixels.dtype).max))
+    values = pixels.astype(np.float32, order="C")
+    values /= np.float32(np.iinfo(pixels.dtype).max)
+    return torch.from_numpy(values)
 
 
 def row_numbers(count: int) -> list[str]:

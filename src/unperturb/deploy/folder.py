@@ -14,14 +14,16 @@ from typing import Any, NamedTuple, Self, SupportsIndex, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from unperturb._util.tensors import device_of
-from unperturb.data.decoding import Picture, read_picture, shrink
+from unperturb.data.decoding import Picture, read_shrunk
 from unperturb.data.encoding import as_written, check_fits, format_of, write_picture
 from unperturb.data.folders import Failure, PlannedPicture
 from unperturb.deploy.models import (
     Prediction,
+    alpha_to_purify,
     answers_by_gallery,
     as_purifier,
     batches,
@@ -35,6 +37,7 @@ from unperturb.deploy.models import (
     takes_hooks,
     to_images,
     together_or_alone,
+    with_purified_alpha,
 )
 from unperturb.deploy.options import PurifyConfig
 from unperturb.errors import UnperturbError, explained, summary
@@ -136,7 +139,7 @@ class FolderJob:
         failures = []
         for item in batch:
             try:
-                picture = shrink(read_picture(item.source), self.size)
+                picture = read_shrunk(item.source, self.size)
                 check_fits(picture, format_of(Path(item.name)))
                 groups.setdefault(picture.pixels.shape, []).append(_Read(item, picture))
             except UnperturbError as error:
@@ -157,19 +160,28 @@ class FolderJob:
                 results += zip(self._labelled(done, pictures), pictures, strict=True)
         return results, failures
 
-    @torch.no_grad()
     def _purified(self, group: list[_Read]) -> list[Picture]:
-        def read(rows: range) -> Tensor:
-            return to_images([each.picture.pixels[rows.start : rows.stop] for each in group])
-
-        pictures = [replace(given, pixels=np.empty_like(given.pixels, order="C")) for _, given in group]
         key = Key(self.seed, ids=[each.planned.name for each in group])
-        rows = strips(self.preprocessor, *pictures[0].pixels.shape[:2])
-        for top, images in purified_strips(self.preprocessor, read, rows, key):
-            for number, picture in enumerate(pictures):
-                store_levels(images[number], picture.pixels[top : top + images.shape[2]])
-            del images
+        colours = self._purified_levels([given.pixels for _, given in group], key)
+        pictures = [replace(given, pixels=pixels) for (_, given), pixels in zip(group, colours, strict=True)]
+        for number, (planned, given) in enumerate(group):
+            if (ink := alpha_to_purify(given)) is not None:
+                (ink,) = self._purified_levels([ink], key.with_ids([planned.name]).fold("alpha"))
+                pictures[number] = with_purified_alpha(pictures[number], ink)
         return pictures
+
+    @torch.no_grad()
+    def _purified_levels(self, given: list[NDArray[Any]], key: Key) -> list[NDArray[Any]]:
+        def read(rows: range) -> Tensor:
+            return to_images([each[rows.start : rows.stop] for each in given])
+
+        results = [np.empty_like(each, order="C") for each in given]
+        rows = strips(self.preprocessor, *given[0].shape[:2])
+        for top, images in purified_strips(self.preprocessor, read, rows, key):
+            for number, pixels in enumerate(results):
+                store_levels(images[number], pixels[top : top + images.shape[2]])
+            del images
+        return results
 
     def _labelled(self, group: list[_Read], pictures: list[Picture]) -> list[Purified]:
         results = [Purified(item.source, self.out / item.name) for item, _ in group]
@@ -177,10 +189,10 @@ class FolderJob:
             return results
         try:
             with explained("run the classifier"):
-                before = predict(self.classifier, to_images([given.pixels for _, given in group]), self.task)
+                before = predict(self.classifier, to_images([given.on_white() for _, given in group]), self.task)
                 # The second label is that of the pixels that the file will hold: rounded, and perhaps compressed.
                 written = map(as_written, pictures, (format_of(each.target) for each in results))
-                after = predict(self.classifier, to_images([each.pixels for each in written]), self.task)
+                after = predict(self.classifier, to_images([each.on_white() for each in written]), self.task)
         except UnperturbError as error:  # the pictures may have taken minutes, and are still worth writing
             return [replace(each, label_error=str(error)) for each in results]
         return [replace(each, labels=(old, new)) for each, old, new in zip(results, before, after, strict=True)]

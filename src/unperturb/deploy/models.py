@@ -3,7 +3,9 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -12,14 +14,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from unperturb._util.files import expand_home, read_text
 from unperturb._util.tensors import at_least_float32, device_of
 from unperturb._util.words import plural
+from unperturb.attacks.threat import whole_levels
+from unperturb.data.decoding import Picture
 from unperturb.defences.building import build_preprocessor
 from unperturb.defences.methods import Method
 from unperturb.deploy.options import DeployOptions
 from unperturb.errors import UnperturbError, explained, foreign_code, is_out_of_memory, summary
 from unperturb.keys import Key
-from unperturb.models.classifier import Classifier, class_names
+from unperturb.models.classifier import Classifier, class_names, normalise
 from unperturb.models.loading import load_classifier
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.purify.purifier import Purifier
@@ -33,6 +38,8 @@ from unperturb.tasks.outputs import choose_task
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _TRIAL_SHAPES = ((3, 32, 32), (3, 224, 224), (1, 28, 28))
+_TRIAL_SIDES = (32, 224, 28, 64)
+_FLAT_SIDE = 8
 
 # The method.
 
@@ -109,9 +116,59 @@ class Prediction(NamedTuple):
         return self.label if self.confidence is None else f"{self.label} ({self.confidence:.0%})"
 
 
-def load_model(config: DeployOptions) -> nn.Module | None:
-    spec = config.classifier_spec
-    return None if spec is None else load_classifier(spec, device=config.device, trust_code=config.trust_code)
+def load_model(config: DeployOptions, classes: Path | None = None) -> nn.Module | None:
+    """`classes` is a file of names, which replace the model's own."""
+    if (spec := config.classifier_spec) is None:
+        return None
+    model: Any = load_classifier(spec, device=config.device, trust_code=config.trust_code)
+    if classes is not None:
+        with explained(f"take the classes from {classes}"):
+            names = [line.strip() for line in read_text(expand_home(classes)).split("\n") if line.strip()]
+            if (returned := _trial_output(model, _TRIAL_SHAPES)) is not None:
+                task = choose_task(None, model, returned)
+                count = task.label_count(task.read(returned, 1))
+                if count != len(names) and (task.name, len(names)) != ("binary", 1):
+                    raise UnperturbError(f"it names {len(names)}, but the model has {count or 0}: write one a line")
+            with foreign_code():
+                model.labels = names
+    return model
+
+
+@torch.no_grad()
+def _trial_output(model: nn.Module, shapes: Iterable[Sequence[int]]) -> Any:
+    """For an image of the first of these shapes that the model takes, if it takes any."""
+    for shape in shapes:
+        with suppress(UnperturbError):
+            return _call(model, torch.full((1, *shape), 0.5))
+    return None
+
+
+def channels_taken(model: nn.Module) -> int | None:
+    """3 or 1, for a model of the user's that may take only one of them. Ours convert their images themselves."""
+    if hasattr(model, "network_input"):
+        return None
+    for channels in (3, 1):
+        if _trial_output(model, ((channels, side, side) for side in _TRIAL_SIDES)) is not None:
+            return channels
+    first = next((part for part in model.modules() if isinstance(part, nn.Conv2d)), None)
+    return first.in_channels if first is not None and first.in_channels in (1, 3) else None
+
+
+def with_channels(image: Tensor, channels: int | None) -> Tensor:
+    if channels is None or channels == len(image):
+        return image
+    return (
+        image.expand(3, -1, -1) if channels == 3 else whole_levels(normalise(image[None], [0], [1], bgr=False)[0])
+    )
+
+
+def wanted_side(size: str, model: Any) -> int | None:
+    """The most pixels that a picture's shorter side needs under this `--size`. None if it is not resized."""
+    if size.isdecimal():
+        return int(size)
+    if size != "auto" or not isinstance(model, Classifier) or (wants := model.preprocessing).fit == "unscaled":
+        return None
+    return int(max(*wants.size, np.max(wants.resize)))
 
 
 @torch.no_grad()
@@ -121,13 +178,9 @@ def find_task(model: nn.Module, name: str | None = None, shapes: Sequence[Sequen
     A user's model may take only one shape, so the usual ones are tried and then `shapes`. If it takes none of
     them it counts as a classifier, since it may still take the real images.
     """
-    returned: Any = torch.zeros(1, 2)
-    for shape in (*_TRIAL_SHAPES, *shapes):
-        with suppress(UnperturbError):
-            returned = _call(model, torch.full((1, *shape), 0.5))
-            break
+    returned = _trial_output(model, (*_TRIAL_SHAPES, *shapes))
     with explained("read the classifier's output"):
-        return choose_task(name, model, returned)
+        return choose_task(name, model, torch.zeros(1, 2) if returned is None else returned)
 
 
 def answers_by_gallery(task: Task) -> bool:
@@ -143,6 +196,13 @@ def check_has_classes(task: Task, user: str, advice: str) -> None:
 
 
 _ACTIVATIONS: WeakKeyDictionary[nn.Module, Activation] = WeakKeyDictionary()
+
+
+def as_logits(model: nn.Module, images: Tensor, task: Task, returned: Any) -> Any:
+    """What a defence around the model `returned` for the images, with the logarithm of any probabilities."""
+    if model not in _ACTIVATIONS:
+        _ACTIVATIONS[model] = find_activation(partial(_call, model), images, task, returned)
+    return _ACTIVATIONS[model].logits(lambda _: returned, images)
 
 
 def read_outputs(model: nn.Module, images: Tensor, task: Task) -> Tensor:
@@ -202,6 +262,25 @@ def store_levels(image: Tensor, pixels: NDArray[Any]) -> None:
     """Rounds one image into (height, width, channels) levels."""
     for channel, plane in enumerate(image.numpy()):  # NumPy is slow along an axis of three
         pixels[..., channel] = np.rint(plane * np.iinfo(pixels.dtype).max)
+
+
+def alpha_to_purify(picture: Picture) -> NDArray[Any] | None:
+    """Its alpha as black ink on white, which is a picture like any other. One of only two levels is a mask."""
+    if (alpha := picture.alpha) is None or not ((alpha > 0) & (alpha < np.iinfo(alpha.dtype).max)).any():
+        return None
+    return np.broadcast_to(~alpha[..., None], picture.pixels.shape)
+
+
+def with_purified_alpha(picture: Picture, ink: NDArray[Any]) -> Picture:
+    """Flat blocks keep their level, so that what was clear or solid does not turn hazy."""
+    assert picture.alpha is not None
+    low = high = alpha = picture.alpha
+    for axis, length in enumerate(alpha.shape):
+        starts = np.arange(0, length, _FLAT_SIDE)
+        low, high = np.minimum.reduceat(low, starts, axis), np.maximum.reduceat(high, starts, axis)
+    flat = (low == high).repeat(_FLAT_SIDE, 0).repeat(_FLAT_SIDE, 1)[: alpha.shape[0], : alpha.shape[1]]
+    purified = ~np.rint(ink.mean(2, dtype=np.float32)).astype(alpha.dtype)
+    return replace(picture, alpha=np.where(flat, alpha, purified))
 
 
 def batches(

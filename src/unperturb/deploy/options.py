@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 
 GATED = "gated"
 TABLE_NAME, PAGE_NAME, SETTINGS_NAME = SCREEN_OUTPUTS = ("screen.csv", "screen.html", "settings.toml")
+TABLE_COLUMNS = ("path", "score", "flagged", "answer")
+LOG_START = b'{"time": '
 KEY_VARIABLE = "UNPERTURB_API_KEY"
 PRODUCER = "unperturb"  # the name by which an ONNX file is known to be ours
 
@@ -49,6 +51,18 @@ _DATA, _GATE, _RUN = group("Model and data", 1), group("Thresholds", 3), group("
 
 def _classifier(purpose: str) -> Parameter:
     return Parameter(help=f"{purpose} {CLASSIFIER_HELP}")
+
+
+_CLASSES = Parameter(help="A text file of class names, one a line in the model's order, in place of its own.")
+
+
+def _has_thresholds(gate: Method) -> bool:
+    return any(gate.settings.get(name) is not None for name in ("max_collapse", "max_correction"))
+
+
+def _check_classes(classes: Path | None, classifier: str | None) -> None:
+    if classes is not None and classifier is None:
+        raise UnperturbError("--classes names a model's classes, so it needs a --classifier")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +91,11 @@ class DeployOptions(PurifierOptions):
         if self.runs_around_model(method := self.chosen):
             if self.classifier is None:
                 raise UnperturbError(f"{method.source} gives a model's answers, so it needs a --classifier")
+            if method.entry is METHODS[GATED] and not _has_thresholds(method):
+                raise UnperturbError(
+                    "gated has no thresholds from your clean images: run `unperturb screen` with --clean, "
+                    "and give the settings.toml that it writes as --method"
+                )
         elif method.source == BARE or (method.wraps_model and method.purifier is None):
             raise UnperturbError(
                 f"{self.command} needs a method that turns images into images, which {method.source} does not"
@@ -213,8 +232,8 @@ class ScreenConfig(MethodOptions):
     """The size at which images are screened: auto for the model's own, native for each image's, or a side in
     pixels. By default it is that of the screen which wrote the settings file, or else auto."""
 
-    seed: Annotated[int, _RUN] = 0
-    "Seeds the sample and the purifier's noise. An attacker who knows it can look for a lucky draw."
+    seed: Annotated[int | None, _RUN] = None
+    "Make the scores repeatable. An attacker who knows it can look for a lucky draw, so by default it is secret."
 
     batch_size: Annotated[int | None, COUNT, _RUN] = None
     "The images in one network call. By default 16 on a CPU and 128 on a GPU, or fewer if they are large."
@@ -248,7 +267,7 @@ class ScreenConfig(MethodOptions):
             check_data_spec(self.clean)
         if self.clean is not None:
             return
-        if not self.gate.settings.keys() & {"max_collapse", "max_correction"}:
+        if not _has_thresholds(self.gate):
             raise UnperturbError("screen needs --clean: images known not to be attacked, which set its thresholds")
         if self.false_alarms != ScreenConfig.false_alarms or self.sensor_noise or self.shortcut:
             raise UnperturbError(
@@ -263,8 +282,11 @@ class ScreenConfig(MethodOptions):
             return
         if (out := expand_home(self.out)).exists() and not out.is_dir():
             raise UnperturbError(f"--out must be a folder, and {out} is a file")
-        if (out / SETTINGS_NAME).exists() and not (out / TABLE_NAME).exists():
-            raise UnperturbError(f"{out} holds a {SETTINGS_NAME} that screen did not write: choose another --out")
+        for name, mark in _SCREEN_MARKS.items():
+            # `tune` writes a gate's settings too, but no table.
+            is_ours = _starts_with(out / name, mark) and (name != SETTINGS_NAME or (out / TABLE_NAME).exists())
+            if os.path.lexists(out / name) and not is_ours:
+                raise UnperturbError(f"{out} holds a {name} that screen did not write: choose another --out")
         written = {real_path(out / name) for name in SCREEN_OUTPUTS}
         method = choice_name(self.method) if isinstance(self.method, str) else self.method
         for given in (*paths, self.clean, method):
@@ -273,22 +295,51 @@ class ScreenConfig(MethodOptions):
         check_writable(out)
 
 
+_SCREEN_MARKS = {
+    TABLE_NAME: ",".join(TABLE_COLUMNS).encode() + rb"\r?\n",
+    PAGE_NAME: rb"(?s)<!doctype html>.*<title>Which of these images were attacked\?",
+    SETTINGS_NAME: rb'format_version = \d+\s+method = "gated"',
+}
+
+
+def _starts_with(path: Path, pattern: bytes) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with path.open("rb") as file:
+        return re.match(pattern, file.read(1000)) is not None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServeConfig(DeployOptions):
     """What a server's operator chooses. A client chooses nothing but the picture."""
 
     command = "serve"
     upload_seconds: ClassVar[float] = 30
+    stop_seconds: ClassVar[int] = 25  # Kubernetes kills a process 30 seconds after SIGTERM
 
     classifier: Annotated[
         str | None, _MODEL, _classifier("The classifier behind /classify. Without one, there is no such route.")
     ] = None
 
-    draws: Annotated[int, COUNT, _MODEL] = 1
+    classes: Annotated[Path | None, _MODEL, _CLASSES] = None
+
+    draws: Annotated[int, Range(ge=1, le=10_000), _MODEL] = 1
     "Purify and classify each picture this many times, and answer with the most frequent class."
 
+    reply: Annotated[Literal["label", "full"], _SERVER] = "label"
+    "What /classify tells a client. With full, it adds the confidence and a gate's score, which guide an attacker."
+
+    observe: Annotated[Flag, _SERVER] = False
+    "Answer /classify as the bare model does, and only count and log what the defence would have done."
+
+    log: Annotated[Path | None, _SERVER] = None
+    "A file to which a JSON line is added for each upload, with its id, hash, score and answers, but no picture."
+
     host: Annotated[str, _SERVER] = "127.0.0.1"
-    "The address to listen on. 0.0.0.0 means every interface."
+    "The address to listen on. 0.0.0.0 means every interface. Any but loopback needs UNPERTURB_API_KEY."
+
+    no_api_key: Annotated[Flag, _SERVER] = False
+    "Listen beyond loopback without a key, as behind a proxy that checks its clients."
 
     port: Annotated[int, _SERVER] = 8000
     "The port to listen on. 0 takes any free one."
@@ -299,10 +350,10 @@ class ServeConfig(DeployOptions):
     queue: Annotated[int, COUNT, _SERVER] = 64
     "The most requests that may be under way. Any more are answered with the status 503."
 
-    max_bytes: Annotated[int, COUNT, _SERVER] = 20_000_000
+    max_bytes: Annotated[int, COUNT, _SERVER] = 40_000_000
     "The most bytes that a request may have."
 
-    max_pixels: Annotated[int, COUNT, _SERVER] = 25_000_000
+    max_pixels: Annotated[int, COUNT, _SERVER] = 200_000_000
     "The most pixels that a picture may have."
 
     max_purified_pixels: Annotated[int, COUNT, _SERVER] = 2_100_000
@@ -314,6 +365,13 @@ class ServeConfig(DeployOptions):
             raise UnperturbError(f"--port must be from 0 to 65535, not {self.port}")
         if self.draws > 1 and self.classifier is None:
             raise UnperturbError("--draws needs a --classifier to vote")
+        if self.observe and self.classifier is None:
+            raise UnperturbError("--observe answers as the bare model does, so it needs a --classifier")
+        _check_classes(self.classes, self.classifier)
+        if self.log is not None and os.path.isfile(log := expand_home(self.log)):
+            is_stream = os.path.abspath(log).startswith(("/dev/std", "/dev/fd/"))  # which may lead to any file
+            if not (is_stream or _starts_with(log, rb"\Z|" + re.escape(LOG_START))):
+                raise UnperturbError(f"{log} exists, and is no log of serve's: choose another --log")
         super().check()
 
     def runs_around_model(self, method: Method) -> bool:
@@ -348,6 +406,8 @@ class ExportConfig(DeployOptions):
         str | None, _MODEL, _classifier("Resize for this classifier, purify, and then run it.")
     ] = None
 
+    classes: Annotated[Path | None, _MODEL, _CLASSES] = None
+
     @property
     def file(self) -> Path:
         return expand_home(self.out)
@@ -364,6 +424,7 @@ class ExportConfig(DeployOptions):
         if self.size is not None:
             parse_sides(self.size)
         require_extra("onnx", "onnx", "onnxruntime", "onnxscript", feature="export")
+        _check_classes(self.classes, self.classifier)
         self._check_file(self.file)
         super().check()
 

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from pydantic import BaseModel, Field
@@ -20,7 +20,9 @@ from unperturb.defences.base import Decision, Defence, count_votes
 from unperturb.defences.building import build_defence
 from unperturb.defences.settings_files import Screened
 from unperturb.deploy.models import (
+    as_logits,
     before_calls,
+    channels_taken,
     check_has_classes,
     checked_outputs,
     find_task,
@@ -28,7 +30,10 @@ from unperturb.deploy.models import (
     load_model,
     load_preprocessor,
     preprocess,
+    read_outputs,
     together_or_alone,
+    wanted_side,
+    with_channels,
 )
 from unperturb.deploy.options import ServeConfig
 from unperturb.errors import UnperturbError, foreign_code
@@ -48,11 +53,21 @@ _HIGHEST = 1e6  # for a score that is not finite, which a gate flags and JSON ca
 
 @dataclass(frozen=True, eq=False)
 class Query:
-    """One request's image, channels first."""
+    """One request's image, channels first. `bare` is the same as the model would get it with no gate's resizing."""
 
     image: Tensor
     classify: bool
     is_large: bool = False
+    bare: Tensor | None = None
+
+    @property
+    def kind(self) -> object:
+        """Queries of one kind can share a batch."""
+        return self.classify, self.image.shape, None if self.bare is None else self.bare.shape
+
+
+class Label(BaseModel):
+    label: str = Field(description="The class's name, or its index if the classifier has no names.")
 
 
 class Verdict(BaseModel):
@@ -67,7 +82,14 @@ class Verdict(BaseModel):
     )
 
 
-Outcome = Tensor | Verdict | None
+class Compared(NamedTuple):
+    """`defended` is None if the defence failed while it was only observed."""
+
+    bare: Verdict
+    defended: Verdict | None
+
+
+Outcome = Tensor | Verdict | Compared | None
 _Batch = dict[Query, Future[Outcome]]
 
 
@@ -80,6 +102,9 @@ class Pipeline:
         defence: What /classify runs, likewise.
         report: Tells the operator why an image failed. A client is not told: the text could hold anything.
         screened: How `screen` prepared the images that set a gate's thresholds.
+        channels: Those that the classifier must be given, if it does not convert images itself.
+        compares: Whether /classify gives the bare model's verdict too.
+        observes: Whether that is the one that counts.
     """
 
     preprocessor: Preprocessor | None
@@ -87,11 +112,14 @@ class Pipeline:
     report: Callable[[str], None]
     task: Task = field(default_factory=Classify)
     screened: Screened | None = None
+    channels: int | None = None
+    compares: bool = False
+    observes: bool = False
 
     @classmethod
     def load(cls, config: ServeConfig, report: Callable[[str], None]) -> Self:
         method = config.chosen
-        if (classifier := load_model(config)) is None:
+        if (classifier := load_model(config, config.classes)) is None:
             return cls(load_preprocessor(config), None, report)
         task = find_task(classifier, method.settings.get("task") if method.wraps_model else None)
         check_has_classes(task, "/classify", "Leave out --classifier to serve /purify alone")
@@ -100,7 +128,8 @@ class Pipeline:
             expects = classifier.preprocessing
             with torch.no_grad():
                 defence(torch.full((1, len(expects.mean), *expects.size), 0.5, device=device_of(defence)))
-        return cls(defence.preprocessor, defence, report, task, method.screened)
+        channels, compares = channels_taken(classifier), config.observe or config.log is not None
+        return cls(defence.preprocessor, defence, report, task, method.screened, channels, compares, config.observe)
 
     @property
     def classifier(self) -> Any:
@@ -112,14 +141,22 @@ class Pipeline:
         size = self.screened.size if self.screened else "auto"
         return size.isdecimal() or (size == "auto" and isinstance(self.classifier, Classifier))
 
+    @property
+    def side(self) -> int | None:
+        """The shorter side that /classify needs of a picture, if not all of it."""
+        return wanted_side(self.screened.size if self.screened else "auto", self.classifier)
+
     def query(self, image: Tensor, *, classify: bool) -> Query:
         """With the image at the size at which its route defends it."""
         is_large = image[0].numel() > SMALL_PIXELS and not (classify and self.resizes)
+        image, bare = with_channels(image, self.channels) if classify else image, None
         if classify and self.screened:
+            if self.observes and isinstance(self.classifier, Classifier):
+                bare = self.classifier.resize(image[None])[0]
             image = Resize(self.screened.size, self.classifier, self.screened.colour)(image)
         elif classify and self.resizes:
             image = self.classifier.resize(image[None])[0]
-        return Query(image, classify, is_large)
+        return Query(image, classify, is_large, bare)
 
     def pausing(self, pause: Callable[[], None]) -> AbstractContextManager[None]:
         """Calls `pause` where the method can safely be run again from inside: before each call of a network."""
@@ -142,10 +179,36 @@ class Pipeline:
     @torch.no_grad()
     def _answers(self, batch: list[Query], draws: int) -> Sequence[Outcome]:
         images = torch.stack([query.image for query in batch])
+        if batch[0].classify and self.compares:
+            return self._compared(batch, images, draws)
         if batch[0].classify:
             return self._verdicts(images, draws)
         assert self.preprocessor is not None
         return [*preprocess(self.preprocessor, images)]
+
+    def _compared(self, batch: list[Query], images: Tensor, draws: int) -> list[Compared]:
+        defended: list[Verdict | None] = [None] * len(batch)
+        try:
+            defended[:] = self._verdicts(images, draws)
+        except UnperturbError as error:
+            if not self.observes or len(batch) > 1:  # a batch is tried again one by one
+                raise
+            self.report(f"The defence failed on an image of shape {tuple(images.shape[1:])}: {error}")
+        # What a gate lets through has the bare model's answer already.
+        is_bare = [bool(each and each.flagged is False and draws == 1 and not self.observes) for each in defended]
+        asked = [
+            query.image if query.bare is None else query.bare
+            for query, known in zip(batch, is_bare, strict=True)
+            if not known
+        ]
+        bare: Iterator[Verdict] = iter(())
+        if asked:
+            logits = self.task.logits(read_outputs(self.classifier, torch.stack(asked), self.task)).cpu()
+            bare = iter(self._counted([logits], [{}] * len(asked)))
+        return [
+            Compared(each if each and known else next(bare), each)
+            for each, known in zip(defended, is_bare, strict=True)
+        ]
 
     def _verdicts(self, images: Tensor, draws: int) -> list[Verdict]:
         assert self.defence is not None
@@ -153,9 +216,13 @@ class Pipeline:
         for draw in range(draws):
             with foreign_code():
                 decision = self.defence.decide(images)
-            drawn.append(self.task.logits(checked_outputs(decision.outputs, len(images), self.task)).cpu())
+            outputs = as_logits(self.classifier, images, self.task, decision.outputs)
+            drawn.append(self.task.logits(checked_outputs(outputs, len(images), self.task)).cpu())
             if draw == 0:  # a gate's rate of false alarms is that of one draw
                 alarms = _alarms(decision, len(images))
+        return self._counted(drawn, alarms)
+
+    def _counted(self, drawn: list[Tensor], alarms: list[dict[str, Any]]) -> list[Verdict]:
         winners, counts, means = count_votes(torch.stack(drawn))
         if means.isnan().any():
             raise UnperturbError("the classifier gave NaN or infinity")
@@ -166,7 +233,7 @@ class Pipeline:
                 label=self.task.text(winners[row], names),
                 confidence=round(float(means[row, index]), 2),
                 votes=int(counts[row, index]),
-                draws=draws,
+                draws=len(drawn),
                 **alarms[row],
             )
             for row, index in enumerate(winners.tolist())
@@ -256,9 +323,7 @@ class Batcher:
             if not queries:
                 return {}
             first = queries[0]
-            alike = [
-                each for each in queries if (each.classify, each.image.shape) == (first.classify, first.image.shape)
-            ]
+            alike = [each for each in queries if each.kind == first.kind]
             most = min(self._config.batch_size, max(1, _BATCH_PIXELS // first.image[0].numel()))
             return {query: self._waiting.pop(query) for query in alike[:most]}
 

@@ -20,21 +20,27 @@ from torchvision.transforms.v2.functional import to_pil_image
 from unperturb._util.files import as_text, atomic_write, expand_home
 from unperturb._util.tensors import device_of
 from unperturb._util.words import plural
-from unperturb.data.folders import files_below, is_picture_name
-from unperturb.data.in_python import InMemory
-from unperturb.data.loading import open_data
-from unperturb.data.source import PictureFiles, Source, UnreadableImageError
+from unperturb.data.specs import examples
 from unperturb.defences.adapter import as_module, try_on
 from unperturb.defences.building import build_defence
 from unperturb.defences.gated import Gated, Inspection
 from unperturb.defences.methods import with_auto_resolved
 from unperturb.defences.settings_files import Screened, SettingsFile, write_settings
-from unperturb.deploy.calibration import calibrate, check_enough, correction_under_noise, images_needed
-from unperturb.deploy.models import answers_by_gallery, batches, denoiser_spec, label_names, together_or_alone
-from unperturb.deploy.options import GATED, PAGE_NAME, SETTINGS_NAME, TABLE_NAME, ScreenConfig
+from unperturb.deploy.calibration import calibrate, check_enough, correction_under_noise, images_needed, outliers
+from unperturb.deploy.inputs import Images, Item, OnFailure, open_images
+from unperturb.deploy.models import (
+    answers_by_gallery,
+    batches,
+    channels_taken,
+    denoiser_spec,
+    label_names,
+    together_or_alone,
+    wanted_side,
+    with_channels,
+)
+from unperturb.deploy.options import GATED, PAGE_NAME, SETTINGS_NAME, TABLE_COLUMNS, TABLE_NAME, ScreenConfig
 from unperturb.errors import UnperturbError, explained, warn
 from unperturb.evaluation.sample import Resize, draw_sample, usual_batch
-from unperturb.identity import image_fingerprint
 from unperturb.keys import Key
 from unperturb.models.loading import load_classifier
 from unperturb.models.specs import Spec
@@ -42,9 +48,9 @@ from unperturb.purify.preprocessor import Preprocessor
 from unperturb.runtime.devices import choose_device
 from unperturb.tasks.outputs import choose_task, where_rows
 
-OnFailure = Callable[[str], None]
 _USUAL_CLEAN = 1000
 _MOST_TRIED = 64
+_HIGHEST = 1e6  # for a score that is not finite, which a gate flags
 _MOST_SHOWN, _THUMBNAIL = 200, 128
 
 
@@ -62,6 +68,7 @@ class Screening:
         settings: The defence with these thresholds, for `load_defence(model=model, **settings)`.
         false_alarms: The guaranteed rate, or None if the thresholds were given.
         clean_count: How many clean images set them.
+        outliers: The paths of those that looked attacked. The guarantee does not cover images like them.
     """
 
     score: Tensor
@@ -72,6 +79,7 @@ class Screening:
     settings: dict[str, Any]
     false_alarms: float | None
     clean_count: int
+    outliers: list[str] = field(default_factory=list)
 
     @property
     def summary(self) -> str:
@@ -79,8 +87,9 @@ class Screening:
         flagged = f"Flagged {int(self.flagged.sum()):,} of {plural(len(self.path), 'image')}"
         if self.false_alarms is None:
             return f"{flagged}, at the thresholds that were given."
+        usual = f"{self.clean_count - len(self.outliers):,} {'ordinary ' * bool(self.outliers)}clean ones"
         return (
-            f"{flagged}. If all were honest, and like the {self.clean_count:,} clean ones, at most "
+            f"{flagged}. If all were honest, and like the {usual}, at most "
             f"{100 * self.false_alarms:g}% would be flagged on average: "
             f"{self.false_alarms * len(self.path):,.1f} of these."
         )
@@ -132,44 +141,8 @@ def _refuse(reason: str) -> NoReturn:
     raise UnperturbError(reason)
 
 
-class _Item(NamedTuple):
-    path: str
-    image: Tensor
-    fingerprint: str
-
-
-class _Images(NamedTuple):
-    """A source, the ascending indices to take from it, and what goes before an id to make an image's path."""
-
-    source: Source
-    indices: Sequence[int]
-    prefix: str = ""
-
-    def read(self, failed: OnFailure) -> Iterator[_Item]:
-        """A damaged picture ends a source's reading, which then starts again after it."""
-        position = 0
-        while position < len(self.indices):
-            try:
-                for image in self.source.read(self.indices[position:]):
-                    path = self.prefix + self.source.ids[self.indices[position]]
-                    yield _Item(path, image, image_fingerprint(image))
-                    position += 1
-                return
-            except UnreadableImageError as error:
-                position += 1
-                failed(str(error))
-
-
-def _open_images(given: Spec | Tensor) -> _Images:
-    """A folder means every picture below it, whatever splits or listings it holds."""
-    if isinstance(given, Tensor):
-        return _Images(InMemory(given, None), range(len(given)))
-    path = expand_home(given)
-    files = files_below(path) if path.is_dir() else [path] if path.is_file() else []
-    if pictures := [file for file in files if is_picture_name(file.name)]:
-        return _Images(PictureFiles(pictures, [*map(str, pictures)], None), range(len(pictures)))
-    source = open_data(given)
-    return _Images(source, range(len(source)), f"{os.fspath(given)}:")
+def _pass_over(reason: str) -> None:
+    warn(f"passing over a clean image: {reason}")
 
 
 class _Suspect(NamedTuple):
@@ -193,12 +166,14 @@ class ScreenJob:
     """
 
     def __init__(self, config: ScreenConfig, images: Sequence[Any], failed: OnFailure) -> None:
-        self._config, self._failed, self._images = config, failed, [*map(_open_images, images)]
+        self._config, self._failed, self._key = config, failed, Key(config.seed)
+        self._images = [each for given in images for each in open_images(given, failed)]
         self._method, self._clean = with_auto_resolved(config.gate), None
+        self._odd: list[str] = []
         if config.clean is not None:
-            clean = _open_images(config.clean)
+            (clean,) = open_images(config.clean, _pass_over, clean=True)
             count = config.count or max(_USUAL_CLEAN, 2 * images_needed(config.false_alarms, 2))
-            self._clean = clean._replace(indices=draw_sample(clean.source, count, config.seed))
+            self._clean = clean._replace(indices=draw_sample(clean.source, count, config.seed or 0))
             self._method = replace(self._method, screened=None)
         elif self._method.screened:
             self._method.screened.check_size(config.screening_size)
@@ -225,7 +200,11 @@ class ScreenJob:
                 {"max_collapse": 1, "max_correction": None, "clear_below": None, "task": task}
             )
         model, self._device = _load_model(config)
-        colour = method.screened.colour if method.screened else any(len(each) == 3 for each in self._examples())
+        self._side, self._channels = wanted_side(config.screening_size, model), channels_taken(model)
+        if method.screened:
+            colour = method.screened.colour
+        else:
+            colour = self._channels != 1 and (self._channels == 3 or any(len(x) == 3 for x in self._examples()))
         self._resize = Resize(config.screening_size, model, colour)
         trial = self._trial(model)
         with explained("run the classifier"):
@@ -239,53 +218,62 @@ class ScreenJob:
             self._has_remover = self.purifier.correction(trial) is not None
         self._names = label_names(self.model, self._task)
 
-    def _examples(self) -> Iterator[Tensor]:
+    def _examples(self, failed: OnFailure = lambda _reason: None) -> Iterator[Tensor]:
         for images in self._images if self._clean is None else [self._clean]:
-            yield from (item.image for item in images.read(lambda _reason: None))
+            yield from (item.image for item in images.read(self._side, failed))
 
     def _trial(self, model: nn.Module) -> Tensor:
         """An image that the model takes, so that an odd first upload stops nothing. Failing that, any image."""
-        trial = None
-        for image in itertools.islice(self._examples(), _MOST_TRIED):
-            trial = self._resize(image)[None].to(self._device)
+        trial, reasons = None, ["there is none"]
+        for image in itertools.islice(self._examples(reasons.append), _MOST_TRIED):
+            trial = self._resized(image)[None].to(self._device)
             with suppress(UnperturbError):
                 try_on(model, trial)
                 break
         if trial is None:
-            raise UnperturbError(f"no {'' if self._clean is None else 'clean '}image can be read")
+            raise UnperturbError(f"no {'' if self._clean is None else 'clean '}image can be read: {reasons[-1]}")
         return trial
+
+    def _resized(self, image: Tensor) -> Tensor:
+        return self._resize(with_channels(image, self._channels))
 
     @torch.no_grad()
     def run(self, advance: Callable[[int], None] = lambda _count: None) -> Screening:
         config, fingerprints = self._config, [] if self._clean is None else self._calibrate(self._clean, advance)
         paths: list[str] = []
-        scores, answers = [torch.empty(0)], []
+        scores: list[float] = []
+        answers = []
         suspects: list[_Suspect] = []
         for batch, found in self._inspected(self._images, self._failed):
             score = self._gate.score(found)
-            paths += [item.path for item in batch]
-            scores.append(score.float().cpu())
-            answers.append(self._task.answers(where_rows(score > 1, found.corrected, found.bare)).cpu())
+            for item, value in zip(batch, score.float().nan_to_num(_HIGHEST, _HIGHEST).tolist(), strict=True):
+                if not item.is_hidden:
+                    paths.append(item.path)
+                    scores.append(value)
+                elif paths[-1:] == [item.path]:
+                    scores[-1] = max(scores[-1], value)
+            shown = [row for row, item in enumerate(batch) if not item.is_hidden]
+            answers.append(self._task.answers(where_rows(score > 1, found.corrected, found.bare)).cpu()[shown])
             if config.out is not None:
                 suspects = heapq.nlargest(_MOST_SHOWN, [*suspects, *self._suspects(batch, found, score)])
-            advance(len(batch))
-        score, answer = torch.cat(scores), self._task.joined(answers) if answers else torch.empty(0).long()
+            advance(len(shown))
+        score, answer = torch.tensor(scores), self._task.joined(answers) if answers else torch.empty(0).long()
         file = self._settings_file(fingerprints)
         settings = (
             {"method": GATED} | ({} if file.denoiser is None else {"denoiser": file.denoiser}) | file.settings
         )
         rate, texts = None if self._clean is None else config.false_alarms, [*map(self._text, answer)]
-        result = Screening(score, score > 1, answer, texts, paths, settings, rate, len(fingerprints))
+        result = Screening(score, score > 1, answer, texts, paths, settings, rate, len(fingerprints), self._odd)
         if config.out is not None:
             _write_outputs(out := expand_home(config.out), result, suspects)
             write_settings(out / SETTINGS_NAME, file)
         return result
 
-    def _calibrate(self, clean: _Images, advance: Callable[[int], None]) -> list[str]:
+    def _calibrate(self, clean: Images, advance: Callable[[int], None]) -> list[str]:
         """Sets the thresholds, and returns the fingerprints of the images that did."""
         config = self._config
         paths, fingerprints, collapses, corrections, noisy, outputs = [], [], [], [], [], []
-        for batch, found in self._inspected([clean], lambda reason: warn(f"passing over a clean image: {reason}")):
+        for batch, found in self._inspected([clean], _pass_over):
             paths += [item.path for item in batch]
             fingerprints += [item.fingerprint for item in batch]
             collapses.append(found.collapse.cpu())
@@ -296,10 +284,17 @@ class ScreenJob:
                 noisy.append(correction_under_noise(self.purifier, images, config.sensor_noise, key).cpu())
             advance(len(batch))
         check_enough(len(paths), config.false_alarms, 1 + self._has_remover)
-        correction = torch.cat(corrections) if self._has_remover else None
+        collapse, correction = torch.cat(collapses), torch.cat(corrections) if self._has_remover else None
         under_noise = torch.cat(noisy) if noisy else None
+        odd = outliers(collapse, correction, in_logits=self._task.has_logits)
+        self._odd = [path for path, is_odd in zip(paths, odd, strict=True) if is_odd]
+        if self._odd:
+            warn(
+                f"{len(self._odd):,} of the clean images look attacked, or are unlike all the others, so they "
+                f"do not raise the thresholds, and their like will be flagged: {examples(self._odd, _MOST_SHOWN)}"
+            )
         thresholds = calibrate(
-            torch.cat(collapses), correction, config.false_alarms, config.shortcut, under_noise=under_noise
+            collapse, correction, config.false_alarms, config.shortcut, under_noise=under_noise, odd=odd
         )
         share = self._method.settings.get("share")
         self._gate, self._task = self._gate.with_settings(thresholds, share), self._task.fitted(outputs)
@@ -307,26 +302,30 @@ class ScreenJob:
             self._names = paths
         return fingerprints
 
-    def _inspected(self, sources: Iterable[_Images], failed: OnFailure) -> Iterator[tuple[list[_Item], Inspection]]:
+    def _inspected(self, sources: Iterable[Images], failed: OnFailure) -> Iterator[tuple[list[Item], Inspection]]:
         """Batches of the resized images, with what the gate finds in each."""
 
         def most(shape: Sequence[int]) -> int:
             return self._config.batch_size or usual_batch(shape, self._device)
 
-        def inspect(batch: list[_Item]) -> Inspection:
+        def inspect(batch: list[Item]) -> Inspection:
             return self._gate.inspect(*self._stacked(batch), may_skip=True)
 
-        items = (item._replace(image=self._resize(item.image)) for each in sources for item in each.read(failed))
+        items = (
+            item._replace(image=self._resized(item.image))
+            for each in sources
+            for item in each.read(self._side, failed)
+        )
         for batch in batches(items, lambda item: item.image.shape, most):
             yield from together_or_alone(
                 batch, inspect, lambda item, why: failed(f"cannot screen {item.path}: {why}")
             )
 
-    def _stacked(self, batch: list[_Item]) -> tuple[Tensor, Key]:
+    def _stacked(self, batch: list[Item]) -> tuple[Tensor, Key]:
         images = torch.stack([item.image for item in batch]).to(self._device)
-        return images, Key(self._config.seed, [item.fingerprint for item in batch])
+        return images, self._key.with_ids(item.fingerprint for item in batch)
 
-    def _suspects(self, batch: list[_Item], found: Inspection, score: Tensor) -> Iterator[_Suspect]:
+    def _suspects(self, batch: list[Item], found: Inspection, score: Tensor) -> Iterator[_Suspect]:
         collapse, correction = self._gate.multiples(found)
         bare, defended = self._task.answers(found.bare), self._task.answers(found.corrected)
         for row in (score > 1).nonzero()[:, 0].tolist():
@@ -376,7 +375,7 @@ def _thumbnail(image: Tensor) -> str:
 def _write_outputs(folder: Path, found: Screening, suspects: Sequence[_Suspect]) -> None:
     """Programs read the table, so unlike a report's it has no byte-order mark before its first column's name."""
     writer = csv.writer(table := io.StringIO())
-    writer.writerow(("path", "score", "flagged", "answer"))
+    writer.writerow(TABLE_COLUMNS)
     for path, score, flagged, text in zip(found.path, found.score.tolist(), found.flagged, found.text, strict=True):
         writer.writerow((as_text(path), f"{score:.8g}", "true" if flagged else "false", as_text(text)))
     templates = jinja2.Environment(

@@ -41,7 +41,7 @@ class OnnxExport:
         asked = method.screened.precision if method.screened and config.precision == "auto" else config.precision
         precision = "int8" if asked == "int8" else "float32"
         self._config = config = replace(config, precision=precision, device="cpu")
-        self.classifier = model = load_model(config)
+        self.classifier = model = load_model(config, config.classes)
         self._whole = load_preprocessor(config) if model is None else build_defence(method, model, precision, "cpu")
         self.preprocessor, _ = parts_of(self._whole)
 
@@ -114,8 +114,9 @@ def describe(
         "rounds": _plain(rounds),
         "settings": {name: _plain(value) for name, value in settings.items()},
     }
+    users = {each.key: each.value for each in model.metadata_props}
     onnx.helper.set_model_props(
-        model, {SETTINGS: json.dumps(content)} | ({LABELS: json.dumps(labels)} if labels else {})
+        model, users | {SETTINGS: json.dumps(content)} | ({LABELS: json.dumps(labels)} if labels else {})
     )
 
 
@@ -152,7 +153,7 @@ def check(graph: Graph) -> float:
         session = session_with_draws(graph)
         batches = (_images(batch, int(graph.shape[1]), *size) for batch, size in enumerate(sizes, start=1))
         results = [both_results(graph, session, images) for images in batches]
-    in_int8 = graph.preprocessor.describe().get("precision") == "int8"
+    in_int8 = graph.rounds_activations or graph.preprocessor.describe().get("precision") == "int8"
     name, tolerances = graph.model.graph.output[0].name, _INT8_TOLERANCES if in_int8 else _TOLERANCES
     differences = []
     for (found, *found_screening), (expected, *screening) in results:

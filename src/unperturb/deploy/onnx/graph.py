@@ -26,11 +26,13 @@ from unperturb.deploy.onnx.tracing import (
     inlined,
     open_call,
     open_calls,
+    refuse_other_scales,
     trace,
     tracing_key,
 )
+from unperturb.deploy.onnx.wrapping import linked, taking_logits_from_inside, with_users_graphs
 from unperturb.deploy.options import PRODUCER
-from unperturb.errors import UnperturbError, causes, summary
+from unperturb.errors import UnperturbError, causes, explained, foreign_code, summary
 from unperturb.keys import Key
 from unperturb.models.architectures.int8 import with_rounding_laid_out
 from unperturb.models.classifier import Classifier
@@ -48,6 +50,7 @@ IMAGES, PURIFIED, LOGITS, SCORE, FLAGGED = "images", "purified", "logits", "scor
 _FREE: Shape = ("height", "width")
 _IR_VERSION = 8  # opset 18's own; the exporter's newer one would only shut out older runtimes
 _LARGEST_FILE = 2**31 - 2**26  # protobuf's limit, less room for the nodes
+_SLACK = 0.25  # outside [0, 1], as the library allows
 _CPU = torch.device("cpu")
 
 
@@ -61,6 +64,7 @@ class Graph:
         purified_shape: Theirs when they are purified, which is after any resizing.
         draws: The name of the tensor that holds each draw of noise.
         reference: The same computation in torch, from images and a key to the outputs in their order.
+        rounds_activations: Whether it holds a quantised graph of the user's.
     """
 
     model: onnx.ModelProto
@@ -69,6 +73,7 @@ class Graph:
     purified_shape: Shape
     draws: dict[int, str]
     reference: Callable[[Tensor, Key], tuple[Tensor, ...]]
+    rounds_activations: bool = False
 
 
 def parts_of(method: Preprocessor | Defence) -> tuple[Preprocessor, Defence | None]:
@@ -83,6 +88,7 @@ def parts_of(method: Preprocessor | Defence) -> tuple[Preprocessor, Defence | No
 def build_graph(method: Preprocessor | Defence, *, size: Size | None = None, noise_input: bool = False) -> Graph:
     """`method` is on the CPU, in float32 or int8. Without `size`, the sides are free where they can be."""
     preprocessor, defence = parts_of(method)
+    defence, users = (None, []) if defence is None else with_users_graphs(defence)
     if (weights := sum(weight.nbytes for weight in method.parameters())) > _LARGEST_FILE:
         raise UnperturbError(f"the weights take {weights / 1e9:.1f} GB, and one ONNX file holds at most 2 GB")
     if noise_input and preprocessor.random is False:
@@ -101,10 +107,12 @@ def build_graph(method: Preprocessor | Defence, *, size: Size | None = None, noi
     outputs = [PURIFIED] if defence is None else [LOGITS, SCORE, FLAGGED] if defence.screens else [LOGITS]
     defence = defence and with_attributes(defence, purifier=preprocessor)
     if defence is not None:  # a gate or a guard learns from real outputs whether they are probabilities
-        with torch.no_grad(), suppress(UnperturbError):  # the trace explains a model that does not run
-            defence.model_logits(
-                Key(0).normal(torch.empty(1, channels, *(purified_size or (64, 64)))).sigmoid(), Key(0)
-            )
+        with torch.no_grad(), suppress(UnperturbError), foreign_code():  # the trace explains a model that fails
+            trial = Key(0).normal(torch.empty(1, channels, *(purified_size or (64, 64)))).sigmoid()
+            defence.model_logits(trial, Key(0))
+    if defence is not None and users:  # which so learn the widths of their outputs
+        with torch.no_grad(), explained("run the ONNX model"), foreign_code():
+            defence.decide(trial, Key(0))
 
     # A gate's thresholds were set on images that were rounded to 8 bits after their resizing.
     run = partial(_outputs, rounded=SCORE in outputs and shape != purified_shape)
@@ -112,20 +120,23 @@ def build_graph(method: Preprocessor | Defence, *, size: Size | None = None, noi
     try:
         traced = parts.preprocessor(preprocessor)
         around = defence and with_attributes(defence, **_traceable_classifiers(defence), purifier=traced)
+        around = around and taking_logits_from_inside(around)
         whole = partial(run, traced, around, sized and partial(resize, sized.preprocessing))
         module = Applied(lambda x: whole(x, tracing_key()), around or traced)
         # DiffPure's steps each have a factor near one, and dropping those adds up.
         model = trace(module, {IMAGES: shape}, *outputs, rewrite=False)
     except UnperturbError as error:
         hint = "" if purified_size else " If a part of your own takes one size only, give --size."
-        if any(hasattr(part, "checked_on") for part in method.modules()):
-            hint = " Few models that come from ONNX files can be. Export the purifier alone, and run it first."
         raise UnperturbError(f"this model cannot be exported: {_reason(error).rstrip('.')}.{hint}") from error
     parts.link(model)
     draws = draw_from_input(model, purified_shape) if noise_input else draw_afresh(model)
+    refuse_other_scales(model, -_SLACK, 1 + _SLACK)
+    model.ir_version = _IR_VERSION
+    model = linked(model, users)
     _declare(model, shape)
     reference = partial(run, preprocessor, defence, sized and sized.resize)
-    return Graph(inlined(model), preprocessor, shape, purified_shape, draws, reference)
+    is_quantised = any(each.is_quantised for each in users)
+    return Graph(inlined(model), preprocessor, shape, purified_shape, draws, reference, is_quantised)
 
 
 def _for_one_size(purifier: Purifier, size: Size | None) -> tuple[Purifier, Size | None]:
@@ -190,7 +201,6 @@ def _declare(model: onnx.ModelProto, shape: Shape) -> None:
         *((each, shape[:1]) for each in screening),
     ):
         value.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, declared))
-    model.ir_version = _IR_VERSION
     model.producer_name, model.producer_version = PRODUCER, version("unperturb")
 
 

@@ -42,10 +42,10 @@ class Applied(nn.Module):
         return self.function(*tensors)
 
 
-def open_call(name: str, *tensors: Tensor, **attributes: Any) -> Tensor:
-    """While tracing, one node that is defined later. Its result has the first tensor's shape."""
+def open_call(name: str, *tensors: Tensor, shape: Sequence[int] | None = None, **attributes: Any) -> Tensor:
+    """While tracing, one node that is defined later. Its result has `shape`, or else the first tensor's."""
     return torch.onnx.ops.symbolic(
-        f"{DOMAIN}::{name}", tensors, attributes, dtype=torch.float32, shape=tensors[0].shape, version=1
+        f"{DOMAIN}::{name}", tensors, attributes, dtype=torch.float32, shape=shape or tensors[0].shape, version=1
     )
 
 
@@ -83,13 +83,13 @@ def trace(module: Applied, inputs: Mapping[str, Shape], *outputs: str, rewrite: 
     return model
 
 
-def define(model: onnx.ModelProto, name: str, body: onnx.ModelProto) -> None:
+def define(model: onnx.ModelProto, name: str, body: onnx.ModelProto, *, renames_weights: bool = True) -> None:
     """Make `body` the function behind the open calls of `name`. They all share one copy of its weights."""
     graph = body.graph
     inputs = [value.name for value in (*graph.input, *graph.initializer)]
     outputs = [value.name for value in graph.output]
     model.functions.append(onnx.helper.make_function(DOMAIN, name, inputs, outputs, graph.node, body.opset_import))
-    for number, weight in enumerate(graph.initializer):
+    for number, weight in enumerate(graph.initializer if renames_weights else ()):
         weight.name = f"{name}.{number}"
     model.graph.initializer.extend(graph.initializer)
     for node in open_calls(model, name):
@@ -103,6 +103,33 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     del flat.opset_import[:]
     flat.opset_import.extend(standard)
     return flat
+
+
+def refuse_other_scales(model: onnx.ModelProto, low: float, high: float) -> None:
+    """Makes it fail on pixels outside these bounds, or NaN. ONNX has no assertion, but it checks an index.
+
+    The first output is divided by what is gathered, so a runtime that gathers zero instead gives no finite result.
+    """
+    graph = model.graph
+    images, out = graph.input[0].name, graph.output[0].name
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = ["range.result" if name == out else name for name in names]
+    for name, shape, value in (("low", [], low), ("high", [], high), ("one", [1], 1)):
+        graph.initializer.append(make_tensor(f"range.{name}", onnx.TensorProto.FLOAT, shape, [value]))
+
+    def add(operator: str, name: str, *inputs: str, **attributes: Any) -> str:
+        graph.node.append(make_node(operator, inputs, [f"range.{name}"], **attributes))
+        return f"range.{name}"
+
+    least, most, total = (add(f"Reduce{each}", each, images, keepdims=0) for each in ("Min", "Max", "Sum"))
+    outside = add(
+        "Or", "outside", add("Less", "under", least, "range.low"), add("Greater", "over", most, "range.high")
+    )
+    is_bad = add("Or", "bad", outside, add("Not", "nan", add("Equal", "number", total, total)))
+    one = add("Gather", "divisor", "range.one", add("Cast", "index", is_bad, to=onnx.TensorProto.INT64))
+    graph.node[-1].name = "images must be floats in [0, 1]: pass images / 255"  # which the runtime's error quotes
+    graph.node.append(make_node("Div", ["range.result", one], [out]))
 
 
 def _index_add(self: Any, dim: int, index: Any, source: Any) -> Any:
