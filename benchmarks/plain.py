@@ -1,11 +1,13 @@
 """What the benchmarks compare with: purification as diffusers' documentation would have it written."""
 
+import copy
 import time
 from collections.abc import Callable, Sequence
 
 import torch
 from diffusers import DDPMScheduler, UNet2DModel
 from torch import Tensor, nn
+from torchvision.transforms import Normalize
 
 HUB_DENOISER = "google/ddpm-cifar10-32"
 
@@ -24,6 +26,18 @@ class PlainPurifier(nn.Module):
         for index in scheduler.timesteps[-self.steps :]:
             x = scheduler.step(self.unet(x, index).sample, index, x).prev_sample
         return ((x + 1) / 2).clamp(0, 1)
+
+
+class PlainClassifier(nn.Module):
+    """The network of a loaded CIFAR classifier behind its normalisation, in torch's usual layout."""
+
+    def __init__(self, loaded: nn.Module) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(loaded.network.network).to(memory_format=torch.contiguous_format)
+        self.normalise = Normalize(loaded.preprocessing.mean, loaded.preprocessing.std)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(self.normalise(images))
 
 
 def now() -> float:
