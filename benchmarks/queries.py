@@ -13,7 +13,7 @@ from functools import partial
 import cyclopts
 import numpy as np
 import torch
-from against_peers import sample
+from against_foolbox import sample
 from art.attacks import evasion
 from art.estimators.classification import BlackBoxClassifier
 from torch import Tensor, nn
@@ -117,6 +117,7 @@ def nearest_of_ours(model: nn.Module, images: Tensor, labels: Tensor, threat: Th
 def peers(*, data: str, classifier: str, norm: str = "linf", count: int = 12, steps: int = 1000) -> None:
     """The nearest wrong answer among each attack's first `steps` queries, on the images that start out right."""
     np.random.seed(0)
+    np.mat = np.asmatrix  # which ART's GeoDA calls, and NumPy 2 removed
     model, (images, labels), threat = load_classifier(classifier), sample(data, count), Threat.parse(norm, None)
     right = model(images).argmax(1) == labels
     images, labels = images[right], labels[right]

@@ -215,6 +215,7 @@ class RayS(LabelAttack):
     Args:
         steps: The most queries for one image.
         repeats: Above 1, a random model is asked about each part of the perturbation until so many votes agree.
+            10 did best for RayS against noise of 2/255. It changes nothing on a model without noise.
     """
 
     name: ClassVar[str] = "rays"
@@ -239,6 +240,7 @@ class HopSkipJump(LabelAttack):
     Args:
         steps: The most queries for one image.
         repeats: Above 1, a random model is asked about each part of the perturbation until so many votes agree.
+            10 did best for RayS against noise of 2/255. It changes nothing on a model without noise.
     """
 
     name: ClassVar[str] = "hop-skip-jump"
