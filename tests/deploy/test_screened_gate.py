@@ -119,3 +119,34 @@ def test_a_wrong_size_in_the_file_is_refused(size):
 def test_a_task_that_is_no_name_is_refused():
     with pytest.raises(UnperturbError, match="there is no task 5"):
         calibrated(set="task=5")
+
+
+def retrained():
+    (model := plain())[0].reset_parameters()
+    return model
+
+
+def renormalised():
+    return sized().renormalised([0.5] * 3, [0.25] * 3)
+
+
+def with_softmax():
+    return nn.Sequential(plain(), nn.Softmax(1)).double().eval()
+
+
+@pytest.mark.parametrize("model", ["retrained", "renormalised"])
+def test_thresholds_are_refused_for_another_model(model, capsys):
+    calibrated()
+    with pytest.raises(UnperturbError, match="set for another model"):
+        screen(pictures(2), spec := f"test_screened_gate:{model}", method=SETTINGS)
+    with pytest.raises(UnperturbError, match="set for another model"):
+        Pipeline.load(ServeConfig(method=SETTINGS, classifier=spec), print)
+    assert export(spec) == 2
+    assert "set for another model" in capsys.readouterr().err
+
+
+def test_thresholds_serve_for_the_same_model_in_another_form():
+    expected = calibrated().score
+    torch.testing.assert_close(
+        screen(pictures(4), with_softmax(), method=SETTINGS).score, expected, atol=1e-3, rtol=0
+    )

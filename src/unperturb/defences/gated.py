@@ -1,19 +1,20 @@
 """A gate: the bare model answers, unless the image looks attacked."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.nn import functional
 
 from unperturb._util.checked import checked
-from unperturb._util.tensors import at_least_float32, check_images
-from unperturb.defences.adapter import takes
+from unperturb._util.tensors import at_least_float32, check_images, device_of
+from unperturb.defences.adapter import as_module, takes
 from unperturb.defences.base import Decision, Defence, Defended, Timer
-from unperturb.errors import UnperturbError, warn
-from unperturb.keys import Key, key_for_rows
+from unperturb.errors import UnperturbError, foreign_code, warn
+from unperturb.keys import Key, global_noise, key_for_rows
 from unperturb.purify.denoisers import correction_size
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.tasks.activations import Activation
@@ -149,6 +150,23 @@ class Gated(Defended):
 
         limits = self.thresholds
         return multiple(found.collapse, limits.max_collapse), multiple(found.correction, limits.max_correction)
+
+    @torch.no_grad()
+    def sketch(self, shape: Sequence[int]) -> tuple[float, ...]:
+        """A few numbers from the model's outputs on made-up images. Its file's name and format leave them alike."""
+        gate, outputs = self._with(), []
+        device = device_of(as_module(self.classifier)) or device_of(self) or torch.device("cpu")
+        for cells in (3, 8, 24):
+            coarse = Key(cells).normal(torch.empty(1, shape[0], cells, cells)).sigmoid()
+            image = functional.interpolate(coarse, tuple(shape[1:]), mode="bilinear").to(device)
+            with global_noise(Key(0), device), foreign_code():
+                returned = gate.model_logits(image, Key(0))
+            task = gate._task
+            assert task is not None
+            row = task.read(returned, 1).cpu().double().nan_to_num(0, 0, 0)
+            outputs.append((row - row.mean() if task.has_classes and task.has_logits else row).flatten())
+        values = torch.cat(outputs)[None]  # whose random projections keep its distance from another model's
+        return tuple(float(f"{(values * Key(number).normal(values)).sum():.5g}") for number in range(16))
 
     def _purified(self, images: Tensor, key: Key | None, estimate: Tensor | None) -> Tensor:
         is_direct = self.purifier is self._preprocessor and not self._straight_through

@@ -1,5 +1,6 @@
 """A method and its settings as a TOML file."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, fields, replace
@@ -17,6 +18,10 @@ from unperturb.errors import UnperturbError, explained, warn
 from unperturb.migrate import FORMAT_VERSION, TODAY, Defaults, defaults_of
 from unperturb.models.specs import beside, from_anywhere, pinned
 
+LARGEST_SKETCHED = 1024
+_Side = Annotated[int, Field(ge=1, le=LARGEST_SKETCHED)]
+_SAME_MODEL = 0.1  # of a sketch's length. Half precision moves it far less, and another normalisation far more
+
 
 @checked
 class Screened:
@@ -27,12 +32,16 @@ class Screened:
         colour: Whether grey images were given three channels.
         precision: The denoiser's, if there is one.
         changed: The purifier's settings that have been replaced since.
+        model: The gate's `sketch` of the model. Files of earlier releases have none.
+        model_shape: That of the images from which it was made.
     """
 
     size: Annotated[str, Field(pattern=r"^(auto|native|0*[1-9]\d{0,3})$", coerce_numbers_to_str=True)]
     colour: bool = False
     precision: str | None = None
     changed: tuple[str, ...] = ()
+    model: tuple[Annotated[float, Field(allow_inf_nan=False)], ...] = ()
+    model_shape: tuple[Annotated[int, Field(ge=1, le=3)], _Side, _Side] | None = None
 
     def after(self, *changed: str) -> "Screened":
         return replace(self, changed=(*self.changed, *changed))
@@ -42,6 +51,17 @@ class Screened:
             _warn(f"with another {self.changed[0]}")
         elif self.precision and precision and precision != self.precision:
             _warn(f"at --precision {self.precision}, and this run has {precision}")
+
+    def check_model(self, gate: Any) -> None:
+        if self.model_shape is None or not hasattr(gate, "sketch"):
+            return
+        with explained("run the model as the one for which the gate's thresholds were set"):
+            found = gate.sketch(self.model_shape)
+        if len(found) != len(self.model) or math.dist(found, self.model) > _SAME_MODEL * math.hypot(*self.model):
+            raise UnperturbError(
+                "the gate's thresholds were set for another model, or for this one with another preprocessing, "
+                "so its false-alarm rate does not hold: screen again with --clean and this --classifier"
+            )
 
     def check_size(self, size: str) -> None:
         if size != self.size:

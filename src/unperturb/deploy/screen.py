@@ -25,7 +25,7 @@ from unperturb.defences.adapter import as_module, try_on
 from unperturb.defences.building import build_defence
 from unperturb.defences.gated import Gated, Inspection
 from unperturb.defences.methods import with_auto_resolved
-from unperturb.defences.settings_files import Screened, SettingsFile, write_settings
+from unperturb.defences.settings_files import LARGEST_SKETCHED, Screened, SettingsFile, write_settings
 from unperturb.deploy.calibration import calibrate, check_enough, correction_under_noise, images_needed, outliers
 from unperturb.deploy.inputs import Images, Item, OnFailure, open_images
 from unperturb.deploy.models import (
@@ -212,11 +212,24 @@ class ScreenJob:
             self.model = model.checked_on(trial) if hasattr(model, "checked_on") else model
             self._task = choose_task(task, self.model, try_on(self.model, trial))
         gate = build_defence(method, self.model, config.precision, self._device)
+        if method.screened:
+            method.screened.check_model(gate)
         with explained(f"run {GATED}"), torch.no_grad():
             self._gate = cast(Gated, gate.adapted(trial, self._task))
             self.purifier = cast(Preprocessor, self._gate.preprocessor)
             self._has_remover = self.purifier.correction(trial) is not None
         self._names = label_names(self.model, self._task)
+        self._screened = method.screened or self._conditions(cast(Gated, gate), trial)
+
+    def _conditions(self, gate: Gated, trial: Tensor) -> Screened:
+        screened = Screened(self._resize.size, self._resize.colour, self.purifier.describe().get("precision"))
+        shape = tuple(min(side, LARGEST_SKETCHED) for side in trial.shape[1:])
+        if self._config.out is not None:
+            with suppress(UnperturbError):  # a model with noise of its own cannot be known again
+                sketched = replace(screened, model=gate.sketch(shape), model_shape=shape)  # type: ignore[arg-type]
+                sketched.check_model(gate)
+                return sketched
+        return screened
 
     def _examples(self, failed: OnFailure = lambda _reason: None) -> Iterator[Tensor]:
         for images in self._images if self._clean is None else [self._clean]:
@@ -346,12 +359,11 @@ class ScreenJob:
         return self._task.text(answer, self._names)
 
     def _settings_file(self, fingerprints: list[str]) -> SettingsFile:
-        method, precision = self._method, self.purifier.describe().get("precision")
+        method = self._method
         own = asdict(self._gate.thresholds) | {"share": self._gate.share, "task": self._task.name}
         settings = {name: value for name, value in (method.settings_today | own).items() if value is not None}
-        screened = method.screened or Screened(self._resize.size, self._resize.colour, precision)
         denoiser, tuned_on = denoiser_spec(method, self.purifier), method.tuned_on.union(fingerprints)
-        return SettingsFile(GATED, denoiser, settings, tuned_on, method.defaults, screened)
+        return SettingsFile(GATED, denoiser, settings, tuned_on, method.defaults, self._screened)
 
 
 def _load_model(config: ScreenConfig) -> tuple[Any, torch.device]:
