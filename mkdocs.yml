@@ -14,6 +14,7 @@ nav:
       - choosing.md
       - models.md
       - tasks.md
+      - vision-language.md
       - data.md
       - methods.md
       - screening.md

@@ -1,6 +1,7 @@
 """Matching a data set's labels to a classifier's classes."""
 
 import unicodedata
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -34,7 +35,8 @@ def match(labels, names, count=None, class_names=None, mapping=None, first=0):
     images[:, 0] = np.stack(divmod(np.arange(len(labels)), 256), 1) * (kind is KnowingRows)
     np.savez("a.npz", images=images, labels=labels, **stored)
     options = {"count": len(labels), "batch_size": len(labels), "classes": mapping, "first_label": first}
-    return evaluated("a.npz", kind(names, count or len(names)), with_ids=False, **options).labels
+    with mock.patch("unperturb.evaluation.sample.examine_accuracy"):  # this model only guesses
+        return evaluated("a.npz", kind(names, count or len(names)), with_ids=False, **options).labels
 
 
 def test_names_in_any_spelling():

@@ -10,7 +10,8 @@ import tifffile
 from data.public import Model, command, copy_pictures, read_picture
 from PIL import Image
 
-from unperturb import UnperturbError
+from unperturb import UnperturbError, load_purifier
+from unperturb.integrations import PurifyTransform
 
 pytestmark = [pytest.mark.usefixtures("scratch_folder"), pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -166,3 +167,5 @@ def test_noise_in_the_alpha_is_purified_and_what_is_clear_stays_clear():
     save("ink.png", np.dstack([0 * alpha, alpha]))
     command("purify", IN, "--out", OUT, "--method", "bit-depth,bits=2")
     assert np.array_equal(np.asarray(Image.open(OUT / "ink.png"))[..., 1], 170 * (alpha > 0))
+    transformed = PurifyTransform(load_purifier("bit-depth,bits=2"))(Image.open(IN / "ink.png"))
+    assert np.array_equal(np.asarray(transformed)[..., 1], 170 * (alpha > 0))

@@ -141,6 +141,8 @@ def test_thresholds_are_refused_for_another_model(model, capsys):
         screen(pictures(2), spec := f"test_screened_gate:{model}", method=SETTINGS)
     with pytest.raises(UnperturbError, match="set for another model"):
         Pipeline.load(ServeConfig(method=SETTINGS, classifier=spec), print)
+    with pytest.raises(UnperturbError, match="set for another model"):
+        load_defence(SETTINGS, spec)
     assert export(spec) == 2
     assert "set for another model" in capsys.readouterr().err
 

@@ -26,12 +26,11 @@ def negative():
     ("mode", "result"),
     [("RGB", "RGB"), ("L", "L"), ("RGBA", "RGBA"), ("LA", "LA"), ("P", "RGBA"), ("1", "L"), ("CMYK", "RGB")],
 )
-def test_a_picture_stays_a_picture_and_keeps_its_alpha(negative, mode, result):
+def test_a_picture_stays_a_picture_and_its_alpha_is_purified_too(negative, mode, result):
     picture = Image.fromarray(PIXELS).convert(mode)
     picture.info["icc_profile"] = b"profile"
     purified, expected = negative(picture), np.atleast_3d(np.array(picture.convert(result)))
-    colours = len(result.removesuffix("A"))
-    expected[..., :colours] = 255 - expected[..., :colours]
+    expected = 255 - expected
     assert (purified.mode, purified.info.get("icc_profile")) == (result, None if mode == "CMYK" else b"profile")
     np.testing.assert_array_equal(np.atleast_3d(purified), expected)
 

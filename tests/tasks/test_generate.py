@@ -278,3 +278,26 @@ def test_a_processor_without_a_gradient_is_refused(saved, monkeypatch):
     monkeypatch.setattr(hf.CLIPImageProcessor, "resize", lambda *given, **named: resize(*given, **named).detach())
     with pytest.raises(UnperturbError, match="gives no gradient"):
         loaded(saved("llava"))
+
+
+def test_tiles_is_the_processors_own_choice(saved, tmp_path):
+    folder = shutil.copytree(saved("idefics3"), tmp_path / "model")
+    processor = hf.AutoProcessor.from_pretrained(folder)
+    processor.image_processor.do_image_splitting = False
+    processor.save_pretrained(folder)
+    model = loaded(f"{saved('idefics3')},tiles=false")
+    assert model.texts(model(photos(3))) == [text for text, _ in own_answers(folder, photos(3))]
+    with pytest.raises(UnperturbError, match="leave out tiles"):
+        loaded(f"{saved('llava')},tiles=false")
+
+
+@pytest.mark.usefixtures("fork_server")
+def test_workers_aim_for_a_text_and_are_sent_no_weights(saved, monkeypatch):
+    spec, images = f"{saved('llava')},max_tokens=1", photos(4)
+    model = load_classifier(spec, prompt=PROMPT)
+    target, *_ = clean = model.texts(model(images))
+    monkeypatch.setattr(type(model), "__reduce_ex__", None)
+    attacks = {"aimed": f"pgd-transfer,steps=30,target={target}"}
+    report = evaluate(images, spec, ["none"], attacks, prompt=PROMPT, eps=0.5, workers=1)
+    (hit,) = (row["target_hit"] for row in report["results"] if row["attack"] == "aimed")
+    assert (hit["count"], hit["share"]) == (len(clean) - clean.count(target), 1)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from unperturb._util.choices import choice_name, names_code, parse_choice
 from unperturb._util.tensors import through_jpeg
+from unperturb.attacks.queries import LabelAttack
 from unperturb.attacks.registry import ATTACKS, CLEAN, RESERVED, USERS, AttackChoice, AttackEntry, Preset, View
 from unperturb.attacks.target import Algorithm, Passes, Target, Targeted
 from unperturb.attacks.threat import Threat
@@ -19,6 +20,7 @@ from unperturb.errors import UnperturbError, explained
 from unperturb.keys import Key
 from unperturb.tasks.base import Task
 from unperturb.tasks.generate import Generate
+from unperturb.tasks.labels import Labels
 
 Aim = str | int  # "random", the index of a class, or a text
 _MOST_RESTARTS = 1000
@@ -100,6 +102,9 @@ class Attack:
         if (self.entry.needs_classes or self.target is not None) and not (task.has_classes or is_text):
             subject = self.name if self.target is None else f"{self.name} with a target"
             return f"{subject} needs one class an image, so it does not apply to the task {task.name}"
+        asks_no_scores = isinstance(self.algorithm, LabelAttack) or self.entry.on_other_model or self.entry.honest
+        if isinstance(task, Labels) and not asks_no_scores:
+            return f"{self.name} needs the model's scores, and it returns only labels: use rays or hop-skip-jump"
         if self.entry.needs_gradient and not (differentiable or self.entry.on_other_model):
             return f"{self.name} needs the model's gradient, which this model does not give"
         return None

@@ -153,7 +153,7 @@ def _in_both_deliveries(suite: Suite) -> Suite:
 
 _WITHOUT_WEIGHTS: Suite = {
     **{name: {} for name, entry in ATTACKS.items() if entry.honest},
-    **_in_both_deliveries({"rays": {}, "hop-skip-jump": {}, "mi-di-informed": {}}),
+    **_in_both_deliveries({"rays": {}, "rays,repeats=10": {}, "hop-skip-jump": {}, "mi-di-informed": {}}),
 }
 AUDIT = Preset(
     count=1000,

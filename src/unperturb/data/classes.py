@@ -54,10 +54,17 @@ def match_classes(
     return [index_of.get(label, NO_LABEL) for label in source.labels or ()]
 
 
-def _read_names(path: Path, count: int) -> list[str]:
+def count_classes(source: Source, mapping: Path | None) -> int:
+    """As many as the data needs, for a model that returns only labels and so does not show its own."""
+    if mapping is not None or source.class_names:
+        return len(_read_names(mapping) if mapping else source.class_names or ())
+    return max([2, *(int(label) + 1 for label in {*map(str, source.labels or ())} if _is_numeral(label))])
+
+
+def _read_names(path: Path, count: int | None = None) -> list[str]:
     with explained(f"read the classes in {path}"):
         names = [line.strip() for line in read_text(path).split("\n") if line.strip()]
-    if len(names) != count:
+    if count not in (None, len(names)):
         raise UnperturbError(f"{path} names {len(names)} classes, but the classifier has {count}: write one a line")
     return names
 

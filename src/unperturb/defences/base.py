@@ -14,12 +14,14 @@ from unperturb.defences.adapter import Adapter, as_preprocessor, is_random, take
 from unperturb.errors import UnperturbError
 from unperturb.keys import Key
 from unperturb.models.classifier import Classifier
+from unperturb.models.vision_language import VisionLanguageModel
 from unperturb.purify.preprocessor import Preprocessor, with_identity_gradient
 from unperturb.runtime.modules import with_attributes, with_parts
 from unperturb.runtime.precision import float_twin, input_dtype
 from unperturb.tasks.activations import Activation, find_activation
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
+from unperturb.tasks.labels import Labels
 from unperturb.tasks.outputs import tensors_in
 
 Timer = Callable[["Defence", bool], float]
@@ -158,7 +160,8 @@ class Defence(nn.Module):
 
     def draws(self, wanted: int) -> int:
         """How many draws to score. Only our own classifiers are known to have no noise: a probe can miss some."""
-        return 1 if isinstance(inspect.unwrap(self.classifier), Classifier) and not self.random else wanted
+        is_ours = isinstance(inspect.unwrap(self.classifier), Classifier | VisionLanguageModel)
+        return 1 if is_ours and not self.random else wanted
 
     def calls(self, shape: Sequence[int]) -> tuple[int, int]:
         """The network calls in a pass of one image, and how many of them a gradient goes through."""
@@ -183,6 +186,8 @@ def adapted_model(model: Callable[..., Any], image: Tensor, task: Task) -> Adapt
     adapter = Adapter(model, image, partial(_finite_outputs, task), activation)
     with torch.no_grad():
         adapter(image, Key(0))
+    if isinstance(task, Labels) and not adapter.random:
+        adapter.random = task.may_be_random(partial(adapter, key=Key(0)), image)
     return adapter
 
 

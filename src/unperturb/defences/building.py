@@ -124,6 +124,7 @@ class Builder:
             return self._purifier(method, made, device)
         if method.screened and isinstance(made, Defence) and made.preprocessor is not None:
             method.screened.check_purifier(made.preprocessor.describe().get("precision"))
+            method.screened.check_model(made)
         return made
 
     def parts(self, method: Method, model: Callable[..., Any] | None = None) -> list[Round] | nn.Module:

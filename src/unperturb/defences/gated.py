@@ -19,6 +19,7 @@ from unperturb.purify.denoisers import correction_size
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.tasks.activations import Activation
 from unperturb.tasks.base import Task
+from unperturb.tasks.labels import Labels
 from unperturb.tasks.outputs import choose_task, where_rows, with_rows
 from unperturb.tasks.registry import TASKS
 
@@ -192,6 +193,8 @@ class Gated(Defended):
         return self._task
 
     def _checked(self, task: Task) -> Task:
+        if isinstance(task, Labels):
+            raise UnperturbError("gated needs the model's logits, and it returns only labels")
         stated = TASKS.find(self._task_name or task.name).load()
         if stated.collapse is not type(task).collapse:
             raise UnperturbError(

@@ -17,6 +17,7 @@ from unperturb.models.loading import load_classifier
 from unperturb.purify.preprocessor import Preprocessor, with_identity_gradient
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
+from unperturb.tasks.labels import Labels
 from unperturb.tasks.registry import TASKS
 
 BUNDLED_GUARD = "cifar10-guard@1"
@@ -159,6 +160,8 @@ def _vote(logits: Tensor) -> Tensor:
 
 
 def _check_task(task: type[Task]) -> None:
+    if issubclass(task, Labels):
+        raise UnperturbError("guarded needs the model's logits, and it returns only labels")
     if not task.takes_labels:
         raise UnperturbError(f"guarded is for a model that gives one class an image, not for the task {task.name}")
 

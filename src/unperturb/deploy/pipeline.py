@@ -124,8 +124,6 @@ class Pipeline:
         task = find_task(classifier, method.settings.get("task") if method.wraps_model else None)
         check_has_classes(task, "/classify", "Leave out --classifier to serve /purify alone")
         defence = build_defence(method, classifier, config.precision, config.device)
-        if method.screened:
-            method.screened.check_model(defence)
         if method.wraps_model and isinstance(classifier, Classifier):  # a guard or a gate may not fit the model
             expects = classifier.preprocessing
             with torch.no_grad():

@@ -212,8 +212,6 @@ class ScreenJob:
             self.model = model.checked_on(trial) if hasattr(model, "checked_on") else model
             self._task = choose_task(task, self.model, try_on(self.model, trial))
         gate = build_defence(method, self.model, config.precision, self._device)
-        if method.screened:
-            method.screened.check_model(gate)
         with explained(f"run {GATED}"), torch.no_grad():
             self._gate = cast(Gated, gate.adapted(trial, self._task))
             self.purifier = cast(Preprocessor, self._gate.preprocessor)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from unperturb.data.decoding import to_srgb
+from unperturb.data.decoding import Picture, to_srgb
 from unperturb.defences.adapter import as_preprocessor
+from unperturb.deploy.models import alpha_to_purify, with_purified_alpha
 from unperturb.errors import UnperturbError
 from unperturb.keys import Key
 
@@ -71,7 +72,11 @@ class PurifyTransform(v2.Transform):  # type: ignore[misc]
             return self._pixels(picture.convert(mode))
         picture = picture.convert(mode + "A")
         purified = self._pixels(picture.convert(mode))
-        purified.putalpha(picture.getchannel("A"))
+        layers = Picture(np.atleast_3d(np.asarray(purified)), np.asarray(picture.getchannel("A")))
+        if (ink := alpha_to_purify(layers)) is not None:
+            levels = self._tensor(torch.from_numpy(ink.copy()).movedim(2, 0))
+            layers = with_purified_alpha(layers, levels.movedim(0, 2).numpy())
+        purified.putalpha(Image.fromarray(np.asarray(layers.alpha)))
         return purified
 
     def _pixels(self, picture: Image.Image) -> Image.Image:

@@ -34,6 +34,7 @@ from unperturb.evaluation.statistics import Outcomes
 from unperturb.identity import fingerprint
 from unperturb.keys import Key
 from unperturb.migrate import Defaults
+from unperturb.tasks.labels import Labels
 
 _FEWEST_IMAGES = 8
 _GROWING = ("methods", "attacks", "saved attacks", "budgets", "other model")
@@ -80,6 +81,8 @@ class Evaluation(Job):
             other = PUBLIC
         self.setup = setup = Setup(config, config.classifier, methods, sampling, defaults, config.task, other)
         self.findings, self.draws = setup.findings, config.draws or suite.draws
+        if isinstance(setup.models.task, Labels) and "rays" not in suite.black_box:
+            suite = replace(suite, black_box={"rays": {}, "hop-skip-jump": {}})
         if not setup.gives_gradient:
             attacks = self._attacks(suite := suite.without_gradients())
         names = [saved.name for saved in setup.saved]

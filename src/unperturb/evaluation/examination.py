@@ -22,6 +22,7 @@ from unperturb.keys import Key
 from unperturb.models.classifier import NORMALISATIONS
 from unperturb.tasks.activations import unlike
 from unperturb.tasks.base import Task
+from unperturb.tasks.labels import Labels
 
 _KEY = Key(0).fold("examination")
 _FEW = 4  # images on which a sound model shows that it is
@@ -118,6 +119,8 @@ def _variation(outputs: Tensor, task: Task) -> tuple[float, float]:
 
 def examine_inputs(model: Any, bare: Defence, task: Task, images: Tensor) -> bool:
     """Whether its outputs depend on the image. Refuses it if they clearly do so only on pixels from 0 to 255."""
+    if isinstance(task, Labels):
+        return len(torch.cat(_outputs(bare, [images, torch.cat(unlike(images[:1]))])).unique(dim=0)) > 1
     if not task.has_dense_outputs:
         return True
     batches = [images[:_FEW], *unlike(images[:1])[:3]]
@@ -234,7 +237,7 @@ def examine_convention(
 ) -> None:
     """Refuses it if another convention gives clearly more right answers. Each is first tried on the mistakes."""
     wrong, tried = np.flatnonzero(~right), {}
-    if len(wrong) < _FEWEST_TO_TELL:
+    if len(wrong) < _FEWEST_TO_TELL or isinstance(task, Labels):  # a service is sent only real pixels
         return
 
     def right_under(other: Defence, batches: Sequence[Tensor], rows: Any) -> NDArray[Any]:

@@ -19,6 +19,7 @@ from unperturb._util.progress import Watcher
 from unperturb.attacks.registry import CLEAN
 from unperturb.attacks.target import Passes
 from unperturb.defences.base import Defence
+from unperturb.defences.registry import BARE
 from unperturb.errors import explained
 from unperturb.evaluation.checks import Finding
 from unperturb.evaluation.cost import Cost, Pace, Price, Stopwatch, count_calls, total
@@ -96,7 +97,7 @@ class Measurement:
             kind=(judge.method, judge.row, judge.part),
             given=self.given,
             passes=judge.passes(self.setup.models.attackable),
-            run=partial(_judging, judge),
+            run=partial(_judging, replace(judge, task=judge.task.with_model(None))),
         )
         return [unit(name=self.name.format(batch=each), batch=each, rows=rows) for each, rows in batches.items()]
 
@@ -144,7 +145,7 @@ class Measurement:
 
 def _judging(judge: Judge, batch: Batch, defences: Defences, device: torch.device) -> Arrays:
     with explained(f"run {'the clean images' if judge.row == CLEAN else judge.row} on {judge.method}"):
-        return judge(batch, defences, device)
+        return replace(judge, task=judge.task.with_model(defences[BARE].classifier))(batch, defences, device)
 
 
 def in_order(measurements: Iterable[Measurement]) -> Iterator[list[Unit]]:

@@ -25,6 +25,8 @@ from unperturb.models.specs import Spec
 from unperturb.runtime.devices import choose_device, precision_of
 from unperturb.runtime.modules import ordinary_modes
 from unperturb.tasks.base import Task
+from unperturb.tasks.classify import Classify
+from unperturb.tasks.labels import Labels
 from unperturb.tasks.outputs import choose_task
 
 _SAME_ANSWERS = 0.6  # the share of images on which a public model must agree, to be taken to have the same classes
@@ -127,7 +129,7 @@ class ModelSpecs:
         with explained("use the classifier"), torch.no_grad():
             sees = examine_inputs(classifier, defences[BARE], task, trial)
             fitted, reference = own_answers(defences[BARE], task, trial)
-            differentiable = getattr(classifier, "differentiable", True)
+            differentiable = getattr(classifier, "differentiable", True) and not isinstance(task, Labels)
             fault = gradient_fault(defences[BARE], fitted, trial, reference) if differentiable else None
         modules: dict[str, nn.Module | None] = {}
         for name, method in self.methods.items():
@@ -177,11 +179,12 @@ def _as_other(model: nn.Module, bare: Defence, task: Task, trial: Tensor, least_
     """Its answers if it has the user's classes, and otherwise its features."""
     ours = bare(trial, Key(0))
     with suppress(UnperturbError):  # its outputs are not of this task
-        other = Defence(model).adapted(trial[:1], task)
+        are_indices = type(task) is Labels  # of unknown classes, so only the answers can show that they are shared
+        other = Defence(model).adapted(trial[:1], Classify() if are_indices else task)
         theirs = other(trial, Key(0))
-        if task.label_count(ours) is not None and theirs.shape == ours.shape:
+        if are_indices or (task.label_count(ours) is not None and theirs.shape == ours.shape):
             agreement = task.agrees(task.answers(theirs), task.answers(ours)).float().mean()
-            if agreement >= least_agreement:
+            if agreement >= (_SAME_ANSWERS if are_indices else least_agreement):
                 return other
     return Defence(Features(model)).adapted(trial[:1], FEATURES)
 

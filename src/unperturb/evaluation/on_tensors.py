@@ -132,7 +132,7 @@ def _reference(bare: Defence, task: Task, x: Tensor, labels: Tensor, key: Key, b
     if labelled.any():
         if not task.takes_labels:
             raise UnperturbError(f"the task {task.name} takes no labels: its clean answers are the reference")
-        if labels.max() >= (classes := task.label_count(bare(x[:1], Key(0))) or 0):
+        if (classes := task.label_count(bare(x[:1], Key(0)))) and labels.max() >= classes:
             raise UnperturbError(f"the model has {classes} classes, and the labels reach {int(labels.max())}")
         if labelled.all():
             return task, labels.clone()

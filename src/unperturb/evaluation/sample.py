@@ -17,7 +17,7 @@ from torchvision.transforms.v2 import functional
 
 from unperturb._util.files import as_text, expand_home
 from unperturb.attacks.threat import Threat, whole_levels
-from unperturb.data.classes import match_classes
+from unperturb.data.classes import count_classes, match_classes
 from unperturb.data.loading import LISTING_NAME, open_data
 from unperturb.data.source import NO_LABEL, Source
 from unperturb.defences.registry import BARE
@@ -191,10 +191,13 @@ class Sample:
 
     def _labels(self) -> np.ndarray:
         config = self._config
-        if config.ignore_labels or not (self._models.task.takes_labels and self.label_count):
+        if config.ignore_labels or not self._models.task.takes_labels:
             return np.full(len(self.ids), NO_LABEL)
         names, file = class_names(self._models.classifier), config.classes and expand_home(config.classes)
         try:
+            if self.source.labels is None:
+                return np.full(len(self.ids), NO_LABEL)
+            self.label_count = self.label_count or count_classes(self.source, file)
             everyone = match_classes(self.source, names, self.label_count, file, config.first_label)
         except UnperturbError as error:
             raise UnperturbError(f"{error}. To run without labels, pass --ignore-labels") from error
@@ -205,7 +208,7 @@ class Sample:
         task, labels = self._models.task, torch.from_numpy(self.labels)
         names, labelled = class_names(self._models.classifier), labels != NO_LABEL
         if not outputs:
-            return Reference(task, labels, len(labels), names, self.label_count)
+            return Reference(task, labels, len(labels), names, self.label_count if task.has_classes else None)
         task, values = with_clean_answers(task, labels, outputs)
         classes = task.logits(outputs[0]).shape[1] if task.has_classes else None
         return Reference(task, values, int(labelled.sum()), names, classes)

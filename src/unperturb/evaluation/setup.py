@@ -43,6 +43,7 @@ from unperturb.migrate import Defaults
 from unperturb.models.specs import Spec, pinned
 from unperturb.models.trained import trained_on
 from unperturb.purify.rounds import Round
+from unperturb.tasks.labels import Labels
 
 
 @dataclass(frozen=True)
@@ -179,7 +180,8 @@ class Setup:
     @property
     def gives_gradient(self) -> bool:
         """False if the model says that it has none, or if its gradient was tried and is of no use."""
-        return getattr(self.models.classifier, "differentiable", True) and not self.models.gradient_fault
+        is_stated = getattr(self.models.classifier, "differentiable", True)
+        return is_stated and not self.models.gradient_fault and not isinstance(self.models.task, Labels)
 
     @property
     def gradients(self) -> str | None:
@@ -207,6 +209,9 @@ class Setup:
             unknown = (name for name, each in probes.items() if each.answer is None)
             message = "Its noise follows no seed, so nothing checked that it is unchanged since this run began."
             self.findings += [Finding("unchecked-resume", message, name) for name in unknown]
+            if isinstance(self.models.task, Labels):
+                message = "Labels alone cannot show that the model is unchanged since this run began."
+                self.findings.append(Finding("unchecked-resume", message))
         return RunFolder(
             out,
             whole,

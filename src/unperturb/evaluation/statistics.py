@@ -160,7 +160,8 @@ def falls_at(outcomes: Outcomes) -> dict[str, Any] | None:
 
 def target_hits(outcome: Arrays, targets: NDArray[Any], reference: NDArray[Any]) -> dict[str, Any] | None:
     """The share of draws that gave the attack's target, on the images for which that is a wrong answer."""
-    hits = (outcome["predictions"] == targets[:, None]).mean(1)[targets != reference]
+    tokens = tuple(range(1 - targets.ndim, 0))  # the axis that a text has, and a class lacks
+    hits = (outcome["predictions"] == targets[:, None]).all(tokens).mean(1)[(targets != reference).any(tokens)]
     return {"count": len(hits), **_share(hits)} if len(hits) else None
 
 

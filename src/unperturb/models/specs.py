@@ -270,7 +270,7 @@ CLASSIFIER_FORMATS = Formats(
     open_clip=Format("a CLIP model, as open_clip/NAME", (*_PROMPTS, *_COLOURS)),
     trained=Format("a bundled model or a folder from train", _COLOURS),
     timm=Format("a timm hub id or folder", _PREPROCESSING),
-    transformers=Format("a transformers hub id or folder", (*_PREPROCESSING, "prompt", "max_tokens")),
+    transformers=Format("a transformers hub id or folder", (*_PREPROCESSING, "prompt", "max_tokens", "tiles")),
     torchvision=Format("torchvision/NAME", _PREPROCESSING),
     onnx=Format("an ONNX file", _PREPROCESSING),
     torchscript=Format("a TorchScript file", _PREPROCESSING, runs_code=True),

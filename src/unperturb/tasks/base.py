@@ -37,6 +37,10 @@ class Task(ABC):
         """The task, with whatever it needs to know of the model that gives the outputs."""
         return cls()
 
+    def with_model(self, model: Any) -> Self:
+        """A task that runs a part of the model takes it from this copy. With None it is light enough to send."""
+        return self
+
     @abstractmethod
     def read(self, returned: Any, count: int) -> Tensor:
         """The outputs for `count` images, from whatever the model returned."""

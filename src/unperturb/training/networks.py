@@ -185,6 +185,8 @@ class FrozenClassifier:
 
 def _logits_of(model: nn.Module, name: str, image: Tensor) -> Adapter:
     task = choose_task(None, model, try_on(model, image))
+    if task.name == "labels":
+        raise UnperturbError("it returns only labels, and a guide needs logits: remove any argmax")
     if task.name == "detect":
         raise UnperturbError("it is a detector, and only a model with one row of outputs an image can guide")
     if not task.takes_labels:

@@ -43,8 +43,6 @@ class OnnxExport:
         self._config = config = replace(config, precision=precision, device="cpu")
         self.classifier = model = load_model(config, config.classes)
         self._whole = load_preprocessor(config) if model is None else build_defence(method, model, precision, "cpu")
-        if method.screened:
-            method.screened.check_model(self._whole)
         self.preprocessor, _ = parts_of(self._whole)
 
     def trace(self) -> Graph:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from unperturb.errors import UnperturbError
 from unperturb.models.classifier import WIDEST, Preprocessing
 
 
@@ -138,13 +139,19 @@ def resize(preprocessing: Preprocessing, images: Tensor) -> Tensor:
     """
     if all(isinstance(side, int) for side in images.shape[2:]) and images.shape[2:] == preprocessing.size:
         return images
+    if preprocessing.fit != "stretch" or preprocessing.fill or preprocessing.interpolation not in _KERNELS:
+        height, width = preprocessing.size
+        raise UnperturbError(
+            f"its resizing has no ONNX form here, so give --size {height}x{width} and resize first"
+        )
     given = kept = torch.stack([torch.scalar_tensor(side, dtype=torch.int64) for side in images.shape[2:]])
     size, target = torch.tensor(preprocessing.size), torch.tensor(preprocessing.resize)
     if isinstance(preprocessing.resize, int):
         kept = torch.minimum(given, WIDEST * given.min())
         target = target * kept // given.min()
     resized = torch.where((given - size).abs().sum() == 0, size, torch.maximum(target, size))
-    start, crop, scale = ((given - kept) / 2).round(), ((resized - size) / 2).round(), kept / resized
+    start, margin, scale = ((given - kept) / 2).round(), (resized - size) / 2, kept / resized
+    crop = margin.floor() if preprocessing.rounds_down else margin.round()
 
     def weights(axis: int) -> Tensor:
         """What each pixel of the crop takes from each given one. Shrinking widens the kernel."""
