@@ -60,6 +60,11 @@ def test_each_form_gives_what_the_tensors_give(data):
 def test_a_loader_gives_only_the_images_of_its_sampler():
     loader = DataLoader(TensorDataset(IMAGES, LABELS), 2, sampler=SubsetRandomSampler([1, 7, 8, 9]))
     assert scored(loader)[1][0] == 0.75
+    assert scored(DataLoader(loader.dataset, batch_sampler=[[1, 7], [8, 9]])) == scored(loader)
+
+
+def test_masks_are_no_labels():
+    assert scored(TensorDataset(IMAGES, torch.zeros(12, 8, 8))) == scored(IMAGES)
 
 
 def test_a_random_transform_gives_each_image_one_form():

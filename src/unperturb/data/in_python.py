@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler
 
 from unperturb._util.tensors import check_images
 from unperturb.data.arrays import ImageArray
@@ -38,7 +38,11 @@ def _batch(images: Any, labels: Any) -> Source:
     if isinstance(images, Tensor) and images.is_floating_point():
         return InMemory(images, labels)
     with explained("use the images"):
-        return ImageArray("the array", np.asarray(images), _labels(labels, len(images)))
+        return ImageArray(
+            "the array",
+            np.asarray(images.cpu() if isinstance(images, Tensor) else images),
+            _labels(labels, len(images)),
+        )
 
 
 def _labels(labels: Any, count: int) -> Sequence[int | str] | None:
@@ -79,7 +83,8 @@ class _Loaded(Source):
     """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._loader, dataset = loader, loader.dataset
+        self._loader = loader
+        dataset: Any = loader.dataset
         self._kept: dict[int, Tensor] = {}
         labels: list[int | str] = []
         if isinstance(dataset, IterableDataset) or loader.batch_sampler is None:  # it cannot be read out of order
@@ -88,10 +93,14 @@ class _Loaded(Source):
                 labels += batch.labels or [NO_LABEL] * len(batch)
             self._rows = list(self._kept)
         else:
-            is_whole = type(loader.sampler).__name__ in ("SequentialSampler", "RandomSampler")
-            self._rows = [*range(len(dataset))] if is_whole else sorted({*chain(*loader.batch_sampler)})  # type: ignore[arg-type]
-            if hasattr(dataset, "targets") and getattr(dataset, "target_transform", True) is None:  # torchvision's
-                labels = [int(dataset.targets[row]) for row in self._rows]
+            sampler: Any = getattr(loader.batch_sampler, "sampler", None)
+            is_plain_order = type(sampler) in (SequentialSampler, RandomSampler)
+            is_whole = is_plain_order and len(sampler.data_source) == len(dataset)
+            self._rows = [*range(len(dataset))] if is_whole else sorted({*chain(*loader.batch_sampler)})
+            targets: Any = getattr(dataset, "targets", ())  # torchvision's, which saves reading each image
+            is_plain = len(targets) and isinstance(targets[0], int | Tensor)
+            if is_plain and getattr(dataset, "target_transform", True) is None:
+                labels = [int(targets[row]) for row in self._rows]
             else:
                 labels = [(batch.labels or [NO_LABEL])[0] for batch in self._each(self._rows, loader.num_workers)]
         self.ids, self.labels = [*map(str, self._rows)], unless_unlabelled(labels)
@@ -123,4 +132,4 @@ def _batches(loader: Iterable[Any]) -> Iterator[Source]:
             images, labels, *_ = (*batch, None) if isinstance(batch, tuple | list) else (batch, None)
             if not isinstance(images, Tensor | np.ndarray):
                 raise UnperturbError("each batch must be images, a pair of images and labels, or a dict of those")
-            yield _batch(images, labels)
+            yield _batch(images, None if getattr(labels, "ndim", 0) > 2 else labels)  # a mask is no class

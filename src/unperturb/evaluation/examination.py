@@ -88,11 +88,12 @@ _CONVENTIONS = (
 
 
 def _alternatives(
-    conventions: Sequence[Convention], model: Any, image: Tensor, task: Task
-) -> Iterator[tuple[Convention, Defence]]:
+    conventions: Sequence[Convention], model: Any, batches: Sequence[Tensor], task: Task
+) -> Iterator[tuple[Convention, Defence, list[Tensor]]]:
     for convention in conventions:
         with suppress(UnperturbError):  # a model that cannot run under it does not expect it
-            yield convention, convention.around(model, image, task)
+            other = convention.around(model, batches[0][:1], task)
+            yield convention, other, _outputs(other, batches)
 
 
 @torch.no_grad()
@@ -129,8 +130,8 @@ def examine_inputs(model: Any, bare: Defence, task: Task, images: Tensor) -> boo
         spread, size = _variation(torch.cat(outputs := outputs + _outputs(bare, more)), task)
         if spread > (min(_DEAF_LOGITS * size, _STILL) if task.has_logits else _DEAF * size):
             return True
-    for convention, other in _alternatives(_TO_255[:1], model, images[:1], task):
-        theirs, their_size = _variation(found := torch.cat(_outputs(other, batches)), task)
+    for convention, _, under in _alternatives(_TO_255[:1], model, batches, task):
+        theirs, their_size = _variation(found := torch.cat(under), task)
         if task.has_logits and len(task.answers(found).unique(dim=0)) == 1:
             continue
         # An untrained model's logits are small in any range. Other outputs have no scale, so they need more images.
@@ -144,8 +145,8 @@ def examine_inputs(model: Any, bare: Defence, task: Task, images: Tensor) -> boo
 def refuse_nothing_found(model: Any, task: Task, images: Tensor) -> None:
     """For a detector that finds nothing in any clean image, which no attack could then take away."""
     evidence = "it finds nothing with confidence in any of the clean images"
-    for convention, other in _alternatives(_CONVENTIONS[1:], model, images[:1], task):
-        if not task.is_empty(task.reference(_outputs(other, [images])[0])).all():
+    for convention, _, (found,) in _alternatives(_CONVENTIONS[1:], model, [images], task):
+        if not task.is_empty(task.reference(found)).all():
             raise convention.refusal(f"{evidence}, and in that way it does")
     raise UnperturbError(f"{evidence}, so it would seem robust. Give it images of what it detects")
 
@@ -240,14 +241,15 @@ def examine_convention(
     if len(wrong) < _FEWEST_TO_TELL or isinstance(task, Labels):  # a service is sent only real pixels
         return
 
-    def right_under(other: Defence, batches: Sequence[Tensor], rows: Any) -> NDArray[Any]:
-        return torch.cat([task.answers(each) for each in _outputs(other, batches)]).cpu().numpy() == labels[rows]
+    def right_under(outputs: Sequence[Tensor], rows: Any) -> NDArray[Any]:
+        return torch.cat([task.answers(each) for each in outputs]).cpu().numpy() == labels[rows]
 
     some, everyone = wrong[: 2 * _FEWEST_TO_TELL], range(len(labels))
     mistakes = read(some.tolist())
-    for convention, other in _alternatives(_CONVENTIONS, model, mistakes[0][:1], task):
-        if right_under(other, mistakes, some).sum() >= math.ceil(0.3 * len(some)):
-            tried[convention] = right_under(other, read(everyone), everyone)
+    for convention, other, outputs in _alternatives(_CONVENTIONS, model, mistakes, task):
+        if right_under(outputs, some).sum() >= math.ceil(0.3 * len(some)):
+            with suppress(UnperturbError):
+                tried[convention] = right_under(_outputs(other, read(everyone)), everyone)
     tried = {each: own for each, own in tried.items() if not is_near_chance(own.mean(), classes, 0.5)}
     best = max(tried, key=lambda each: tried[each].mean(), default=None)
     if best and paired_interval(tried[best].astype(float), right.astype(float))[0] > 0:
