@@ -7,6 +7,7 @@ import warnings
 from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -83,6 +84,7 @@ class Data(NamedTuple):
     images: list[torch.Tensor]
 
 
+@mock.patch("unperturb.evaluation.sample.examine_accuracy", lambda *_: None)  # these models only guess
 def evaluated(spec, model, with_ids=True, **options):
     """What `evaluate` hands to an attack. Its warnings about the data are issued. The ids take a run folder."""
     images, labels = [], []

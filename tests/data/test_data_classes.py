@@ -1,7 +1,6 @@
 """Matching a data set's labels to a classifier's classes."""
 
 import unicodedata
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -35,8 +34,7 @@ def match(labels, names, count=None, class_names=None, mapping=None, first=0):
     images[:, 0] = np.stack(divmod(np.arange(len(labels)), 256), 1) * (kind is KnowingRows)
     np.savez("a.npz", images=images, labels=labels, **stored)
     options = {"count": len(labels), "batch_size": len(labels), "classes": mapping, "first_label": first}
-    with mock.patch("unperturb.evaluation.sample.examine_accuracy"):  # this model only guesses
-        return evaluated("a.npz", kind(names, count or len(names)), with_ids=False, **options).labels
+    return evaluated("a.npz", kind(names, count or len(names)), with_ids=False, **options).labels
 
 
 def test_names_in_any_spelling():

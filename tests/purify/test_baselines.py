@@ -50,7 +50,7 @@ class Scripted(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("rows", "winner"), [([(50, 0), (0, 0.1), (0, 0.1)], 1), ([(1, 0), (0, 2)], 1), ([(2, 0), (0, 1)], 0)]
+    ("rows", "winner"), [([(50, 0), (0, 0.1), (0, 0.1)], 1), ([(2, 0), (0, 3)], 1), ([(2, 0), (0, 1)], 0)]
 )
 def test_a_vote_counts_labels_and_breaks_ties_by_probability(rows, winner):
     assert Defended(nn.Identity(), Scripted(*rows)).vote(torch.rand(1, 3, 2, 2), len(rows)).tolist() == [winner]

@@ -165,13 +165,16 @@ def own_answers(bare: Defence, task: Task, images: Tensor) -> tuple[Task, Tensor
 
 def gradient_fault(defence: Defence, task: Task, images: Tensor, reference: Tensor) -> str | None:
     """Why the gradient is of no use to an attack, as a clause, or None if it is."""
-    for count in sorted({min(_FEW, len(images)), len(images)}):
-        x, target = images[:count], Target(defence, reference[:count], False, count, task)
+    moved = images
+    # An embedding's loss is least at the clean image, and rises both ways. So the last try starts a step away.
+    for x in (images[:_FEW], images, None):
+        x = moved if x is None else x
+        target = Target(defence, reference[: len(x)], False, len(x), task)
         if (gradient := _gradient(defence, target, x)) is None:
             return "it leaves torch, or a part of it cannot be differentiated"
         if not gradient.isfinite().all() or any(_leads_up(target, x, gradient, step) for step in _STEPS):
             return None  # an attack follows the finite part, and warns of the rest
-        is_some = bool(gradient.any())
+        is_some, moved = bool(gradient.any()), (x + _STEPS[-1] * gradient.sign()).clamp(0, 1)
     effect = "a step along its gradient does no more than a random one" if is_some else "its gradient is zero"
     return f"{effect}, as happens behind quantising, round or detach"
 
