@@ -84,7 +84,7 @@ class Data(NamedTuple):
     images: list[torch.Tensor]
 
 
-@mock.patch("unperturb.evaluation.sample.examine_accuracy", lambda *_: None)  # these models only guess
+@mock.patch("unperturb.evaluation.sample.examine_accuracy", mock.Mock())  # these models only guess
 def evaluated(spec, model, with_ids=True, **options):
     """What `evaluate` hands to an attack. Its warnings about the data are issued. The ids take a run folder."""
     images, labels = [], []

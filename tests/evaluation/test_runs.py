@@ -148,7 +148,7 @@ def test_a_scheduler_of_the_users_own(expected, capsys):
     }
     with LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster:
         assert (evaluate(f"--scheduler {cluster.scheduler_address}"), reports()) == (0, expected)
-        other = "evaluate --data data.npz --classifier toys:unseeded --ignore-labels --method none --out other --scheduler"
+        other = "evaluate --data data.npz --classifier toys:unseeded --ignore-labels --out other --scheduler"
         assert run([*other.split(), cluster.scheduler_address]) == 2
     assert "another classifier" in capsys.readouterr().err
 
