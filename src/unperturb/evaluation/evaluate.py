@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from unperturb._util.files import expand_home, write_json
@@ -313,7 +312,7 @@ class Evaluation(Job):
             "warnings": [finding._asdict() for finding in findings],
             "attackers": statistics.by_attacker(results, outcomes),
             "results": results,
-            "falls_at": _falls_at(budgets),
+            "falls_at": statistics.falls_at(budgets),
             "comparisons": statistics.comparisons(outcomes, self.setup.methods),
             "budgets": sweep if plan.in_sweep else [],
             "retries": statistics.retries(
@@ -340,15 +339,6 @@ class Evaluation(Job):
         models, measured = self.setup.models, statistics.milliseconds(outcomes, self.attacks)
         images = next(self.setup.sample.read([0])).images.to(models.device)
         return {name: deployed_milliseconds(models.defences[name], images) or own for name, own in measured.items()}
-
-
-def _falls_at(budgets: Sequence[Outcomes]) -> dict[str, Any] | None:
-    """An image that fell at one budget may not have been attacked at the next, so its first figure counts."""
-    least = None
-    for outcomes in budgets:
-        found = next((outcome["falls_at"] for outcome in outcomes.values() if "falls_at" in outcome), None)
-        least = found if least is None else least if found is None else np.where(np.isinf(least), found, least)
-    return None if least is None else statistics.falls_at({(BARE, WORST): {"falls_at": least}})
 
 
 def _described(threat: Threat, typed: Mapping[float, str]) -> dict[str, Any]:

@@ -136,12 +136,16 @@ def by_attacker(results: Sequence[Mapping[str, Any]], outcomes: Outcomes) -> lis
     return lowest
 
 
-def falls_at(outcomes: Outcomes) -> dict[str, Any] | None:
+def falls_at(budgets: Sequence[Outcomes]) -> dict[str, Any] | None:
     """The median of the least budget that breaks an image which the bare model has right, if an attack sought it.
 
     None stands for a budget above the run's. The interval is from order statistics.
     """
-    found = next((outcome["falls_at"] for outcome in outcomes.values() if "falls_at" in outcome), None)
+    found = None
+    # An image that fell at one budget may not have been attacked at the next, so its first figure counts.
+    for outcomes in budgets:
+        if (own := next((each["falls_at"] for each in outcomes.values() if "falls_at" in each), None)) is not None:
+            found = own if found is None else np.where(np.isinf(found), own, found)
     if found is None or not len(right := np.sort(found[found > 0])):
         return None
     rank = int(binom.ppf(0.025, len(right), 0.5))
