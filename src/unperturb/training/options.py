@@ -250,7 +250,7 @@ class TrainDenoiserConfig(TrainConfig):
     such as 32,64, or none. It needs --classifier and --attack transfer. A model that training starts from passes
     on its remover, with its gain, limit and factors."""
 
-    remover_gain: Annotated[float, Range(gt=0, le=100), _REMOVER] = 2.0
+    remover_gain: Annotated[float, Range(ge=0, le=100), _REMOVER] = 2.0
     "The multiple of the remover's estimate that the method auto will subtract."
 
     remover_limit: Annotated[float | None, Range(gt=0, le=255), _REMOVER] = None

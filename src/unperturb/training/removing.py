@@ -1,13 +1,14 @@
 """What a denoiser with a remover learns, and the bank of attacked and honest images that it learns from.
 
-An image goes through the remover, the noise, the denoiser and a classifier. The remover learns from its squared
-error alone. When the classifier's gradient reached it too, it changed clean images five times as much, and did
-worse against attacks on other classifiers.
+An image goes through the noise, the denoiser and a classifier. The remover learns to estimate its attack, and to
+tell by that estimate's size whether there is one. It gets no gradient from the classifier: with one, it changed
+clean images five times as much, and did worse against attacks on other classifiers.
 """
 
+import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,16 +16,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.transforms.v2.functional import gaussian_blur
 
-from unperturb._util.tensors import sent_to
+from unperturb._util.tensors import sent_to, through_jpeg
 from unperturb.attacks.ascent import MomentumDiverse, ProjectedUpdate, ascend, gradient_of
 from unperturb.attacks.threat import Threat, unit_rms, whole_levels
-from unperturb.defences.jpeg import Jpeg
 from unperturb.keys import Key
 from unperturb.models.architectures.unet import WithRemover
-from unperturb.purify.denoisers import per_image
+from unperturb.purify.denoisers import ALARM, correction_size, per_image
 from unperturb.tasks.classify import log_odds, margin
 from unperturb.training.crops import CropSampler
-from unperturb.training.denoising import DenoiserObjective, to_image
+from unperturb.training.denoising import SCORED_SIGMAS, DenoiserObjective, to_image
 from unperturb.training.networks import MixedPrecision
 
 Logits = Callable[[Tensor, Key], Tensor]
@@ -34,7 +34,9 @@ GRID = 8
 _BATCHES_KEPT = 64
 _VARIED, _HONEST_VARIED = 0.15, 0.75
 _FULL_STRENGTH, _STRENGTHS = 0.6, (0.1, 1.4)
-_IMAGE, _ATTACK, _HONEST = range(3)
+_PLAIN, _IMAGE, _ATTACK, _HONEST = range(4)
+_INFORMED = 0.25  # the share of the attacks that go through the denoiser too
+_RECOMPRESSED, _RESIZED = 0.4, 0.15  # the shares of the attacks that arrive so
 # Sensor noise in grey levels: the least, the commonest and the most. The commonest is most like an attack.
 _NOISE = (0.5, 2, 6)
 _SMALLEST_ZOOM = 0.55
@@ -42,13 +44,14 @@ _SCORED_PIXELS = 1 << 18
 _SCORED_NOISE = 2
 # An honest image's error is small beside an attack's, and counting it once leaves sensor noise looking like one.
 _HONEST_WEIGHT = 2
+_DETECTION_WEIGHT, _DETECTION_SLOPE = 0.3, 3
 
 
 def varied(image: Tensor, chance: float, random: np.random.Generator) -> Tensor:
     """With this chance, one image gets what a remover must leave alone: noise, sharpening or compression."""
     if random.random() >= chance:
         return image
-    change = (*[_noisy] * 4, _sharpened, _compressed)[random.integers(6)]
+    change = (_noisy, _noisy, _noisy, _sharpened, _compressed, _compressed, _resized)[random.integers(7)]
     return whole_levels(change(image, random))
 
 
@@ -66,7 +69,24 @@ def _sharpened(image: Tensor, random: np.random.Generator) -> Tensor:
 
 
 def _compressed(image: Tensor, random: np.random.Generator) -> Tensor:
-    return Jpeg(int(random.integers(30, 96))).transform(image[None])[0]
+    return through_jpeg(image[None], int(random.integers(50, 96)))[0]
+
+
+def _resized(image: Tensor, random: np.random.Generator) -> Tensor:
+    """To another size and back."""
+    share, x = random.uniform(0.65, 1.35), image[None]
+    for size in ([max(1, round(share * side)) for side in image.shape[1:]], image.shape[1:]):
+        x = functional.interpolate(x, size, mode="bicubic", antialias=True)
+    return x[0].clamp(0, 1)
+
+
+def delivered(versions: Tensor, random: np.random.Generator) -> Tensor:
+    """An image's versions, all sent in the same way: as they are, as JPEGs or resized."""
+    chance, seed = random.random(), random.integers(1 << 62)
+    if chance >= _RECOMPRESSED + _RESIZED:
+        return versions
+    change = _compressed if chance < _RECOMPRESSED else _resized
+    return torch.stack([change(each, np.random.default_rng(seed)) for each in versions])
 
 
 def zoomed(images: Tensor, side: int, random: np.random.Generator) -> Tensor:
@@ -101,7 +121,7 @@ def mixed_attack(
     kinds = sent_to(answers, torch.from_numpy(random.choice(3, count, p=[0.6, 0.15, 0.25])))
 
     def loss(x: Tensor, draw: Key) -> Tensor:
-        logits = victim(diversity.diversified(x, draw), key)
+        logits = victim(diversity.diversified(x, draw), draw)
         losses = torch.stack([log_odds(logits, answers), margin(logits, answers), -log_odds(logits, targets)], 1)
         return losses.gather(1, kinds[:, None])
 
@@ -110,12 +130,25 @@ def mixed_attack(
     return ascend(x, gradient_of(loss), update, steps, key)
 
 
+def _behind(purified: Callable[[Tensor, Key], Tensor], victim: Logits) -> Logits:
+    return lambda x, key: victim(purified(x, key.fold("purified")), key)
+
+
+class Crops(NamedTuple):
+    """As they were taken, as they would arrive without an attack, and as they do arrive."""
+
+    plain: Tensor
+    honest: Tensor
+    given: Tensor
+
+
 class AttackBank:
     """Every `reuse` steps it attacks a new batch, and drops the oldest. A batch depends on its number alone.
 
     Args:
         sampler: Gives the squares that are attacked.
         victims: The classifiers, which take turns.
+        purified: `(images, key) -> images`, through which some of the attacks are made.
         size: The side of a training crop.
         batch: How many crops a step draws.
         attacked: How many of those, the first, are attacked. The others are honest, and most of them are varied.
@@ -126,6 +159,7 @@ class AttackBank:
         self,
         sampler: CropSampler,
         victims: Sequence[Logits],
+        purified: Callable[[Tensor, Key], Tensor],
         threat: Threat,
         *,
         size: int,
@@ -137,6 +171,7 @@ class AttackBank:
         device: torch.device,
     ) -> None:
         self._sampler, self._victims, self._threat, self._device = sampler, victims, threat, device
+        self._purified = purified
         self._size, self._reuse, self._most_steps, self._seed = size, reuse, most_steps, seed
         self._side = max(size, sampler.size * 3 // 4 // GRID * GRID)  # which leaves room to shrink a photo
         self._batch, self.attacked = batch, attacked
@@ -149,8 +184,8 @@ class AttackBank:
         """By how much a crop may lie off the grid. Whole images have no room for that."""
         return GRID if self._side >= self._size + GRID and self._size >= 4 * GRID else 0
 
-    def draw(self, step: int, rows: Sequence[int], offset: Sequence[int], part: int = 0) -> tuple[Tensor, Tensor]:
-        """These rows' crops, clean and as they arrive. Each `part` of a step has other crops.
+    def draw(self, step: int, rows: Sequence[int], offset: Sequence[int], part: int = 0) -> Crops:
+        """These rows' crops. Each `part` of a step has other crops.
 
         A crop starts `offset` pixels before the grid, which is less than `slack`.
         """
@@ -163,9 +198,10 @@ class AttackBank:
         chosen = np.stack([index, np.where(is_attacked, _IMAGE, _HONEST), top, left])[:, rows]
         images, kinds, tops, lefts = sent_to(pool, torch.from_numpy(chosen), torch.int64)
         crops = pool.unfold(3, self._size, 1).unfold(4, self._size, 1)
-        clean, attack = crops[images, kinds, :, tops, lefts].float(), crops[:, _ATTACK][images, :, tops, lefts]
-        given = clean + per_image(torch.from_numpy(strength[rows]), clean) * attack
-        return whole_levels(clean), whole_levels(given)
+        plain, attack = (crops[:, kind][images, :, tops, lefts].float() for kind in (_PLAIN, _ATTACK))
+        honest = crops[images, kinds, :, tops, lefts].float()
+        given = honest + per_image(torch.from_numpy(strength[rows]), honest) * attack
+        return Crops(*map(whole_levels, (plain, honest, given)))
 
     def _pool(self, step: int) -> Tensor:
         """The kept batches of the victim whose turn it is."""
@@ -183,7 +219,7 @@ class AttackBank:
         return self._pools[turn][1]
 
     def _attacked_batch(self, number: int) -> Tensor:
-        """For each image: itself, its attack, and an honest version of it."""
+        """For each image: itself, as an attacker sends it, what the attack adds to that, and an honest version."""
         random = np.random.default_rng([*self._seed, 6, number])
         # The step at which it is first needed, so that the sampler already holds its images.
         step = max(0, number - len(self._victims) + 1) * self._reuse
@@ -194,8 +230,19 @@ class AttackBank:
             for chance in (_VARIED, _HONEST_VARIED)
         )
         victim, key = self._victims[number % len(self._victims)], Key(int(random.integers(1 << 62)))
+        if random.random() < _INFORMED:
+            victim = _behind(self._purified, victim)
         attacked = mixed_attack(victim, images, self._threat, self._most_steps, random, key)
-        return torch.stack([images, attacked - images, honest], 1).half()
+        sent = torch.stack([delivered(pair, random) for pair in torch.stack([images, attacked], 1)])
+        return torch.stack([torch.stack(plain).to(sent), sent[:, 0], sent[:, 1] - sent[:, 0], honest], 1).half()
+
+
+def _remover_error(estimate: Tensor, attack: Tensor, is_attacked: Tensor, budget: float) -> Tensor:
+    """For each image. The squared error alone would have the remover ignore an attack that a JPEG has blurred."""
+    squared = ((estimate - attack) / budget).square().mean((1, 2, 3))
+    logits = _DETECTION_SLOPE * (correction_size(estimate / 2) / ALARM + 0.01).log()
+    detection = functional.binary_cross_entropy_with_logits(logits, is_attacked, reduction="none")
+    return (squared + _DETECTION_WEIGHT * detection) * (is_attacked + _HONEST_WEIGHT * (1 - is_attacked))
 
 
 class RemoverObjective(DenoiserObjective):
@@ -204,7 +251,14 @@ class RemoverObjective(DenoiserObjective):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._remover = MixedPrecision(cast(WithRemover, self.network).remover, self.dtype)
+        # As it began, so that a batch of attacks still depends on its number alone.
+        first = copy.deepcopy(cast(WithRemover, self.network).denoising).requires_grad_(False)
+        self._first_denoiser = self.model_config.preconditioned(MixedPrecision(first, self.dtype))
         self._banks = [self._bank(number) for number in range(len(self.sets))]
+
+    def _first_purified(self, images: Tensor, key: Key) -> Tensor:
+        sigma = self.config.sigma or SCORED_SIGMAS[1]
+        return to_image(self._first_denoiser(2 * images - 1 + sigma * key.normal(images), sigma))
 
     def _bank(self, number: int) -> AttackBank:
         each, config = self.sets[number], self.sets[number].config
@@ -215,6 +269,7 @@ class RemoverObjective(DenoiserObjective):
         return AttackBank(
             each.sampler,
             [victim.logits for victim in victims],
+            self._first_purified,
             each.threat,
             size=each.size,
             batch=config.batch,
@@ -234,26 +289,25 @@ class RemoverObjective(DenoiserObjective):
         rows, slack = self.group.rows(config.batch), bank.slack
         random = np.random.default_rng([config.seed, number, 8, step])
         top, left = random.integers(max(1, slack), size=2).tolist()
-        images, inputs = bank.draw(step, rows, (top, left))
+        images, honest, inputs = bank.draw(step, rows, (top, left))
         # An attack holds for the classifier only as it was made, so the networks alone see the mirror image.
         axes = [3] if config.flip and random.random() < 0.5 else []
 
         x, sigma = 2 * inputs - 1, self._levels(number, step, rows)
         correction = self._remover(x.flip(axes)).flip(axes)
         noise = self.inputs.key(rows, number, step).normal(x)
-        noisy = torch.addcmul(x - correction.detach(), per_image(sigma, x), noise)
+        noisy = torch.addcmul(x - correction.detach() if config.remover_gain else x, per_image(sigma, x), noise)
         estimate = self._denoiser(noisy.flip(axes), sigma).flip(axes)
-        missed = [2 * (inputs - images) - correction]
-        for part in range(1, config.remover_batches):
-            offset = random.integers(max(1, slack), size=2).tolist()
-            more = bank.draw(step, rows, offset, part)
-            honest, given = (crops.flip(3) if config.flip and part % 2 else crops for crops in more)
-            missed.append(2 * (given - honest) - self._remover(2 * given - 1))
-        budget = 2 * each.threat.per_pixel(each.held_out[0].numel())
-        scales = [(1 if row < bank.attacked else math.sqrt(_HONEST_WEIGHT)) / budget for row in rows]
-        scaled = torch.stack(missed) * sent_to(x, scales)[:, None, None, None]
         loss = self._squared_error(estimate, 2 * images - 1, sigma)
-        removal = config.remover_weight * scaled.flatten(0, 1).square().mean((1, 2, 3)).sum()
+
+        is_attacked = sent_to(x, [row < bank.attacked for row in rows])
+        budget = 2 * each.threat.per_pixel(each.held_out[0].numel())
+        errors = [_remover_error(correction, 2 * (inputs - honest), is_attacked, budget)]
+        for part in range(1, config.remover_batches):
+            more = bank.draw(step, rows, random.integers(max(1, slack), size=2).tolist(), part)
+            _, honest, given = (crops.flip(3) if config.flip and part % 2 else crops for crops in more)
+            errors.append(_remover_error(self._remover(2 * given - 1), 2 * (given - honest), is_attacked, budget))
+        removal = config.remover_weight * torch.cat(errors).sum()
 
         focused = sum(row < config.focus * config.batch for row in rows)
         if not focused or spent < config.warm_up:

@@ -37,7 +37,7 @@ Widths = Annotated[tuple[Annotated[int, Field(ge=1, le=2048)], ...], Field(min_l
 Blocks = Annotated[tuple[Annotated[int, Field(ge=1, le=32)], ...], Field(min_length=1, max_length=6)]
 _Factor = Annotated[float, Field(ge=0.1, le=10)]
 SigmaFactors = tuple[_Factor, _Factor]
-RemoverGain = Annotated[float, Field(gt=0, le=100)]
+RemoverGain = Annotated[float, Field(ge=0, le=100)]
 RemoverLimit = Annotated[float, Field(gt=0, le=255)]
 Copies = Annotated[int, Field(ge=1, le=64)]
 Side = Annotated[int, Field(ge=4, le=1024)]
