@@ -30,7 +30,13 @@ nav:
       - measurements.md
       - papers.md
   - Reference:
-      - api.md
+      - reference/commands.md
+      - reference/methods.md
+      - reference/attacks.md
+      - reference/warnings.md
+      - reference/routes.md
+      - reference/report.md
+      - reference/api.md
       - architecture.md
 
 validation:
