@@ -102,7 +102,9 @@ def _plain(value: Any) -> Any:
 def as_data(part: Any) -> Any:
     """A method's rounds, with the names of their parts' classes. A guide's network has its own fingerprint."""
     if dataclasses.is_dataclass(part):
-        names = (field.name for field in dataclasses.fields(part) if field.name != "photo_factor")  # in the sigmas
+        # The first is in the sigmas, and stored results have no word for the second where it is off.
+        unsaid = {"photo_factor"} if getattr(part, "by_exposure", False) else {"photo_factor", "by_exposure"}
+        names = (field.name for field in dataclasses.fields(part) if field.name not in unsaid)
         return [type(part).__name__, {name: as_data(getattr(part, name)) for name in names}]
     if isinstance(part, list | tuple):
         return list(map(as_data, part))

@@ -90,7 +90,8 @@ _PAPERS_SETTINGS: dict[str, dict[str, Any]] = {
     "purify++": {"solver": "heun", "steps": 8, "sigma": 0.28772857816582437},  # the eighth of EDM's 25 levels
     "mani-pure": {"t": 100, "process": "ddpm", "amplitude_radius": 3, "phase_radius": 2},
 }
-_SECOND = Defaults({}, _PAPERS_SETTINGS, narrow_int8=True, usual_preset="standard", _began=2)
+_SECOND_MODELS = {"default": "default@2", "small": "small@1", "photo": "photo@1"}
+_SECOND = Defaults(_SECOND_MODELS, _PAPERS_SETTINGS, narrow_int8=True, usual_preset="standard", _began=2)
 _FIRST = replace(
     _SECOND,
     bundled=_FIRST_MODELS,
@@ -247,7 +248,8 @@ UNRECORDED = "unrecorded"
 def upgraded_training(run: dict[str, Any]) -> dict[str, Any]:
     """A training's run.json."""
     if run["format_version"] != 1:
-        return {"generator": "pcg64"} | run
+        changed = {"remover_gain": 2.0} if run["format_version"] == 2 and run["settings"].get("remover") else {}
+        return {"generator": "pcg64"} | run | {"defaults": changed}
     pinned = {name: f"{name}@1" for name in FIRST_NAMES}  # it knew models by name, and not by their weights
     settings = {"weight_decay": 0.02, "label_smoothing": 0.0, "architecture": "unet"} | run["settings"]
     settings["teacher"] = pinned.get(teacher := settings.get("teacher", ""), teacher) or None

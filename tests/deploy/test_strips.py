@@ -51,6 +51,15 @@ def test_an_adaptive_sigma_is_the_same_in_every_strip(found, factor):
     torch.testing.assert_close(joined(adaptive, images, rows), joined(fixed, images, rows))
 
 
+def test_every_strip_has_the_exposure_of_the_whole_picture():
+    images = torch.full((1, 3, 1001, 20), 0.2)
+    images[:, :, :300] = 0.5
+    metered, plain = (load_purifier("one-shot", GaussianDenoiser(), by_exposure=each) for each in (True, False))
+    rows = folder.strips(metered, 1001, 20)
+    found, expected = joined(metered, images, rows), joined(plain, 2 * images, rows) / 2
+    torch.testing.assert_close(found[:, :, 300:].clamp_max(0.5), expected[:, :, 300:])
+
+
 @pytest.mark.parametrize("method", ["ddpm,steps=2", "one-shot,noise=mani", "one-shot,resize=64", "jpeg"])
 def test_a_method_that_needs_the_whole_picture_gets_it(method):
     purifier = load_purifier(method, None if method == "jpeg" else GaussianDenoiser())

@@ -12,7 +12,7 @@ from unperturb.attacks.threat import Threat
 from unperturb.data.in_python import InMemory
 from unperturb.training import denoising
 from unperturb.training.crops import CropSampler
-from unperturb.training.removing import GRID, AttackBank, mixed_attack, varied, zoomed
+from unperturb.training.removing import GRID, AttackBank, delivered, mixed_attack, varied, zoomed
 
 pytestmark = pytest.mark.usefixtures("few_images")
 REMOVING = "--architecture light --sigma 0.2 --classifier toys:linear --attack transfer --remover 16"
@@ -121,9 +121,10 @@ def test_a_photos_crops_keep_their_place_on_the_classifiers_grid():
     photos = InMemory(torch.full((4, 3, 96, 96), 0.5), None)
     sampler = CropSampler(photos, size=96, values=1, transform=lambda x: x, batch=4, seed=0, flip=False)
     sizes = {"size": 32, "batch": 4, "attacked": 4, "reuse": 1, "most_steps": 8}
-    bank = AttackBank(sampler, [corners], Threat("linf", EPS), **sizes, seed=(0,), device=torch.device("cpu"))
+    threat, cpu = Threat("linf", EPS), torch.device("cpu")
+    bank = AttackBank(sampler, [corners], lambda images, _key: images, threat, **sizes, seed=(0,), device=cpu)
     pairs = [bank.draw(step, range(4), (3, 6)) for step in range(12)]
-    mean = torch.cat([attacked - clean for clean, attacked in pairs]).mean((0, 1))
+    mean = torch.cat([attacked - clean for _, clean, attacked in pairs]).mean((0, 1))
     folded = mean.reshape(4, GRID, 4, GRID).mean((0, 2))
     assert divmod(int(folded.argmin()), GRID) == (3, 6)
 
@@ -136,3 +137,16 @@ def test_honest_variations_are_slight_and_stay_pictures():
         assert torch.allclose(255 * changed, (255 * changed).round().clamp(0, 255), atol=1e-4)
         assert 0 < (changed - image).abs().mean() < 0.12
         assert zoomed(image[None], 16, random).shape == (1, 3, 16, 16)
+
+
+def test_an_image_and_its_attack_are_delivered_in_the_same_way():
+    image, random = torch.rand(3, 16, 16), np.random.default_rng(0)
+    sent = [delivered(torch.stack([image, image]), random) for _ in range(40)]
+    assert all(torch.equal(*pair) for pair in sent)
+    assert 12 <= sum(not torch.equal(pair[0], image) for pair in sent) <= 32
+
+
+def test_a_new_remover_edits_no_pixel_unless_it_is_asked_to():
+    train(f"{REMOVING} --images 8 --batch 8")
+    (only,) = unperturb.load_purifier(denoiser="model").rounds
+    assert (only.remover, only.by_exposure) == (0, True)

@@ -16,6 +16,7 @@ from unperturb.migrate import TODAY, Defaults
 from unperturb.models.specs import LATEST, ONE_STEP, SEVERAL_STEPS, pinned
 
 MethodChoice = str | os.PathLike[str] | Callable[..., Any]
+_LEVEL = ("sigma", "photo_factor")
 
 
 @dataclass(frozen=True)
@@ -152,5 +153,5 @@ def with_auto_resolved(method: Method) -> Method:
             f"{stepped[0]} is for a method of several steps, and this denoiser's own takes one: "
             "name a method too, such as purify++"
         )
-    usual = {setting: value for setting, value in trained_for.items() if name == AUTO or setting == "sigma"}
+    usual = {setting: value for setting, value in trained_for.items() if name == AUTO or setting in _LEVEL}
     return replace(method, source="one-shot", settings=overridden(usual, method.settings))

@@ -142,6 +142,6 @@ def write_settings(path: Path, file: SettingsFile) -> None:
 def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`settings` with `overrides`. A level in one unit replaces one in another, and new guides the old radii."""
     levels = {"sigma", "t", "total_steps"}
-    replaced = levels if levels & overrides.keys() else set()
+    replaced = {*levels, "photo_factor"} if levels & overrides.keys() else set()
     replaced |= {"amplitude_radius", "phase_radius"} if "guides" in overrides else set()
     return {name: value for name, value in settings.items() if name not in replaced} | dict(overrides)

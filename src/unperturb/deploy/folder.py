@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn import functional
 
 from unperturb._util.tensors import device_of
 from unperturb.data.decoding import Picture, read_shrunk
@@ -43,8 +44,9 @@ from unperturb.deploy.options import PurifyConfig
 from unperturb.errors import UnperturbError, explained, summary
 from unperturb.keys import Key
 from unperturb.purify.denoisers import Preconditioned, adapted_sigma
-from unperturb.purify.noise import WhiteNoise
+from unperturb.purify.noise import WhiteNoise, exposure
 from unperturb.purify.preprocessor import Preprocessor
+from unperturb.purify.purifier import Purifier
 from unperturb.purify.rounds import Round
 from unperturb.runtime.modules import with_attributes
 from unperturb.tasks.base import Task
@@ -56,6 +58,7 @@ _MOST_WHOLE_PIXELS = 2**21
 _ROWS, _OVERLAP = 384, 32  # as for the tiles of a trained denoiser, so a strip is one row of them
 _NOISE_ROWS = 16
 _SAMPLED_BANDS, _SAMPLED_ROWS = 4, 96
+_METERED = 4  # the side of the cells in which a large picture's exposure is measured
 
 
 @dataclass(frozen=True)
@@ -234,14 +237,7 @@ def purified_strips(
     if len(rows) == 1:
         yield 0, preprocess(preprocessor, read(rows[0]), key)
         return
-    if (only := _local_round(preprocessor)) and only.adaptive:
-        # Its sigma is chosen once, from a few bands. Chosen for each strip, it would show as stripes.
-        bands = [each[:_SAMPLED_ROWS] for each in rows[:: math.ceil(len(rows) / _SAMPLED_BANDS)]]
-        found: list[Any] = [preprocessor.correction(read(band)) for band in bands]
-        attack, factors = 2 * torch.cat(found, 2), cast(Any, preprocessor).abilities.sigma_factors
-        sigma = float(adapted_sigma(only.sigmas[0], factors(attack), attack).max())
-        preprocessor = with_attributes(preprocessor, rounds=(replace(only, sigmas=(sigma, 0), adaptive=False),))
-        del found, attack
+    preprocessor = _set_for_the_whole(cast(Purifier, preprocessor), read, rows)
     fade, shared = ((torch.arange(_OVERLAP) + 0.5) / _OVERLAP)[:, None], None
     for each in rows:
         strip = preprocess(preprocessor, read(each), _StripKey(key, each))
@@ -250,6 +246,19 @@ def purified_strips(
         shared = strip[:, :, -_OVERLAP:].clone()
         yield each.start, strip if each is rows[-1] else strip[:, :, :-_OVERLAP]
         del strip
+
+
+def _set_for_the_whole(purifier: Purifier, read: Callable[[range], Tensor], rows: Sequence[range]) -> Purifier:
+    """With the sigma and the exposure of the whole picture. Found for each strip, they would show as stripes."""
+    shrunk = torch.cat([functional.avg_pool2d(read(each), _METERED, ceil_mode=True) for each in rows], 2)
+    light, (only,) = exposure(shrunk), purifier.for_size(rows[-1].stop, _METERED * shrunk.shape[3]).rounds
+    sigma, factors = only.sigmas[0], purifier.abilities.sigma_factors
+    if factors and purifier.adapts(only, read(rows[0][:_SAMPLED_ROWS])):
+        bands = [each[:_SAMPLED_ROWS] for each in rows[:: math.ceil(len(rows) / _SAMPLED_BANDS)]]
+        attack = 2 * torch.cat([cast(Tensor, purifier.correction(read(band))) for band in bands], 2)
+        sigma = float(adapted_sigma(sigma, factors(attack), attack).max())
+    fixed = replace(only, sigmas=(sigma, 0), adaptive=False)
+    return with_attributes(purifier, rounds=(fixed,), exposure=lambda strip: light.to(strip))
 
 
 class _StripKey(Key):

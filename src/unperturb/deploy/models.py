@@ -63,7 +63,7 @@ def caption(name: str, preprocessor: Preprocessor | None, calls: int | None = No
     if preprocessor is None or (purifier := as_purifier(preprocessor)) is None:
         return name
     first, last = purifier.rounds[0], purifier.rounds[-1]
-    text = f"{name} {'around' if first.adaptive else 'at'} sigma {purifier.sigma:.3g}"
+    text = f"{name} {'around' if first.adaptive or first.by_exposure else 'at'} sigma {purifier.sigma:.3g}"
     if (on_photos := purifier.for_size(LARGEST_THUMBNAIL + 1, 1).sigma) != purifier.sigma:
         text += f", or {on_photos:.3g} above {LARGEST_THUMBNAIL} pixels"
     if first.remover:

@@ -38,7 +38,7 @@ def pixel_sigma(defence: Defence, shape: Sequence[int]) -> float:
         raise _not_certifiable("it is not a purifier of unperturb's, whose noise is known")
     first, *_ = rounds = purifier.for_size(*shape[1:]).rounds
     leaks = {
-        "its noise may depend on the image": type(first.noise) is not WhiteNoise,
+        "its noise may depend on the image": type(first.noise) is not WhiteNoise or first.by_exposure,
         "it resizes the image before the noise": first.resize,
         "its remover sees the image without noise": first.remover,
         "its noisy copies together give the image away": any(each.copies > 1 for each in rounds),

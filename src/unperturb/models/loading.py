@@ -41,7 +41,7 @@ from unperturb.runtime.precision import (
 )
 
 # The denoisers on which int8 was measured to cost about a point at most, and so is what "auto" means on a CPU.
-_ONE_STEP_IN_INT8 = ("default@2", "small@1", "photo@1")
+_ONE_STEP_IN_INT8 = ("default@2", "small@1", "photo@1", "default@3", "small@2", "photo@2")
 _SEVERAL_STEPS_IN_INT8 = ("diffusion@1", "google/ddpm-cifar10-32")
 
 

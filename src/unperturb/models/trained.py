@@ -45,6 +45,7 @@ class DenoiserConfig(_Config, frozen=True):
     `remover` has the widths of its remover, if it has one. `remover_gain` times its estimate is subtracted,
     but from no pixel more than `remover_limit` grey levels.
     `sigma_factors` scale sigma for an image in which the remover finds nothing, and for any other.
+    `by_exposure` is whether `auto` keeps that noise in proportion to a picture's exposure.
     """
 
     kind: str = "denoiser"
@@ -58,11 +59,16 @@ class DenoiserConfig(_Config, frozen=True):
     remover_gain: by_name.RemoverGain = 2
     remover_limit: by_name.RemoverLimit | None = None
     sigma_factors: by_name.SigmaFactors | None = None
+    by_exposure: bool = False
 
     def suited_settings(self) -> dict[str, Any]:
-        adaptive = {"adaptive": True} if self.sigma_factors else {}
-        removal = {"remover": self.remover_gain, **adaptive} if self.remover else {}
-        return {} if self.sigma is None else {"sigma": self.sigma, "copies": self.copies, **removal}
+        wanted = {
+            "remover": self.remover and self.remover_gain,
+            "adaptive": bool(self.remover and self.sigma_factors),
+            "by_exposure": self.by_exposure,
+        }
+        stated = {name: value for name, value in wanted.items() if value}
+        return {} if self.sigma is None else {"sigma": self.sigma, "copies": self.copies, **stated}
 
     @pydantic.model_validator(mode="after")
     def _blocks_for_each_width(self) -> Self:

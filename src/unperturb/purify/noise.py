@@ -123,3 +123,17 @@ class ManiNoise:
         raised = torch.where(flat | (raised.amax(_PIXELS, keepdim=True) == 0), 1, raised)
         unit = raised / raised.amax(_PIXELS, keepdim=True)
         return unit if self.reading == "A'" else unit * unit.square().mean(_PIXELS, keepdim=True).rsqrt()
+
+
+_BRIGHTEST = 200  # one pixel in so many
+_LEAST_EXPOSURE = 0.1
+
+
+def exposure(images: Tensor) -> Tensor:
+    """For each image in [0, 1], the level that only a lamp or a glint exceeds, ready to broadcast.
+
+    It is a percentile, so an attack moves it by no more than the most that it moves a pixel.
+    """
+    levels = images.amax(1).flatten(1)
+    brightest = levels.topk(levels.shape[1] // _BRIGHTEST + 1, sorted=False).values
+    return brightest.amin(1).clamp(_LEAST_EXPOSURE, 1)[:, None, None, None]

@@ -15,6 +15,7 @@ from unperturb._util.tensors import at_least_float32, check_images, device_of
 from unperturb.errors import UnperturbError
 from unperturb.keys import Key
 from unperturb.purify.denoisers import Abilities, Denoiser, adapted_sigma, per_image, without_attack
+from unperturb.purify.noise import exposure
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.purify.recompute import Chain, Tensors
 from unperturb.purify.rounds import ConstantNoise, Round, shortened
@@ -39,13 +40,14 @@ class Purifier(Preprocessor):
 
     random = True
     rounds: tuple[Round, ...]
+    exposure = staticmethod(exposure)  # a part of a picture is given that of the whole
     _secant = False
 
     def __init__(self, denoiser: Denoiser, rounds: Sequence[Round]) -> None:
         super().__init__()
         if not (isinstance(rounds, Sequence) and rounds and all(isinstance(r, Round) for r in rounds)):
             raise UnperturbError(f"a purifier needs a list of one or more Rounds, not {rounds!r}")
-        if any(each.remover for each in rounds) and Abilities.of(denoiser).remover is None:
+        if any(each.remover or each.adaptive for each in rounds) and Abilities.of(denoiser).remover is None:
             raise UnperturbError("this denoiser has no remover: use one that has, such as default")
         if any(each.adaptive for each in rounds) and Abilities.of(denoiser).sigma_factors is None:
             raise UnperturbError("adaptive needs a denoiser with sigma_factors, such as default")
@@ -183,9 +185,12 @@ class Purifier(Preprocessor):
         is_last: bool,
     ) -> Tensor:
         """The first round has no `start`: it is made from `image` as needed, which saves a photo's memory."""
-        total, levels = None, None
-        if round_.remover:
+        total, levels, light = None, None, None
+        if round_.remover or self.adapts(round_, image):
             start, levels = self._removed(round_, (2 * image).sub_(1) if start is None else start, correction)
+        if round_.by_exposure:  # after the remover, which looks for an attack of a size in grey levels
+            light = self.exposure(image)
+            image, start = image / light, None if start is None else (start + 1) / light - 1
         for copy in range(round_.copies):
             pair_key = key if copy < 2 else key.fold("pair").fold(copy // 2)
             add_noise = partial(self._add_noise, round_, levels, pair_key.fold("noise"), (-1) ** copy)
@@ -202,7 +207,12 @@ class Purifier(Preprocessor):
             total = x if total is None else torch.lerp(total, x, 1 / (copy + 1))
             del x
         assert total is not None
-        return total
+        return total if light is None else torch.addcmul(light - 1, total, light)
+
+    def adapts(self, round_: Round, images: Tensor) -> bool:
+        """Whether the remover has a say in the noise of such images."""
+        factors = self.abilities.sigma_factors
+        return round_.adaptive and factors is not None and factors(images) != (1, 1)
 
     def _removed(self, round_: Round, x: Tensor, correction: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """`x` less its attack and, if the round is adaptive, the sigma of each image."""
@@ -212,7 +222,9 @@ class Purifier(Preprocessor):
             remover(x.clone() if self._has_users_denoiser else x) if correction is None else 2 * correction.to(x)
         )
         levels = adapted_sigma(round_.sigmas[0], factors(attack), attack) if factors and round_.adaptive else None
-        return without_attack(x, attack, round_.remover, limit(x) if limit else None, secant=self._secant), levels
+        if round_.remover:
+            x = without_attack(x, attack, round_.remover, limit(x) if limit else None, secant=self._secant)
+        return x, levels
 
     def _add_noise(self, round_: Round, levels: Tensor | None, key: Key, sign: int, x: Tensor) -> Tensors:
         if levels is None:

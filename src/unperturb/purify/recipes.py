@@ -37,8 +37,21 @@ def one_shot(
     t: DdpmStep = None,
     remover: Annotated[float, Field(ge=0, le=100)] = 0,
     adaptive: bool = False,
+    by_exposure: bool = False,
+    photo_factor: Annotated[float, Field(ge=0.1, le=10)] = 1,
 ) -> list[Round]:
-    return [Round([_level(sigma, t, default=0.25), 0], remover=remover, adaptive=adaptive)]
+    """Noise, and one call of the denoiser. `auto` is this method with the settings that its denoiser was made for.
+
+    Args:
+        sigma: The noise level, for pixels in [-1, 1].
+        t: The same as a DDPM step.
+        remover: The multiple of the remover's estimate to subtract first. An insider can turn that against you.
+        adaptive: Whether the remover's finding picks one of the denoiser's two factors on sigma.
+        by_exposure: Whether the noise is in proportion to the picture's exposure.
+        photo_factor: Multiplies sigma for an image with a side above 64 pixels. Giving a level resets it to 1.
+    """
+    sigmas = [_level(sigma, t, default=0.25), 0]
+    return [Round(sigmas, remover=remover, adaptive=adaptive, by_exposure=by_exposure, photo_factor=photo_factor)]
 
 
 def diffpure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps | None = None) -> list[Round]:

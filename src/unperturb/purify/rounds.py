@@ -36,9 +36,12 @@ class Round:
             up to the denoiser's `remover_limit`. Once leaves the part of the attack that looks like the image.
         resize: The side that images are scaled to before the first round. They are scaled back after the last.
         adaptive: The noise is scaled by one of the denoiser's two `sigma_factors`: the first for an image in
-            which the remover finds nothing, and else the second. It is for one step, and idle without `remover`.
+            which the remover finds nothing, and else the second. It is for one step, and needs `remover` or
+            `by_exposure`.
         photo_factor: Multiplies the sigmas for an image with a side above 64 pixels. An object in a photo spans
             many pixels, and so outlasts more noise than one in a thumbnail.
+        by_exposure: The image is brightened to a full exposure for the round, and darkened again after it. The
+            noise is then in proportion to its light, and does not drown a dark picture.
     """
 
     sigmas: Sequence[float]
@@ -51,6 +54,7 @@ class Round:
     resize: int | None = None
     adaptive: bool = False
     photo_factor: float = 1
+    by_exposure: bool = False
 
     def __post_init__(self) -> None:
         sigmas = tuple(float(sigma) for sigma in self.sigmas)
@@ -69,7 +73,7 @@ class Round:
             if isinstance(part, type):
                 raise UnperturbError(f"a round takes an instance, {part.__name__}(), not the class")
         object.__setattr__(self, "sigmas", sigmas)
-        object.__setattr__(self, "adaptive", bool(self.adaptive and self.remover))
+        object.__setattr__(self, "adaptive", bool(self.adaptive and (self.remover or self.by_exposure)))
         object.__setattr__(self, "guides", tuple(self.guides))
 
     def for_size(self, height: int, width: int) -> "Round":

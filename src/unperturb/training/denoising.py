@@ -143,6 +143,7 @@ class DenoiserObjective(Objective[TrainDenoiserConfig]):
         self.model_config = DenoiserConfig(
             channels=image_channels(inputs, (shape for each in shapes for shape in each)),
             **{name: getattr(config, name) for name in (*NETWORK, *REMOVER, "sigma", "copies")},
+            by_exposure=config.sigma is not None,
         )
         self.network = initial_network(self.model_config, inputs.start, config.seed, group.device)
         if config.class_weight and not isinstance(self.network, UNet):

@@ -29,7 +29,7 @@ from unperturb.tasks.outputs import choose_task
 from unperturb.training.inputs import Inputs, locate_trained, trained_config
 from unperturb.training.options import REMOVER
 
-_MAY_DIFFER = ("sigma", "copies", "blocks", *REMOVER)
+_MAY_DIFFER = ("sigma", "copies", "by_exposure", "blocks", *REMOVER)
 _TRIAL_SIGMA = 0.2
 _PROBED_IN = torch.float32  # whatever the run's precision, which may differ when it resumes
 

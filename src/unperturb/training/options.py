@@ -250,8 +250,9 @@ class TrainDenoiserConfig(TrainConfig):
     such as 32,64, or none. It needs --classifier and --attack transfer. A model that training starts from passes
     on its remover, with its gain, limit and factors."""
 
-    remover_gain: Annotated[float, Range(ge=0, le=100), _REMOVER] = 2.0
-    "The multiple of the remover's estimate that the method auto will subtract."
+    remover_gain: Annotated[float, Range(ge=0, le=100), _REMOVER] = 0.0
+    """The multiple of the remover's estimate that the method auto will subtract. An attacker who knows the defence
+    can turn any subtraction against it."""
 
     remover_limit: Annotated[float | None, Range(gt=0, le=255), _REMOVER] = None
     "The most grey levels to subtract from a pixel. Two to three times the attack's budget allows a high gain."

@@ -227,7 +227,7 @@ class _TraceableParts:
             replace(each, noise=self._noise(each.noise), guides=[*map(self._guide, each.guides)])
             for each in purifier.rounds
         ]
-        adapted = next((each.sigmas[0] for each in rounds if each.adaptive), None)
+        adapted = next((each.sigmas[0] for each in rounds if purifier.adapts(each, torch.empty(0))), None)
         return Purifier(self._with_remover(with_rounding_laid_out(purifier.denoiser), adapted), rounds)
 
     def link(self, model: onnx.ModelProto) -> None:
