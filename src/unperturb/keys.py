@@ -1,4 +1,8 @@
-"""Noise as a pure function of a seed, an image's id and a path of labels."""
+"""Noise as a pure function of a seed, an image's id and a path of labels.
+
+A hash of the three chooses a SplitMix64 stream, and Box and Muller's transform makes its words normal, up to 6.66
+from zero. The noise is the same in any batch, but a network's rounding is not, least of all in half precision.
+"""
 
 import hashlib
 import json

@@ -1,6 +1,7 @@
 """`purify`: purifies the pictures of a plan, and meanwhile reads the next batch and writes the last.
 
 A large picture goes through in overlapping strips, so that it is never held in floats, at 12 bytes a pixel.
+Its noise for a seed then differs from the library's for that key.
 """
 
 import itertools

@@ -21,6 +21,8 @@ _WHITES = {torch.uint8: 255, torch.uint16: 65535}
 class PurifyTransform(v2.Transform):  # type: ignore[misc]
     """Purifies PIL images and (..., channels, height, width) tensors, and returns the kind that it was given.
 
+    Put it after resizing and before `Normalize`.
+
     Masks, boxes and labels pass through. Noise comes from the operating system at each call, so DataLoader
     workers never share it, however they were started or seeded.
 

@@ -1,4 +1,9 @@
-"""A run folder: the settings that it was started with, and one whole file for each finished unit of work."""
+"""A run folder: the settings that it was started with, and one whole file for each finished unit of work.
+
+Data and weights count by their content, so their files may move. Code counts by its outputs and gradient on one
+image, so a change that shows there in neither goes unnoticed. A run that grows puts its new images in new batches,
+so attacks that draw noise by the batch can differ by chance from those of a run that was whole from the start.
+"""
 
 import itertools
 import json

@@ -1,4 +1,8 @@
-"""Makes calls in this process, or on Dask workers that each hold the models on one device."""
+"""Makes calls in this process, or on Dask workers that each hold the models on one device.
+
+The main process reads the data and writes the folder. A scheduler's workers need only the same `unperturb`, one
+thread each, and the models under the same specs. Each takes the first GPU that it can see.
+"""
 
 import itertools
 import secrets

@@ -57,14 +57,16 @@ def load_classifier(
 ) -> nn.Module:
     """Load a module from float NCHW images in [0, 1] to logits. It resizes and normalises them itself.
 
+    Its `labels` are the class names or None, and if it states a size, `resize(images)` gives images of that size.
     A model for another task has the attribute `task`: "embed", "multilabel", "detect" or "segment".
+    For a vision-language model, `model.texts(model(images))` gives the answers.
 
     Args:
         spec: The hub id or folder of a timm, transformers or open_clip model; `torchvision/NAME` or
             `open_clip/NAME`, each with an optional `.WEIGHTS`; an ONNX, TorchScript or .pt2 file; a file of
             weights, as in `weights.pt,arch=resnet18`; or `package.module:function` for a factory whose module
             takes images in [0, 1]. `size=`, `mean=`, `std=` and `channels=bgr` may follow it.
-            docs/models.md has the details.
+            docs/reference/inputs.md has the details.
         precision: "float32" gives the labels that the model gives elsewhere; "auto" is faster.
         device: By default CUDA, then MPS, then the CPU: the first that works.
         classes: For CLIP, a list of names, a text file of them, "cifar10", or "imagenet" (the default).
@@ -137,7 +139,8 @@ def load_denoiser(
             folder of a diffusers pixel-space UNet; a checkpoint file of EDM, score-SDE or guided-diffusion;
             or `package.module:function` for a factory of such a module.
         precision: "auto" is the fastest that suits the model and the hardware. The others are "int8", "float32",
-            "bfloat16", "float16" and "float64".
+            "bfloat16", "float16" and "float64". int8 needs an x86 CPU, and takes its ranges from synthetic images
+            with noise near the denoiser's own sigma, or from 0.02 to 0.5. Far from those, compare it with float32.
         device: By default CUDA, then MPS, then the CPU: the first that works.
     """
     spec, device = ONE_STEP if spec is None else spec, choose_device(device)

@@ -1,6 +1,7 @@
 """What a spec names, and which format that model is in. It imports no torch, so that help and typos need not wait.
 
 To add a format, give it a row in a table here, recognise it in `resolve`, and call its reader in `loading.py`.
+There is one file of readers for each source of models.
 """
 
 import json
