@@ -1,6 +1,7 @@
 """The papers' checkpoints by name. Every address is replaced by that of a server on loopback."""
 
 import hashlib
+import io
 import os
 import pickle
 import threading
@@ -12,8 +13,11 @@ from pathlib import Path
 import pytest
 import torch
 from checkpoint_writers import Call, PlainSongUNet, edm_pickle
+from torch import nn
+from torchvision.transforms import Normalize
 
-from unperturb import UnperturbError, load_classifier, load_denoiser, load_purifier
+from unperturb import UnperturbError, load_classifier, load_defence, load_denoiser, load_purifier
+from unperturb.models.architectures.classifiers import SwishWideResNet
 from unperturb.models.downloads import fetched
 from unperturb.models.specs import CHECKPOINTS, check_spec
 
@@ -152,6 +156,23 @@ def test_a_failure_says_where_the_file_can_be_put(server, change, message):
 def test_workers_that_ask_at_once_share_one_download(server):
     with ThreadPoolExecutor(3) as pool:
         assert len(set(pool.map(fetched, [CHECKPOINTS[HASHED]] * 3))) == len(server.asked) == 1
+
+
+def test_the_robust_wide_resnet_is_read_as_its_authors_save_it(server):
+    """They wrap it twice, and keep the averaged weights, which they evaluate, beside the last ones."""
+    averaged, last = (nn.DataParallel(nn.Sequential(SwishWideResNet(10, 1, 10))).cpu().eval() for _ in range(2))
+    stored = {"model_state_dict": averaged.state_dict(), "unaveraged_model_state_dict": last.state_dict()}
+    assert "module.0.layer.2.block.0.batchnorm_1.weight" in stored["model_state_dict"]
+    torch.save(stored, file := io.BytesIO())
+    server.content, name, images = file.getvalue(), "wang2023-wrn-28-10", torch.rand(2, 3, 32, 32)
+    with pytest.raises(UnperturbError, match="it is a classifier, not a denoiser"):
+        load_denoiser(name)
+    check_spec(name, "classifier")
+    assert server.asked == []
+    expected = averaged.module(Normalize((0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616))(images))
+    torch.testing.assert_close(load_classifier(name)(images), expected)
+    defence = load_defence("guarded", lambda x: x.flatten(1)[:, :10], guard=name, bonus=0)
+    torch.testing.assert_close(defence(images), expected)
 
 
 def test_nothing_is_downloaded_for_a_classifier_or_beside_a_file_of_that_name(server, content):

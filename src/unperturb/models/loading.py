@@ -65,7 +65,8 @@ def load_classifier(
         spec: The hub id or folder of a timm, transformers or open_clip model; `torchvision/NAME` or
             `open_clip/NAME`, each with an optional `.WEIGHTS`; an ONNX, TorchScript or .pt2 file; a file of
             weights, as in `weights.pt,arch=resnet18`; or `package.module:function` for a factory whose module
-            takes images in [0, 1]. `size=`, `mean=`, `std=` and `channels=bgr` may follow it.
+            takes images in [0, 1]. "wang2023-wrn-28-10" (for CIFAR-10) and "fare4-vit-b-32" (a CLIP) are
+            published robust models. `size=`, `mean=`, `std=` and `channels=bgr` may follow it.
             docs/reference/inputs.md has the details.
         precision: "float32" gives the labels that the model gives elsewhere; "auto" is faster.
         device: By default CUDA, then MPS, then the CPU: the first that works.
@@ -120,6 +121,10 @@ def _read_network(kind: str, source: Any, options: Mapping[str, Any]) -> Pretrai
             return timm_torchvision.read_torchvision(source)
         case "transformers":
             return read_transformers(source, options)
+        case "published":
+            from unperturb.models.downloads import fetched
+
+            source = fetched(CHECKPOINTS[source])
     trained.refuse_lone_weights(source)
     stored = torch_files.read_state_dict(source)
     if "arch" in options:

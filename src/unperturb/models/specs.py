@@ -69,6 +69,7 @@ class Checkpoint:
 
     Attributes:
         summary: What it is.
+        role: What it serves as.
         url: Where it is.
         sha256: Its hash, if one is known.
         licence: Its terms, as the end of a sentence that starts "Its licence is".
@@ -76,6 +77,7 @@ class Checkpoint:
     """
 
     summary: str
+    role: Role = "denoiser"
     url: str
     sha256: str | None
     licence: str
@@ -110,7 +112,21 @@ CHECKPOINTS = {
         sha256=None,
         licence="MIT for the code; for the weights, see openai/improved-diffusion on GitHub",
     ),
+    "wang2023-wrn-28-10": Checkpoint(
+        summary="the robust CIFAR-10 classifier of Wang et al. 2023",
+        role="classifier",
+        url="https://huggingface.co/wzekai99/DM-Improves-AT/resolve/main/checkpoint/cifar10_linf_wrn28-10.pt",
+        sha256=None,
+        licence="MIT",
+    ),
 }
+# The robust CLIP of Schlarmann et al. 2024, under the MIT licence.
+HUB_NAMES = {"fare4-vit-b-32": "chs20/FARE4-ViT-B-32-laion2B-s34B-b79K"}
+
+
+def _published(role: Role) -> str:
+    names = [name for name, each in CHECKPOINTS.items() if each.role == role]
+    return ", ".join([*names, *HUB_NAMES] if role == "classifier" else names)
 
 
 def is_published(spec: object) -> bool:
@@ -196,6 +212,8 @@ def locate(spec: Spec) -> Path | Repository:
     """
     if is_published(spec):
         return CHECKPOINTS[str(spec)].path
+    if isinstance(spec, str) and spec in HUB_NAMES and not _may_be_model(spec):
+        spec = HUB_NAMES[spec]
     if is_bundled(spec):
         if Path(spec, CONFIG).exists():
             warn(f"{spec} is the bundled model: for the folder here, write ./{spec}")
@@ -209,8 +227,8 @@ def locate(spec: Spec) -> Path | Repository:
     if not is_hub_id or str(spec).endswith(_WEIGHT_SUFFIXES) or str(spec).lower().endswith(_GRAPH_SUFFIXES):
         raise UnperturbError(
             "there is no such file or folder, and it is not a hub id (owner/name), "
-            f"a factory (package.module:function), a bundled model ({', '.join(LATEST)}) "
-            f"or a paper's denoiser ({', '.join(CHECKPOINTS)})"
+            f"a factory (package.module:function), a bundled model ({', '.join(LATEST)}), "
+            f"a paper's denoiser ({_published('denoiser')}) or a robust classifier ({_published('classifier')})"
         )
     from unperturb.models.downloads import fetch_configs  # whose library takes a third of a second to load
 
@@ -240,7 +258,8 @@ def beside(file: Path, spec: str, *, may_be_data: bool = False) -> str:
     """A spec that `file` names: what lies beside it under that name, or else the spec as a flag would give it."""
     if is_reserved(name := choice_name(spec)) or _path_in(spec, file.parent) is None:
         return spec
-    if not may_be_data and name in (*LATEST, *CHECKPOINTS) and not _may_be_model(os.path.join(file.parent, name)):
+    is_name = name in (*LATEST, *CHECKPOINTS, *HUB_NAMES)
+    if not may_be_data and is_name and not _may_be_model(os.path.join(file.parent, name)):
         return spec
     return os.path.join(file.parent, os.path.expanduser(spec))  # which keeps a leading ./
 
@@ -277,13 +296,14 @@ CLASSIFIER_FORMATS = Formats(
     torchscript=Format("a TorchScript file", _PREPROCESSING, runs_code=True),
     pt2=Format("a .pt2 file from torch.export", _PREPROCESSING, runs_code=True),
     weights=Format("a file of weights, as FILE,arch=NAME", ("arch", *_PREPROCESSING)),
+    published=Format(f"a paper's robust model to download ({_published('classifier')})", _PREPROCESSING),
     factory=Format("package.module:function for your own code", _COLOURS),
 )
 DENOISER_FORMATS = Formats(
     trained=Format(CLASSIFIER_FORMATS["trained"].summary),
     diffusers=Format("a diffusers hub id or folder"),
     checkpoint=Format("an EDM, score-SDE, guided-diffusion or Improved DDPM checkpoint"),
-    published=Format(f"a paper's checkpoint to download ({', '.join(CHECKPOINTS)})"),
+    published=Format(f"a paper's checkpoint to download ({_published('denoiser')})"),
     factory=Format(CLASSIFIER_FORMATS["factory"].summary),
 )
 
@@ -298,6 +318,15 @@ def check_spec(spec: Spec, role: Role, trust_code: bool = False) -> None:
     """
     with loading_errors(spec, role):
         resolve(spec, role, trust_code)
+
+
+def needs_classes(spec: object, trust_code: bool) -> bool:
+    """Whether it is the spec of a CLIP, and does not say which classes that is to tell apart."""
+    if not isinstance(spec, str | os.PathLike):
+        return False
+    with loading_errors(spec, "classifier"):
+        kind, _, options = resolve(spec, "classifier", trust_code)
+    return kind == "open_clip" and "classes" not in options
 
 
 def loading_errors(spec: Spec, role: Role) -> AbstractContextManager[None]:
@@ -334,22 +363,28 @@ def resolve(
     return name, source, options
 
 
+def _find_published(name: str, role: Role) -> _Found:
+    if CHECKPOINTS[name].role != role:
+        raise UnperturbError(f"it is a {CHECKPOINTS[name].role}, not a {role}")
+    return "published", name
+
+
 def _find_denoiser(spec: Spec) -> _Found:
     if is_function(spec):
         return "factory", spec
     if is_published(spec):
-        return "published", spec
+        return _find_published(str(spec), "denoiser")
     if isinstance(source := locate(spec), Path):
         return "checkpoint", source
     return "trained" if is_trained(source) else "diffusers", source
 
 
 def _find_classifier(spec: Spec) -> _Found:
+    if is_published(spec):
+        return _find_published(str(spec), "classifier")
     if isinstance(spec, str) and not os.path.exists(spec):
         if spec.startswith("torchvision.models:"):
             raise UnperturbError(f"it would have random weights; use torchvision/{spec.split(':')[1]}")
-        if is_published(spec):
-            raise UnperturbError("it is a denoiser, not a classifier")
         if is_function(spec):
             return "factory", spec
         if spec.startswith((TORCHVISION_PREFIX, CLIP_PREFIX)):
