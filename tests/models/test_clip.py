@@ -16,10 +16,11 @@ from small_models import smooth_images
 from torch.nn import functional
 from torchvision.transforms.functional import to_tensor
 
-from unperturb import Key, UnperturbError, evaluate, load_classifier, load_purifier
+from unperturb import Key, UnperturbError, evaluate, load_classifier, load_defence, load_purifier
 from unperturb.attacks.attack import make_attack
 from unperturb.cli.app import run
 from unperturb.evaluation.judge import seen_by, view_of
+from unperturb.models.specs import Repository
 from unperturb.parts import CosineCLIPure, PriorCLIPure
 from unperturb.tasks.classify import Classify
 
@@ -204,3 +205,56 @@ def test_clipure_says_what_it_needs():
         load_purifier("clipure")
     with pytest.raises(UnperturbError, match="needs a CLIP classifier"):
         CosineCLIPure(torch.nn.Identity())
+
+
+# As a guard.
+
+
+def named(labels):
+    def model(images):
+        return 20 * (images.mean((2, 3)) - 0.5)
+
+    model.labels = labels
+    return model
+
+
+@pytest.mark.parametrize(
+    ("labels", "settings", "names"),
+    [
+        (NAMES, {}, NAMES),
+        (["n01440764", "n01443537_gold_fish", "motor_bike"], {}, ["tench, Tinca tinca", "gold fish", "motor bike"]),
+        (None, {"classes": NAMES, "templates": TEMPLATES}, NAMES),
+    ],
+)
+def test_a_guard_takes_the_models_classes_and_images_of_any_size(folders, labels, settings, names):
+    images, alone = smooth_images(2, 3, 8, 8), load_classifier(folders["vit"], **{**settings, "classes": names})
+    defence = load_defence("guarded", named(labels), guard=folders["vit"], bonus=0, **settings)
+    torch.testing.assert_close(defence(images), alone(images))
+
+
+@pytest.mark.parametrize("labels", [None, ["LABEL_0", "LABEL_1", "LABEL_2"]])
+def test_a_guard_asks_for_names_where_the_model_has_none(folders, labels):
+    with pytest.raises(UnperturbError, match="a CLIP needs the names of the model's classes"):
+        load_defence("guarded", named(labels), guard=folders["vit"])(smooth_images(1, 3, 8, 8))
+
+
+@pytest.mark.parametrize("origin", ["data", "file"])
+def test_a_guard_takes_the_names_of_a_run(folders, origin, tmp_path):
+    images, model = torch.rand(12, 3, 8, 8), named(None)
+    data, options = {"images": images.numpy(), "labels": model(images).argmax(1).numpy()}, {}
+    if origin == "data":
+        data["class_names"] = np.array(NAMES)
+    else:
+        (file := tmp_path / "names.txt").write_text("\n".join(NAMES), encoding="utf-8")
+        options = {"classes": file}
+    method = f"guarded,guard={folders['vit']},max_loss=0.2"
+    np.savez(tmp_path / "data.npz", **data)
+    report = evaluate(tmp_path / "data.npz", model, [method], [], count=6, **options)
+    assert report["methods"][method]["settings"]["classes"] == NAMES
+
+
+def test_the_robust_clip_is_fetched_by_its_name(folders, clip, monkeypatch):
+    hub = {"chs20/FARE4-ViT-B-32-laion2B-s34B-b79K": Repository(folders["vit"])}
+    monkeypatch.setattr("unperturb.models.downloads.fetch_configs", hub.get)
+    images = smooth_images(2, 3, 32, 32).double()
+    assert torch.equal(load_classifier("fare4-vit-b-32", classes=NAMES, precision="float64")(images), clip(images))

@@ -33,7 +33,7 @@ def match_classes(
     if not (used := [label for label in dict.fromkeys(source.labels or ()) if label != NO_LABEL]):
         return [NO_LABEL] * len(source)
     if mapping is not None:
-        names = _read_names(mapping, count)
+        names = read_names(mapping, count)
     elif names is not None and _are_placeholders(names):
         names = None
     if names is not None and len(names) != count:
@@ -57,16 +57,31 @@ def match_classes(
 def count_classes(source: Source, mapping: Path | None) -> int:
     """As many as the data needs, for a model that returns only labels and so does not show its own."""
     if mapping is not None or source.class_names:
-        return len(_read_names(mapping) if mapping else source.class_names or ())
+        return len(read_names(mapping) if mapping else source.class_names or ())
     return max([2, *(int(label) + 1 for label in {*map(str, source.labels or ())} if _is_numeral(label))])
 
 
-def _read_names(path: Path, count: int | None = None) -> list[str]:
+def read_names(path: Path, count: int | None = None) -> list[str]:
     with explained(f"read the classes in {path}"):
         names = [line.strip() for line in read_text(path).split("\n") if line.strip()]
     if count not in (None, len(names)):
         raise UnperturbError(f"{path} names {len(names)} classes, but the classifier has {count}: write one a line")
     return names
+
+
+def prompt_names(names: Sequence[str] | None) -> list[str] | str | None:
+    """Class names as a CLIP takes them: in words, or "imagenet" for those. None if they are only numbers."""
+    if not names or len(names) < 2 or _are_placeholders(names):
+        return None
+    if len(names) == 1000 and _Vocabulary(_imagenet_names(1000) or []).has_order_of(names):
+        return "imagenet"
+    return [_in_words(name) for name in names]
+
+
+def _in_words(name: str) -> str:
+    identifier = _wordnet_id(name) or ""
+    words = name[len(identifier) :].replace("_", " ").strip()
+    return words or (identifier and _wordnet_name(identifier)) or name
 
 
 def _are_placeholders(names: Sequence[str]) -> bool:

@@ -9,14 +9,16 @@ import torch
 from torch import nn
 
 from unperturb._util.choices import imported
+from unperturb.data.classes import prompt_names
 from unperturb.defences.adapter import UsersPreprocessor, as_module
 from unperturb.defences.base import Defence, Defended
 from unperturb.defences.methods import Method, MethodChoice, parse_method, with_auto_resolved
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError, explained, warn
 from unperturb.models.architectures.int8 import in_int8
+from unperturb.models.classifier import class_names
 from unperturb.models.loading import load_classifier, load_denoiser, placed, suited_settings
-from unperturb.models.specs import Spec
+from unperturb.models.specs import Spec, needs_classes
 from unperturb.purify.denoisers import Denoiser
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.purify.purifier import Purifier
@@ -84,7 +86,7 @@ def load_defence(
         precision: The denoiser's.
         device: Where the denoiser runs, and the model too if it is a spec.
         trust_code: Whether a settings file or a model file may run code.
-        **settings: They replace the method's own.
+        **settings: They replace the method's own. For "guarded", `max_loss=0.03, clean=images` sets the bonus.
     """
     chosen = parse_method(method, settings, denoiser, trust_code=trust_code)
     if not callable(model):
@@ -148,7 +150,7 @@ class Builder:
             ):
                 given.append(method.purifier and self.preprocessor(method.purifier))
         models = {
-            name: self._classifier(method.settings.get(name) or usual, method.trust_code)
+            name: self._classifier(method.settings.get(name) or usual, method, model if entry.wraps_model else None)
             for name, usual in entry.models.items()
         }
         return call_with_settings(entry.load(), method.own_settings | models, *given)
@@ -173,12 +175,16 @@ class Builder:
         purifier = Purifier(denoiser, rounds)
         return purifier if callable(spec) else purifier.eval()  # the user's module keeps its mode
 
-    def _classifier(self, spec: Any, trust_code: bool) -> Any:
-        """One that a setting names. A guide takes its second derivatives, which are too fine for half precision."""
-        exact = "float64" if self.precision == "float64" else "float32"
+    def _classifier(self, spec: Any, method: Method, model: Callable[..., Any] | None) -> Any:
+        """One that a setting names. A CLIP takes the classes of the `model` that it stands beside."""
         if spec is None or callable(spec):
             return spec
-        return load_classifier(spec, precision=exact, device=self.device, trust_code=trust_code)
+        prompts = {name: method.settings.get(name) for name in ("classes", "templates")}
+        if model is not None and prompts["classes"] is None and needs_classes(spec, method.trust_code):
+            prompts["classes"] = prompt_names(class_names(as_module(model)))
+        # A guide takes its second derivatives, which are too fine for half precision.
+        exact = "float64" if self.precision == "float64" else "float32"
+        return load_classifier(spec, precision=exact, device=self.device, trust_code=method.trust_code, **prompts)
 
 
 def _in_front(made: nn.Module) -> Preprocessor:

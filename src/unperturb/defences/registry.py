@@ -76,7 +76,7 @@ METHODS = Registry(
             models={"guard": None},
             wraps_model=True,
             purifier=BARE,
-            own=("guard", "bonus"),
+            own=("guard", "bonus", "max_loss", "clean", "classes", "templates"),
         ),
     },
     others=f"{AUTO}, package.module:function or a .toml file",

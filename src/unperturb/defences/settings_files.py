@@ -143,5 +143,6 @@ def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dic
     """`settings` with `overrides`. A level in one unit replaces one in another, and new guides the old radii."""
     levels = {"sigma", "t", "total_steps"}
     replaced = {*levels, "photo_factor"} if levels & overrides.keys() else set()
+    replaced |= {"bonus"} if "max_loss" in overrides else {"max_loss", "clean"} if "bonus" in overrides else set()
     replaced |= {"amplitude_radius", "phase_radius"} if "guides" in overrides else set()
     return {name: value for name, value in settings.items() if name not in replaced} | dict(overrides)

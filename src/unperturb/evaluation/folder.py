@@ -38,6 +38,14 @@ def stored_start(path: Path) -> tuple[Defaults, list[list[str]]]:
     return Defaults(LATEST), []
 
 
+def stored_methods(path: Path) -> dict[str, dict[str, Any]]:
+    """What a run's folder says of each method. Nothing for a new folder, or for a damaged one."""
+    with suppress(OSError, AttributeError, *_DAMAGE):
+        methods = json.loads((path / "run.json").read_bytes())["settings"]["methods"]
+        return {name: {**entry, "settings": dict(entry["settings"])} for name, entry in methods.items()}
+    return {}
+
+
 @dataclass(frozen=True)
 class RunFolder:
     """The folder of one run.

@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -25,6 +25,7 @@ from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError, collecting, explained, warn
 from unperturb.evaluation.checks import Finding
 from unperturb.evaluation.folder import RunFolder, refuse_inside_data
+from unperturb.evaluation.guards import Bonuses, with_class_names
 from unperturb.evaluation.judge import OTHER_MODEL, Judge
 from unperturb.evaluation.models import ModelSpecs, WorkerModels
 from unperturb.evaluation.options import DataOptions
@@ -108,10 +109,14 @@ class Setup:
             self._warn_of_training_images(source)
             resize = Resize(self._size, model, colour=any(len(image) == 3 for image in source.read(indices)))
             self._trial = trial_images(source, groups[0], resize)
-            self.models = self.specs.defend(model, device, self._trial)
+            methods = {name: with_class_names(method, model, source, config) for name, method in methods.items()}
+            self.bonuses = Bonuses(methods, source, groups[0], resize, config, for_tuning=sampling.for_tuning)
+            self.models = replace(self.specs, methods=self.bonuses.to_build()).defend(model, device, self._trial)
+            self.specs = replace(self.specs, methods=self.bonuses.as_built(self.models.modules))
             self.image = self._trial[:1].to(device)
             self.batch = int(config.batch_size or usual_batch(self.image.shape[1:], device))
             self.sample = Sample(source, groups, resize, self.models, self.batch, config, self.key)
+            self.bonuses.warn_of_reported(self.sample.fingerprints)
         self.findings = [*(Finding("input", message) for message in messages), *self.sample.findings]
         self.methods, self._weights = self.describe_methods(), fingerprint(self.models.classifier)
 
@@ -153,7 +158,7 @@ class Setup:
                 if purifier.rounds and not isinstance(method.source, nn.Module):
                     entry["denoiser"] = name_of(method.denoiser_for(purifier.rounds))
                 entry |= {key: identify(part) for key, part in whole.weighted_parts().items()}
-            described[name] = entry
+            described[name] = entry | self.bonuses.describe(name)
         return described
 
     @cached_property

@@ -83,7 +83,9 @@ class Tuning(Evaluation):
         named = {"denoiser": denoiser} if isinstance(denoiser, str) else {}
         report["settings"] = {"method": method.source, **named, **settings}
         if self.config.out is not None:
-            tuned_on = method.tuned_on.union(self.setup.sample.fingerprints)
+            tuned_on = method.tuned_on.union(
+                self.setup.sample.fingerprints, self.setup.bonuses.fingerprints(chosen)
+            )
             file = SettingsFile(str(method.source), denoiser, settings, tuned_on, method.defaults, method.screened)
             write_settings(self.folder.path / SETTINGS_NAME, file)
         return [" ".join([*remarks, _FLATTERED]), *verdict(report, [chosen])]
@@ -97,6 +99,8 @@ def make_candidates(
         raise UnperturbError("tune needs a method with settings")
     if callable(method.denoiser):
         raise UnperturbError("tune writes the denoiser's name into its settings, so give it as a spec")
+    if not grid and (max_loss := method.settings.get("max_loss")) is not None:  # which leaves nothing to search
+        return {f"max_loss={max_loss}": method}
     if not grid:
         settled = {*fixed, "sigma"} if fixed.keys() & {"t", "total_steps"} else fixed
         grid = {name: values for name, values in _usual_grid(method).items() if name not in settled}

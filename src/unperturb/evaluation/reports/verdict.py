@@ -169,6 +169,8 @@ def _cost(report: Report, name: str) -> Iterator[str]:
     more = f", and {losses[worst]} under {worst}" if worst and losses[worst].mean > 0 else ""
     clean = _gain(report, rows[BARE, CLEAN], own[CLEAN])
     yield f"On clean images, {name} costs {clean}{more}."
+    if "max_loss" in (method := report["methods"][name]):
+        yield f"Its max_loss gave a bonus of {method['settings']['bonus']:g}."
     if "flagged" in own[CLEAN]:
         shares = {attack: row["flagged"] for attack, row in own.items()}
         parts = [f"{_share(shares.pop(CLEAN), 'share')} of them"]
