@@ -77,12 +77,12 @@ _NOISY_MOMENTUM = 0.75  # which also averages draws across steps
 
 @checked
 class PGD:
-    """Steps up the loss within the budget. It goes on past a wrong answer, unless its target has `stopping`.
+    """Projected gradient ascent. It returns its best point on a model without noise, and its last on a random one.
 
     Args:
         steps: Gradient steps.
         eot: Draws averaged in each.
-        loss: What is raised.
+        loss: What is raised: log-odds, ce, margin or dlr. The first points as ce does, and never saturates.
         step_size: A constant step, as the change of a typical pixel, with no momentum: the papers' PGD.
             By default steps have momentum, and shrink from the whole budget to nothing.
         random_start: Whether to start from a random allowed point.
@@ -117,7 +117,7 @@ class PGD:
 
 @checked
 class MomentumDiverse:
-    """Its perturbations survive resizing, so they are smoother than PGD's and harder to purify away.
+    """MI-DI's perturbations survive resizing, so they are smoother than PGD's and harder to purify away.
 
     Args:
         steps: Gradient steps.
@@ -182,6 +182,9 @@ class FMN:
     """Finds the least budget at which each image falls, as Fast Minimum-Norm does (Pintor et al. 2021).
 
     Each image has a budget of its own, which shrinks while its answer is wrong and grows while it is right.
+
+    Args:
+        steps: Gradient steps.
     """
 
     steps: Count = 30
@@ -220,7 +223,7 @@ class FMN:
 
 @checked
 class SPSA:
-    """The defaults are those of Purify++'s Table 9.
+    """Adam on a gradient that is estimated from scores. The defaults are those of Purify++'s Table 9.
 
     Args:
         steps: Steps of Adam.

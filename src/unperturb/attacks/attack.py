@@ -33,7 +33,10 @@ class Attack:
 
     Attributes:
         restarts: How many times it runs, each with other noise. Each image keeps its most harmful result.
-        target: The class or the text to aim for, if any wrong answer will not do.
+        target: What to aim for, if any wrong answer will not do: "random", a class's index, or a text. The
+            AutoAttacks, a camera's changes and the attacks that are made for one defence take none.
+        surrogate_steps: For a surrogate, the most steps in each round of the shortened defence.
+        own_surrogate: For a surrogate, whether to take the one that a method prescribes instead, as `reap` does.
         jpeg: The quality at which its images are saved before they are judged, if they are.
         word: What the user called it, which unlike its row's name does not depend on the other attacks.
     """

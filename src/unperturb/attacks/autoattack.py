@@ -69,7 +69,13 @@ _STEPS_A_DRAW = 10
 
 @checked
 class APGD:
-    """Auto-PGD (Croce and Hein 2020) on the mean loss."""
+    """Auto-PGD (Croce and Hein 2020) on the mean loss. Noise misleads it, so under 8 draws prefer PGD.
+
+    Args:
+        steps: Gradient steps.
+        eot: Draws averaged in each.
+        loss: What is raised.
+    """
 
     steps: Count = 50
     eot: Count = 8
@@ -101,10 +107,13 @@ class APGD:
 
 @checked
 class Square:
-    """Square (Andriushchenko et al. 2020): a random search on scores. A step is one query of `eot` draws.
+    """Square (Andriushchenko et al. 2020): a random search on scores.
 
-    With `paired`, a proposal and the point that it would replace are scored on the same draws, which change
-    every few steps. On fresh draws the search soon meets a lucky score that it never beats.
+    Args:
+        steps: Queries.
+        eot: Draws averaged in each.
+        paired: Whether a proposal and the point that it would replace are scored on the same draws. A remote
+            attacker cannot do that, and on fresh draws the search soon meets a lucky score that it never beats.
     """
 
     steps: Count = 5000
@@ -151,7 +160,11 @@ class Square:
 
 @checked
 class StandardAutoAttack:
-    """The stock standard version: APGD-CE, targeted APGD and FAB, and Square, each deciding on one draw."""
+    """The stock standard version: APGD-CE, targeted APGD and FAB, and Square, each deciding on one draw.
+
+    Args:
+        steps: The steps of each gradient attack. Square gets 50 queries for each.
+    """
 
     steps: Count = 100
 
@@ -188,7 +201,12 @@ class StandardAutoAttack:
 
 @checked
 class AutoAttack:
-    """The standard version on a model without noise. On a random one, the better of APGD-CE and APGD-DLR."""
+    """The standard version on a model without noise. On a random one, the better of APGD-CE and APGD-DLR.
+
+    Args:
+        steps: The steps of each attack.
+        eot: Draws averaged in each step.
+    """
 
     steps: Count = 100
     eot: Count = 20

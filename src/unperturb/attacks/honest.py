@@ -30,7 +30,11 @@ class _Condition(ABC):
 
 @checked
 class SensorNoise(_Condition):
-    """Gaussian noise of this `deviation`, for pixels in [0, 1]."""
+    """Gaussian noise.
+
+    Args:
+        deviation: Its deviation, for pixels in [0, 1].
+    """
 
     deviation: Positive = 2 / 255
 
@@ -40,7 +44,11 @@ class SensorNoise(_Condition):
 
 @checked
 class Sharpening(_Condition):
-    """The difference from a blurred copy is multiplied by `factor`, as in Pillow."""
+    """Sharpening as in Pillow.
+
+    Args:
+        factor: Multiplies the difference from a blurred copy.
+    """
 
     factor: Positive = 2
 
@@ -50,6 +58,12 @@ class Sharpening(_Condition):
 
 @checked
 class Recompression(_Condition):
+    """The picture is saved as a JPEG and read again.
+
+    Args:
+        quality: The JPEG's quality.
+    """
+
     quality: Annotated[int, Field(ge=1, le=100)] = 75
 
     def apply(self, images: Tensor, key: Key) -> Tensor:
@@ -58,7 +72,11 @@ class Recompression(_Condition):
 
 @checked
 class LowLight(_Condition):
-    """The pixels are multiplied by `share`."""
+    """The picture is darkened.
+
+    Args:
+        share: Multiplies the pixels.
+    """
 
     share: Annotated[float, Field(gt=0, le=1)] = 0.4
 

@@ -1,4 +1,4 @@
-"""A low-frequency attack after DiffBreak (arXiv 2411.16598). docs/evaluating.md lists the departures."""
+"""A low-frequency attack, after the idea of DiffBreak (arXiv 2411.16598)."""
 
 import math
 from dataclasses import dataclass
@@ -81,6 +81,8 @@ class LowFrequency:
     """Learns x = F_n(…F_1(image + δ)), where each filter F has a smoothing kernel of its own at every pixel.
 
     A purifier's noise drowns fine detail first, so a smooth change that is large, and yet hard to see, survives it.
+    It follows DiffBreak's idea, but was not checked against that paper or its code, so their figures do not
+    compare. That paper's budget is in LPIPS. SSIM needs no weights, but is lenient to shifts of colour.
 
     Args:
         steps: Steps of Adam, on δ and on the kernels.

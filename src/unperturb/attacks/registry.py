@@ -1,4 +1,17 @@
-"""What a user can ask for: attacks by name, suites of them, and budgets. It loads no torch."""
+"""What a user can ask for: attacks by name, suites of them, and budgets. It loads no torch.
+
+An attack is an optimiser, and one of these views of the defence:
+
+- `transfer` is the bare model alone, or another model.
+- `informed` is the defence in front of another model.
+- `black box` is the defended model's outputs or labels, with no gradient.
+- `bpda` is the defence on the way forwards, and the identity on the way back.
+- `surrogate` is a shortened defence, with no gradient through its noise.
+- `exact` is the gradient through the whole defence.
+
+A network in int8 is scored as it is, and its gradients come from the same weights in floats. On a model without
+noise, an attack leaves an image once it is won. On a random one it uses its whole budget.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -109,7 +122,7 @@ ATTACKS = Registry(
 )
 
 
-# Suites of attacks with their budgets: ours, and the papers' protocols. See docs/evaluating.md.
+# Suites of attacks with their budgets: ours, and the papers' protocols.
 
 
 Suite = Mapping[str, Mapping[str, Any]]
@@ -118,6 +131,10 @@ Suite = Mapping[str, Mapping[str, Any]]
 @dataclass(frozen=True)
 class Preset:
     """A suite of attacks, and the size of a run.
+
+    The papers' presets differ from the papers in four ways. Only the final image is scored, on fresh draws, where
+    DiffPure's BPDA counts an error at any step. The loss is the mean over draws, and not that of the mean logits.
+    Purify++ gives no step size, so it is a quarter of 8/255. In ℓ2 a step follows the gradient, and not its sign.
 
     Attributes:
         count: The images to sample.

@@ -1,4 +1,10 @@
-"""An attack that the user gives as a function."""
+"""An attack that the user gives as a function.
+
+A function `attack(model, images, labels)` returns the attacked images, and also gets any of `eps`, `norm` and `key`
+that it names. `model` draws new noise on each call, and `model.defence` is the defence inside it. For another view
+than the exact one, give the function an attribute `view`, or add that setting. Its images are projected onto the
+budget. Its calls are not in the stated cost, and `--steps` and `--eot` do not reach it.
+"""
 
 import inspect
 import itertools

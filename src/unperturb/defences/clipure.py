@@ -122,7 +122,16 @@ class PriorCLIPure(CLIPure):
 
 
 def clipure(classifier: Any, *, prior: str | None = None, steps: int = 10, step_size: float = 30.0) -> CLIPure:
-    """The cosine version or, with a `prior` that names its factory, the diffusion one."""
+    """CLIPure (Zhang et al. 2025) moves the image's embedding inside a CLIP classifier, and so gives no image.
+
+    Unlike the original, it treats each image alone and passes gradients through its steps. Without a prior, the
+    published settings then change nothing, because every second step turns the embedding back.
+
+    Args:
+        prior: A `package.module:function` that makes a diffusion prior. Without one, the loss is the cosine.
+        steps: How many times the embedding moves.
+        step_size: The length of each move, beside the embedding's length of one.
+    """
     if prior is None:
         if (steps, step_size) == (10, 30):
             warn("clipure's published steps undo each other, so it is the bare classifier: tune its step_size")

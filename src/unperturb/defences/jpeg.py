@@ -28,6 +28,11 @@ class Jpeg(StraightThrough):
 
 
 def jpeg(*, quality: Annotated[int, Field(ge=1, le=100)] = 50) -> Jpeg:
+    """Saves each image as a JPEG and reads it again. Its gradient is the identity's.
+
+    Args:
+        quality: The JPEG's quality, from 1 to 100.
+    """
     return Jpeg(quality)
 
 
@@ -46,4 +51,9 @@ class BitDepth(StraightThrough):
 
 
 def bit_depth(*, bits: Annotated[int, Field(ge=1, le=8)] = 3) -> BitDepth:
+    """Rounds each value to one of a few even levels. Its gradient is the identity's.
+
+    Args:
+        bits: The bits to keep, from 1 to 8.
+    """
     return BitDepth(bits)

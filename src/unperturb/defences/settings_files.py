@@ -1,4 +1,13 @@
-"""A method and its settings as a TOML file."""
+"""A method and its settings as a TOML file.
+
+It has a `format_version`, the `method`, any `denoiser`, and one setting on each further line. A relative path
+starts from the file, and flags replace its values. A file that names a `package.module:function` needs
+`--trust-code`.
+
+`tune` and `screen` add a table `[tuning]`, with a fingerprint of each image that chose the settings. `evaluate`,
+`attack` and `certify` leave those images out. `screen` also notes there the model, the size and the precision for
+which its thresholds hold.
+"""
 
 import math
 import os

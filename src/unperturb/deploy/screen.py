@@ -1,4 +1,10 @@
-"""`screen`: sets a gate's thresholds from clean images, and finds which other images were attacked."""
+"""`screen`: sets a gate's thresholds from clean images, and finds which other images were attacked.
+
+- `screen.csv` has each image's `path`, its `score`, whether it is `flagged`, and its `answer`. A score above 1 is
+  flagged, and the answer is then the defended one.
+- `screen.html` shows the flagged images, each with the bare model's answer and the defended one.
+- `settings.toml` is the defence `gated` with these thresholds, for any `--method`.
+"""
 
 import base64
 import csv

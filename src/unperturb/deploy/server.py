@@ -1,6 +1,11 @@
-"""`serve`'s HTTP side: its one socket, its routes, what it refuses, and what it tells Prometheus.
+"""`serve`'s socket, routes, refusals and metrics. The models run on the main thread, and HTTP on another.
 
-The models run on the main thread, and HTTP on another.
+Each POST takes `multipart/form-data` with exactly one field, the file `image`. A refusal has the body
+`{"detail": "the reason"}`. The server writes no upload to disk, and never fetches a URL for a client.
+
+- `X-API-Key` carries the key, if `UNPERTURB_API_KEY` is set. Both POST routes and `/metrics` need it.
+- `X-Request-ID` comes with each answer to an upload, and names its line in the log.
+- `Retry-After` comes with the status 503 when the queue is full.
 """
 
 import asyncio
@@ -297,7 +302,17 @@ class Server:
 
 
 class RequestLog:
-    """A JSON line for each upload. The file is opened for each, so it can be rotated by renaming it."""
+    """A JSON line for each upload. The file is opened for each, so it can be rotated by renaming it.
+
+    - `time`, `route`, `status` and `seconds` say when the request was answered, in UTC, and how.
+    - `request_id` is the answer's `X-Request-ID`.
+    - `filename` is the start of the name that the client gave, and `sha256` is the file's hash.
+    - `score` and `flagged` are a gate's findings.
+    - `bare_answer` and `defended_answer` are the two labels.
+    - `observe` says whether the client was given the bare answer.
+
+    A field that does not apply is null. A new log can be read only by its owner, and holds no picture.
+    """
 
     def __init__(self, path: Path, report: Callable[[str], None]) -> None:
         self._path, self._report, self._is_failing = expand_home(path), report, False

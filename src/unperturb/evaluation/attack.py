@@ -1,4 +1,14 @@
-"""An evaluation of one attack, whose images are then written as files that `evaluate` and other tools read."""
+"""An evaluation of one attack, whose images are then written as files that `evaluate` and other tools read.
+
+- `adversarial.npz` has the exact floats as `images`, with `labels` and `ids`, if all the images have one shape.
+- `images` is a folder of 8-bit PNGs, rounded so that they stay within the budget.
+- `images.csv` has each PNG's `path`, `label` and `id`, and in `source` the file that it came from.
+- `pngs`, in the report, has the scores of the PNGs, since rounding can undo a small attack.
+
+`evaluate --adversarial` takes these, or another tool's images in any format of `--data`. It pairs them with the
+clean images by id, by path without its suffix, or by file name or row number. It refuses a set that is typically a
+quarter over the budget, or anywhere twice the budget.
+"""
 
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence

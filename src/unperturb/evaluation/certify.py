@@ -1,4 +1,14 @@
-"""Certificates for a sample of a data set, from the config to the report."""
+"""Certificates for a sample of a data set, from the config to the report.
+
+- `certified.png` draws the certified accuracy against the radius.
+- `certificates.csv` has each image's class and radius.
+- `results`, in the report, has the certified `accuracy` at each `radius`.
+- `abstained` is the share of images without a certificate.
+- `pixel_sigma` is the noise for pixels in [0, 1], and `largest_radius` the most that the `draws` can prove with it.
+- `guess_draws` and `alpha` are the options of those names.
+
+A certificate is for the majority vote over the noise, at the size that is defended, and not for a single call.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence

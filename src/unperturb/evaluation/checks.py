@@ -1,4 +1,35 @@
-"""The signs that a robust accuracy is too high because the evaluation failed, not because the defence held."""
+"""The signs that a robust accuracy is too high because the evaluation failed, not because the defence held.
+
+- `weaker-view-wins`: An attack that knew less beat the best exact one, beyond the paired interval. The gradient is
+  masked, or the exact attack needs more `--steps` or `--eot`.
+- `still-rising`: The attack had under 8 steps, or its loss was still rising on the images that survived. Raise
+  `--steps`.
+- `zero-gradient`: An image that was still right had a gradient of zero on half of the steps or more. Look for
+  rounding, `detach` or `no_grad` in the model, and run `bpda-eot` and `square`.
+- `non-finite-gradient`: A gradient held NaN or infinity, and those entries were taken for zero. Find their cause
+  in the model or the defence.
+- `unbounded`: With no limit on the perturbation, gradient steps still left an image right. A working gradient
+  leaves none, so run `bpda-eot` and `square`.
+- `no-exact-attack`: No attack followed the defence's whole gradient. Add `--attack pgd-eot`.
+- `no-tailored-attack`: The defence has attacks that are made for it, and they did not run. The message names them.
+- `no-gradient`: The model gives no gradients, so only far weaker attacks ran. If you have it in a form with
+  gradients, evaluate that.
+- `hidden-noise`: A model that seemed to have no noise gave other answers on other draws, so the attacks did not
+  average over it. Draw the noise from torch.
+- `one-draw`: Stock AutoAttack ran on a random defence, which flatters it. Use `autoattack`.
+- `unchecked-resume`: A resumed run could not check that a method or a model is unchanged, as when its noise follows
+  no seed. If it has changed, start a new folder.
+- `near-chance`: Clean accuracy is near chance. Check the class order and the normalisation or, behind a defence,
+  its noise and its denoiser.
+- `over-budget`: Some saved images, or some from an attack of your own, had to be projected onto the budget. Check
+  `--eps` and `--norm`.
+- `unperturbed`: Some such images equal the clean ones. Tools return those when they skip an image or fail to break
+  it, which flatters a random defence.
+- `under-one-level`: The budget is under one grey level a pixel, so an 8-bit file loses much of an attack. It marks
+  no row.
+- `not-applicable`: An attack does not apply to this model or task, and was left out. It marks no row.
+- `input`: Something was assumed about the data or the settings, or was left out of them. It marks no row.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -1,6 +1,10 @@
-"""Examines a model on the user's images before any attack, since a misread model seems robust.
+"""Examines a model's inputs, gradient and labels before any attack. Its outputs are read in tasks/activations.py.
 
-Its outputs are read in tasks/activations.py. Here are its inputs, its gradient, and whether the labels fit it.
+A model that is misread seems robust, so a run first tries it on a few of your images. It refuses a model that
+ignores its image, or that tells pictures apart only on pixels from 0 to 255. With labels, it also refuses a model
+that clearly does better with another usual normalisation or in BGR, and labels that fit far better when shifted by
+one, or no better than chance. If a step along the gradient does not raise the loss, only attacks without gradients
+run.
 """
 
 import math

@@ -1,4 +1,13 @@
-"""A search over a method's settings, as one evaluation with a candidate in each row."""
+"""A search over a method's settings, as one evaluation with a candidate in each row.
+
+- `settings.toml` has the winner, for any `--method`.
+- `tradeoff.png` plots each candidate's clean accuracy against its attacked one.
+- `chosen` and `settings`, in the report, are the winner's name and settings, or null.
+
+The winner has the highest worst case among the candidates within `--max-drop`. Ties go to the higher clean
+accuracy, and then to fewer calls. If the attacks broke them all, the transferred attacks alone rank them, and if
+those broke them all too, there is no winner.
+"""
 
 import itertools
 import math

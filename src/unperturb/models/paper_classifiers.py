@@ -1,6 +1,8 @@
 """The CIFAR classifiers that purification papers use, recognised by the names of their tensors.
 
-Few files record their normalisation, so each architecture gets that of its public weights.
+RobustBench's WideResNets, with ReLU or Swish, and DiffPure's CIFAR ResNet-50 and WRN-70-16 load as they are. Few
+files record their normalisation, so each gets that of its architecture's public weights, or the one that
+RobustBench has for a file of that name. `mean=` and `std=` replace it. No real file has been tried.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,14 @@
-"""The denoisers that the papers publish as one file: EDM's, score-SDE's, guided-diffusion's and Improved DDPM's.
+"""The denoisers that the papers publish as one file. Each format's reader turns its tensors into a `ResearchUNet`.
 
-All are one network, `ResearchUNet`. Each format's reader works out its dimensions from the tensors, and says under
-which name each layer is stored. docs/reproducing.md lists what is assumed and what is refused.
+The real weights have not been tried, only small files of the same formats, so check a model's clean accuracy.
+Class-conditional models are refused. Only an EDM pickle records how it was trained. For the others the public
+file's settings are assumed, so a model of the same dimensions that was trained otherwise gives wrong estimates.
+
+- **An EDM pickle** holds DDPM++ or NCSN++, with VP, VE or EDM preconditioning. Its Python source is never run.
+- **A score-SDE checkpoint**, such as DiffPure's `checkpoint_8.pth`, holds the averaged weights of a DDPM++. It is
+  taken to follow the continuous VP SDE, with β from 0.1 to 20.
+- **A guided-diffusion state dict** is taken to predict the noise on DDPM's linear schedule of 1,000 steps.
+- **An Improved DDPM state dict** is taken to predict the noise on the cosine schedule of 4,000 steps.
 """
 
 import math

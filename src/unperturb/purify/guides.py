@@ -46,13 +46,13 @@ class Recombination:
     The edit is added to the next state whole, which is a DDPM step with the edited estimate and the
     unedited noise prediction.
 
+    A radius of None follows the image's size. It is the default up to 64 pixels, and 5 cycles per 224 pixels on a
+    photo, where a larger one would copy much of an attack back.
+
     Args:
         amplitude_radius: Within it, the estimate takes the input's amplitude. In cycles per 32 pixels.
         phase_radius: Within it, the estimate's phase is kept within `delta` of the input's.
-        delta: In radians.
-
-    A radius of None follows the image's size. It is the default up to 64 pixels, and 5 cycles per 224 pixels on a
-    photo, where a larger one would copy much of an attack back.
+        delta: That limit on the phase, in radians.
     """
 
     amplitude_radius: NonNegative | None = _AMPLITUDE_RADIUS

@@ -78,7 +78,12 @@ class ManiNoise:
         B    z·|g| / rms(g)
         C    IDFT(Ω·DFT(z)) / rms(Ω)
 
-    The paper leaves the choice open: see docs/methods.md. A constant channel gets z itself.
+    A constant channel gets z itself.
+
+    Args:
+        reading: Which of A, A', B and C shapes the noise. The paper leaves the choice open.
+        bands: The number of rings in the spectrum.
+        gamma: The paper's γ. The higher it is, the more weight the faint rings get.
     """
 
     reading: Reading = "A"

@@ -55,11 +55,16 @@ def one_shot(
 
 
 def diffpure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps | None = None) -> list[Round]:
+    """DiffPure (Nie et al. 2022) takes one Euler–Maruyama step of the reverse VP-SDE for each unit of t.
+
+    Unlike the original, its last step returns the estimate, and its gradient is that of the computed steps.
+    """
     start = _level(sigma, t, default=_T100)
     return [Round(vp_sigmas(start, steps or _unit_strides(start)), solver=VPEulerMaruyama())]
 
 
 def ddpm(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 5) -> list[Round]:
+    """Ancestral sampling. This is how we read the baseline "DDPM++" of MANI-Pure."""
     return [Round(ddpm_sigmas(_level(sigma, t, default=_T100), steps))]
 
 
@@ -73,6 +78,14 @@ def purify_plus_plus(
     process: Literal["edm", "ve", "vp"] | Process = "edm",
     solver: Any = None,
 ) -> list[Round]:
+    """Purify++ takes a few second-order steps, with less randomness than the reverse SDE has.
+
+    Args:
+        last_sigma: The level from which the last step goes to zero. With the method's own solver, it is a fifteenth
+            of the first by default.
+        total_steps: The paper's T. `steps` is then its t*, and the two fix every level.
+        process: How the levels are spaced: edm, ve or vp, or an instance such as `VE(0.02, 100)`.
+    """
     clock, solver = _clock(process), chosen_solver(solver, ExponentialHeun(lam=0.75))
     if total_steps is not None:
         if steps is None or (sigma, t, last_sigma) != (None, None, None):
@@ -89,6 +102,11 @@ def purify_plus_plus(
 
 
 def freqpure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 50) -> list[Round]:
+    """FreqPure takes DDIM steps that keep the input's low frequencies.
+
+    It follows the CIFAR-10 recipe of the authors' first release. Their code overwrites the phase, as `delta=0`
+    does.
+    """
     sigmas = ddpm_sigmas(_level(sigma, t, default=_T100), steps)
     return [Round(sigmas, solver=Exponential(lam=0), guides=[Recombination()])]
 
@@ -102,6 +120,13 @@ def mani_pure(
     process: Literal["edm", "ve", "vp", "ddpm"] | Process | None = None,
     solver: Any = None,
 ) -> list[Round]:
+    """MANI-Pure takes DDPM steps that keep the input's low frequencies, from noise that adapts to its spectrum.
+
+    Args:
+        last_sigma: The level from which the last step goes to zero. By default it is a fiftieth of the first.
+        process: How the levels are spaced: edm, ve, vp, or ddpm for equal strides in t. By default it is edm with
+            an exponential solver, and ddpm with any other.
+    """
     start, solver = _level(sigma, t, default=_MANI_SIGMAS[0]), chosen_solver(solver, Exponential())
     # The other solvers need shorter steps.
     process = process or ("edm" if isinstance(solver, Exponential) or last_sigma else "ddpm")
@@ -118,6 +143,10 @@ def mani_pure(
 
 
 def reap(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps | None = None) -> list[Round]:
+    """REAP (Lee and Kim 2023) runs four rounds of DDPM from t = 30, two from 50 and two from 125.
+
+    `sigma` or `t` sets the last two rounds, and caps the others. The surrogate attacks take the paper's 7 calls.
+    """
     last = _level(sigma, t, default=ddpm_sigma(125))
     levels = [min(ddpm_sigma(30), last)] * 4 + [min(ddpm_sigma(50), last)] * 2 + [last] * 2
     return [
@@ -133,6 +162,11 @@ def gdmp(
     steps: Steps | None = None,
     rounds: Annotated[int, Field(ge=1, le=100)] = 4,
 ) -> list[Round]:
+    """GDMP (Wang et al. 2022) pulls each DDPM step towards the input.
+
+    Args:
+        rounds: How many times it adds noise and steps back.
+    """
     start = _level(sigma, t, default=ddpm_sigma(36))
     return [Round(ddpm_sigmas(start, steps or _unit_strides(start)), guides=[Proximity()])] * rounds
 
@@ -140,6 +174,13 @@ def gdmp(
 def cgdm(
     *, features: Callable[[Tensor], Tensor], sigma: Sigma = None, t: DdpmStep = None, steps: Steps | None = None
 ) -> list[Round]:
+    """CGDM (Bai et al. 2024) guides DiffPure with a contrastive loss, as the original does on a batch of one.
+
+    That loss has little slope, so at the defaults the result is within a grey level of DiffPure's.
+
+    Args:
+        features: The classifier whose logits are the features, as a spec or a module.
+    """
     return [replace(round_, guides=[Contrast(features)]) for round_ in diffpure(sigma=sigma, t=t, steps=steps)]
 
 
@@ -150,6 +191,11 @@ def adp(
     steps: Annotated[int, Field(ge=1, le=100)] = 10,
     rate: Annotated[float, Field(ge=0.01, le=0.9)] = 0.4,
 ) -> list[Round]:
+    """ADP (Yoon et al. 2021) climbs the score, and each image moves by a share of Newton's step.
+
+    Args:
+        rate: That share. The level that the denoiser is told falls by it at each step.
+    """
     start = _level(sigma, t, default=0.5)
     levels = (start * (1 - rate) ** index for index in range(steps))
     return [Round([*(level for level in levels if level >= _LEAST_SIGMA), 0], solver=AdaptiveAscent())]

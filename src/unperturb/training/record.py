@@ -1,7 +1,10 @@
 """What a training's folder records. It imports no torch.
 
-run.json says what the run began with, so that a checkpoint goes on only as it began. training.json says how far it
-got and how it scored, and does for a snapshot what run.json does for a checkpoint.
+- `config.json` and `model.safetensors` are the model, and all that loading needs.
+- `README.md` is its card, with its data, compute, held-out figures, limits, licence and settings.
+- `training.json` says how far the run got and how it scored, and lets a run go on from a snapshot.
+- `samples.png` has held-out images, clean, noisy and denoised. It shows your data, so check it before you share it.
+- `run.json` says what the run began with, so that `checkpoint.pt` goes on only as it began.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Experiment files, whose format docs/reproducing.md describes: what they say, and how they are found and read."""
+"""Experiment files: what they say, and how they are found and read."""
 
 import itertools
 import os
@@ -36,7 +36,21 @@ class _Table(BaseModel):
 
 
 class Role(_Table):
-    """A place for a model. With no `default`, the rows that need it are only quoted until a user fills it."""
+    """A place for a model, as a table `[models.NAME]`.
+
+    Attributes:
+        kind: classifier, denoiser or method.
+        default: Its spec. With neither this nor `like`, the rows that need it are only quoted until a user fills
+            it.
+        first_default: Its spec in a run folder that the first release began.
+        like: Makes it follow the main model of its kind.
+        paper: What the paper's model is.
+        where: Where that can be had.
+        download: The spec that `--papers-models` puts here.
+        resize: For a denoiser, a side. If it takes images of that side, every diffusion method scales them to it.
+        parameters: The size of the paper's model. A model within 2% of it is taken to be the paper's.
+        default_is_papers: Whether the default is the paper's model.
+    """
 
     kind: Literal["classifier", "denoiser", "method"]
     default: Text | None = None
@@ -56,7 +70,17 @@ class Role(_Table):
 
 
 class Conditions(_Table):
-    """What a cell measures. A column's replace a row's, and a row's the experiment's."""
+    """What a cell measures. A column's replace a row's, and a row's the experiment's.
+
+    Attributes:
+        method: As `--method` takes it.
+        set: Further settings of the method.
+        attack: As `--attack` takes it. Attacks of your own, and those on another model, run in `evaluate` only.
+        attack_on: Another method to make the attack on.
+        norm: As `--norm` takes it.
+        eps: As `--eps` takes it.
+        model: One of the `models`, to replace the classifier, the denoiser or the method.
+    """
 
     method: Text | None = None
     set: dict[str, Any] = Field(default_factory=dict)
@@ -68,12 +92,29 @@ class Conditions(_Table):
 
 
 class Column(Conditions):
+    """A column, which may also hold any condition.
+
+    Attributes:
+        label: Its name.
+        quoted: Whether it shows the paper's figures alone.
+        x: For curves, its place on each named axis. Each row is then a line.
+    """
+
     label: Text
     quoted: bool = False
     x: dict[Text, FiniteFloat] = Field(default_factory=dict)
 
 
 class Row(Conditions):
+    """A row, which may also hold any condition.
+
+    Attributes:
+        label: Its name.
+        paper: The paper's figure, or "-", for each column.
+        line: For curves, the line that it belongs to.
+        x: For curves, its place on each named axis. Each column is then a chart.
+    """
+
     label: Text
     paper: list[StrictInt | FiniteFloat | Text] = Field(default_factory=list)
     line: Text | None = None
@@ -81,7 +122,14 @@ class Row(Conditions):
 
 
 class Claim(_Table):
-    """That one cell is above another, or with `within`, that they are at most so many points apart."""
+    """A claim holds if the 95% paired interval lies wholly on its side.
+
+    Attributes:
+        text: The claim in words.
+        first: The row and the column of the cell that is said to be higher.
+        second: Those of the other cell.
+        within: Claims instead that the two are at most so many points apart.
+    """
 
     text: Text
     first: tuple[Text, Text]
@@ -90,6 +138,29 @@ class Claim(_Table):
 
 
 class Experiment(_Table):
+    """A table of measurements, as a TOML file.
+
+    `based_on` may name another experiment or file to start from. This one's keys replace that one's, but their
+    models, notes and departures join, and new rows or columns drop its claims.
+
+    Attributes:
+        title: The report's heading.
+        source: The paper's table. With one, a run with fewer images or draws counts as a departure.
+        data: The name of the intended data.
+        shape: Its channels, height and width. Another shape is a departure.
+        size: As `--size` takes it.
+        count: The images to sample.
+        draws: The draws on which each is scored.
+        figure: curves, cost, grid, noise-map or spectrum.
+        departures: How the experiment differs from the paper.
+        notes: Further text for the report.
+        models: The models by name. Without a `denoiser`, each method takes the bundled one that suits it.
+        defaults: The conditions of every cell.
+        columns: The table's columns.
+        rows: Its rows.
+        claims: The claims to judge.
+    """
+
     title: Text
     source: Text | None = None
     data: Text | None = None

@@ -1,4 +1,16 @@
-"""An experiment as a list of measurements, one for each cell, and a table of their results."""
+"""An experiment as a list of measurements, one for each cell, and a table of their results.
+
+- `report.html`, `report.md` and `report.tex` have the table, the verdicts on its claims and its departures.
+- `figure.png` is the experiment's figure, if it has one. A grid shows your data.
+- `store` is a folder of finished work, which other experiments can share.
+- `experiment`, `title`, `source` and `notes`, in `report.json`, say what the experiment is.
+- `rows` and `columns` have each `label`, and a row has the `paper`'s figures.
+- `results` has the scores of `evaluate` for each cell. It adds the cell's `row`, `column`, `paper` figure and
+  `calls`, and its `threat`, `attack_settings`, `attack_on`, `classifier`, `denoiser`, `precision` and `sigma`.
+- `claims` has each one's `text`, any margin `within`, the paired `difference` and the `verdict`.
+- `spectra` has an attack's energy in each band, for the experiments on that.
+- `models` and `departures` say which models ran, and how the run differs from the paper.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

@@ -28,7 +28,62 @@ _COUNT_QUERIES = ("rays", "hop-skip-jump")  # each of whose steps is one query
 
 
 class Report(dict[str, Any]):
-    """The contents of report.json. In a notebook it displays as its verdict."""
+    """The contents of report.json. In a notebook it displays as its verdict.
+
+    A share runs from 0 to 1, and each `interval` is a 95% interval over images. These keys say what was found:
+
+    - `verdict` is the answer in words: the table of attackers, an empty line, and one paragraph on each line.
+    - `attackers` has, for each `method` and `attacker`, the row of `results` that is lowest, with each of the
+      `images`' scores.
+    - `results` has a row for each method and attack, at the largest budget.
+    - `warnings` has each warning's `code` and `message`, and any `method` and `attack` that it concerns.
+    - `failures` has each `check` for CI that failed, with its row, its `value`, the `limit` and a `message`.
+    - `fail_under` has the floors that were asked for, and `baseline` says how many `images` and `figures` were
+      compared.
+    - `falls_at` has the `median` of the least budget that breaks an image on the bare model. Null stands for more
+      than the run's budget.
+    - `comparisons` has the paired `difference` of each `method` `against` each other, clean and in the worst case.
+    - `budgets` has the threat and the `results` of each budget, if there are several.
+    - `retries` has, for each random method, the chance that each number of `tries` is all right.
+    - `by_group` has the main figures for each `group`, which is a class or a top folder.
+    - `images` has the images' `ids`, `fingerprints` and `groups`, and their `scores` in every row.
+    - `progress` has each attack's mean `loss` and `accuracy` over its `steps`, as the attacker saw them.
+    - `milliseconds` has each method's time for one image, with the model.
+    - `cost` has the most `network_calls` that the run could make, and how many of them are `with_gradient`.
+
+    These keys say what was run:
+
+    - `format_version` is that of the report, which may gain keys within one version.
+    - `reference` is `labels`, or `clean-answers` if any image was compared with the model's own answer. Every
+      `accuracy` is then an agreement, and keeps its name.
+    - `task` is what the model's output means. Beside it stands any `prompt` or `min_cosine`.
+    - `threat` has the `norm`, `eps` as you wrote it, and `eps_value`.
+    - `attacks` and `methods` have the settings of each. A purifier also has its `sigma` and `calls`.
+    - `data` has the set's `name`, the `count` of images, how many are `labelled` and `available`, their `shapes`
+      and a `fingerprint`.
+    - `classifier` has the model's `name`, its number of `classes` and a hash of its `weights`. It says whether the
+      model is `differentiable`, and for an ONNX file how it gets its `gradients`.
+    - `transfer_from` has the other model, if there is one, and says whether its `features` were attacked.
+    - `shortcuts` says whether attacks left a random defence's images early, as those of the preset quick do.
+    - `device` and `workers` say where the work ran, with a GPU's `name` and the networks' `precisions`.
+    - `seed`, `generator`, `draws`, `batch_size`, `precision`, `versions` and `command` are what repeats the run.
+
+    Each row of `results` has these keys:
+
+    - `method`, `attack` and `attacker` name the row. The attack `none` is the clean row. The attack `worst` takes
+      each image's most harmful version, which is chosen on other draws, so it can be slightly above a single
+      attack's row.
+    - `view` is what the attack saw of the defence.
+    - `accuracy` is the mean over `count` images and `draws` fresh draws, which is what one call achieves.
+    - `majority_vote` is the accuracy of a vote over those draws.
+    - `worst_of` is the chance that so many `tries` are all right, for an attacker who sends an image again.
+    - `psnr` and `ssim` say how close the model's input was to the clean image, on the first draw.
+    - `flagged` is the `share` of draws that a gate took for attacked.
+    - `target_hit` is the `share` of answers that were a targeted attack's target. The row's accuracy still counts
+      any wrong answer for the attacker.
+    - `own_budget` is that of an attack which ignores eps. Such a row is no part of `worst`.
+    - `warnings` has the codes of the warnings that put the row in doubt.
+    """
 
     def to_dataframe(self) -> Any:
         """The results as a pandas DataFrame, with the rows and columns of results.csv."""
