@@ -10,34 +10,27 @@ nav:
   - Tutorials:
       - tutorial-engineer.md
       - tutorial-researcher.md
-  - User guide:
-      - choosing.md
-      - models.md
-      - tasks.md
-      - vision-language.md
-      - data.md
+  - Guide:
       - methods.md
-      - screening.md
-      - evaluating.md
-      - tuning.md
+      - auditing.md
       - deploying.md
-      - serving.md
-      - gpu.md
       - training.md
       - reproducing.md
-      - runs.md
   - Results:
-      - measurements.md
+      - results.md
       - papers.md
   - Reference:
       - reference/commands.md
+      - reference/inputs.md
       - reference/methods.md
       - reference/attacks.md
       - reference/warnings.md
       - reference/routes.md
       - reference/report.md
       - reference/api.md
-      - architecture.md
+  - Project:
+      - contributing.md
+      - changelog.md
 
 validation:
   omitted_files: warn

@@ -4,6 +4,11 @@ Run it in a folder that has the data sets under data/. Each model goes to out/NA
 recipe names. A recipe that names a bundled model, as NAME@N, takes the one in the package. A finished model is
 kept, and a stopped one resumes, unless it was begun with other settings. It uses a GPU where there is one. Flags
 after the names go to `unperturb train`, as in `--device cuda:1`.
+
+The recipes read data/cifar10, data/mnist, the NIPS 2017 photos as data/photos/train/images, and the ResNet-20 of
+akamaster/pytorch_resnet_cifar10 as data/classifiers/resnet20.safetensors. `photo` downloads its classifiers, and
+only `default@1` and `robust` need data/imagenet. The times on some cards were taken with convolutions that were
+written for one CPU, so expect a rebuild to take longer.
 """
 
 import itertools

@@ -9,6 +9,7 @@ FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 STAND_INS = {
     "timm/resnet18.a1_in1k": "cifar10-wrn",
     "$CIFAR": "--data cifar10/ --classifier resnet56.safetensors",
+    "$PHOTOS": "--data photos/ --classifier timm/resnet50.a1_in1k --eps 4/255",
     "$BUNDLED": "--data cifar10/ --denoiser diffusion",
     "$HUB": "--denoiser google/ddpm-cifar10-32",
     "--sigma S": "--sigma 0.5",

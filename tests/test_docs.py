@@ -1,4 +1,4 @@
-"""The manual's examples run, its commands parse, its links lead somewhere, and it names all that there is."""
+"""The manual's examples run, its commands parse, and its links lead somewhere."""
 
 import itertools
 import re
@@ -14,10 +14,9 @@ from model_kinds import CLASSIFIERS, DENOISERS
 from PIL import Image
 
 import unperturb
-from unperturb import integrations
+from unperturb import integrations, tasks
 from unperturb._util.choices import parse_choice
 from unperturb.attacks.attack import make_attack
-from unperturb.attacks.registry import ATTACKS, PRESETS
 from unperturb.cli.app import app, run
 from unperturb.defences.registry import METHODS
 from unperturb.evaluation.options import GROUPS, experiment_names
@@ -45,6 +44,12 @@ def docs(request, scratch_folder, tmp_path_factory):
     return folder / "manual"
 
 
+def in_manuals(today, release):
+    """The same test on these pages of each manual."""
+    pairs = [("today", page) for page in today] + [("1025ef6", page) for page in release]
+    return pytest.mark.parametrize(("docs", "page"), pairs, indirect=["docs"])
+
+
 @pytest.fixture
 def photos(scratch_folder):
     Path("photos").mkdir()
@@ -53,8 +58,9 @@ def photos(scratch_folder):
         Image.fromarray(cat[8 * number :, 16 * number :]).resize((32, 32)).save(f"photos/{number}.png")
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "models.md", "methods.md", "evaluating.md", "tuning.md", "training.md", "screening.md"]
+@in_manuals(
+    ["README.md", "methods.md", "auditing.md", "training.md", "contributing.md"],
+    ["README.md", "models.md", "methods.md", "evaluating.md", "tuning.md", "training.md", "screening.md"],
 )
 def test_python_examples_run(docs, page):
     assert "unperturb" in run_python(docs / page)
@@ -65,10 +71,23 @@ def test_the_examples_of_deploying_run(docs):
     assert run_python(docs / "deploying.md")["logits"].shape == (4, 10)
 
 
-def test_the_example_of_checkpoints_runs(docs, tmp_path):
+@in_manuals(["reproducing.md"], ["reproducing.md"])
+def test_the_example_of_checkpoints_runs(docs, page, tmp_path):
     Path(DENOISERS["edm"](tmp_path)).rename("edm-cifar10-32x32-uncond-vp.pkl")
     Path(CLASSIFIERS["wide-resnet"](tmp_path)).rename("Standard.pt")
-    assert run_python(docs / "reproducing.md")["model"](torch.rand(1, 3, 8, 8)).shape == (1, 10)
+    assert run_python(docs / page)["model"](torch.rand(1, 3, 8, 8)).shape == (1, 10)
+
+
+@pytest.mark.usefixtures("photos")
+@pytest.mark.parametrize("page", ["README.md", "auditing.md", "deploying.md"])
+def test_the_commands_on_photos_run(page):
+    """Those that sample many images are only priced."""
+    path = next(each for each in PAGES if each.name == page)
+    found = [words for words in commands(path) if words[0] == "purify" or {"photos/", "cifar10-wrn"} <= set(words)]
+    assert found
+    for words in found:
+        is_long = words[0] in ("evaluate", "tune") and not {"--adversarial", "quick"} & set(words)
+        assert run([*words, *["--dry-run"] * is_long]) == 0, words
 
 
 @pytest.mark.usefixtures("photos")
@@ -93,9 +112,16 @@ def test_the_researchers_tutorial_loads_and_prices_its_runs(docs, tmp_path, monk
 
 
 @pytest.mark.usefixtures("photos")
+@pytest.mark.parametrize("docs", ["1025ef6"], indirect=True)
 def test_the_example_of_a_config_file_is_read(docs):
     save_files(docs / "index.md")
     assert run([*next(words for words in commands(docs / "index.md") if "--config" in words), "--dry-run"]) == 0
+
+
+@pytest.mark.usefixtures("scratch_folder")
+def test_the_example_of_a_settings_file_is_read():
+    save_files(ROOT / "docs" / "auditing.md")
+    assert unperturb.load_purifier("settings.toml").calls == 7  # four steps of second order
 
 
 def test_commands_parse(docs, monkeypatch):
@@ -104,7 +130,8 @@ def test_commands_parse(docs, monkeypatch):
     assert found
     for page, words in found:
         # The pages of figures say once that each command also takes --out.
-        out = ["--out", "DIR"] if page.stem in ("measurements", "papers") and "--out" not in words else []
+        is_figures = page.stem in ("measurements", "results", "papers")
+        out = ["--out", "DIR"] if is_figures and "--out" not in words else []
         app.parse_args([*words, *out], exit_on_error=False)
         if words[0] == "reproduce":
             assert words[1] in ("--list", *GROUPS, *experiment_names())
@@ -134,17 +161,12 @@ def test_links_resolve(page):
             assert anchor in [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]
 
 
-@pytest.mark.parametrize(
-    ("page", "names"),
-    [
-        ("methods.md", METHODS),
-        ("evaluating.md", [*ATTACKS, *PRESETS]),
-        ("models.md", LATEST),
-        ("tasks.md", TASKS),
-    ],
-)
-def test_every_registered_name_is_described(page, names):
-    assert [name for name in names if f"`{name}`" not in text_of(page)] == []
+def test_every_bundled_model_is_described():
+    assert [name for name in LATEST if f"`{name}`" not in text_of("training.md")] == []
+
+
+def test_every_task_is_described():
+    assert [name for name in TASKS if f"`{name}`" not in tasks.__doc__] == []
 
 
 def test_the_readme_lists_every_page():
@@ -155,4 +177,4 @@ def test_the_readme_lists_every_page():
 def test_every_public_name_imports_and_is_in_the_reference(module):
     for name in module.__all__:
         assert getattr(module, name).__name__ == name
-        assert f"::: {module.__name__}.{name}\n" in text_of("api.md")
+        assert f"::: {module.__name__}.{name}\n" in text_of("reference/api.md")

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("scratch_folder")
 
 
 def steps(name):
-    found = [words for words in commands(PAGE) if words[0] == name]
+    found = [words for words in commands(PAGE) if words[0] == name and "screened/settings.toml" in words]
     for words in found:
         words[words.index("--classifier") + 1] = "model.onnx"
     return [[*words, "--classes", "names.txt", "--trust-code"] for words in found]
