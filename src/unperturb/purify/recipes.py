@@ -1,4 +1,4 @@
-"""Each method as a function from its settings to its rounds. docs/methods.md gives the sources.
+"""Each method as a function from its settings to its rounds. docs/methods.md has the mathematics.
 
 A recipe's signature declares its settings. `settings.py` applies those that it does not name, such as `lam`.
 """
@@ -26,7 +26,7 @@ Steps = Annotated[int, Field(ge=1, le=10_000)]
 
 _PROCESSES: dict[str, Process] = {"edm": EDM(), "ve": VE(), "vp": VP()}
 _T100 = ddpm_sigma(100)
-# On thumbnails and on photos, as chosen on training images. docs/methods.md says how.
+# On thumbnails and on photos, as chosen on training images.
 _PURIFY_SIGMAS, _MANI_SIGMAS = (0.23, 0.28), (0.21, 0.28)
 _PURIFY_FALL, _MANI_FALL = 15, 50  # from the first level to the last
 
@@ -146,6 +146,7 @@ def reap(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps | None = None)
     """REAP (Lee and Kim 2023) runs four rounds of DDPM from t = 30, two from 50 and two from 125.
 
     `sigma` or `t` sets the last two rounds, and caps the others. The surrogate attacks take the paper's 7 calls.
+    The paper predicts by a majority of 10 runs, which is the report's column `vote` at `--draws 10`.
     """
     last = _level(sigma, t, default=ddpm_sigma(125))
     levels = [min(ddpm_sigma(30), last)] * 4 + [min(ddpm_sigma(50), last)] * 2 + [last] * 2
@@ -164,6 +165,9 @@ def gdmp(
 ) -> list[Round]:
     """GDMP (Wang et al. 2022) pulls each DDPM step towards the input.
 
+    The original averages its distance over the batch, so its a = 60,000 is a `strength` of 934/B for B images of
+    CIFAR-10. Our strengths come from a coarse search, and too high a one makes `ssim` unstable.
+
     Args:
         rounds: How many times it adds noise and steps back.
     """
@@ -176,7 +180,9 @@ def cgdm(
 ) -> list[Round]:
     """CGDM (Bai et al. 2024) guides DiffPure with a contrastive loss, as the original does on a batch of one.
 
-    That loss has little slope, so at the defaults the result is within a grey level of DiffPure's.
+    That loss has little slope, so at the defaults the result is within a grey level of DiffPure's. The original
+    passes gradients straight through, so its PGD is our `bpda-eot`. For photos it takes a ResNet-18's features,
+    t = 150 and `start=39`. The stated cost leaves out the classifier's passes.
 
     Args:
         features: The classifier whose logits are the features, as a spec or a module.
@@ -192,6 +198,10 @@ def adp(
     rate: Annotated[float, Field(ge=0.01, le=0.9)] = 0.4,
 ) -> list[Round]:
     """ADP (Yoon et al. 2021) climbs the score, and each image moves by a share of Newton's step.
+
+    The original's network is told no noise level, and ours need one. Its own rate of 0.05 suits that network's
+    scale, and here would leave 60% of the noise. States are not clipped, and the last step returns the estimate.
+    Sigma 0.5 is the paper's noise against BPDA, and it has 0.2 against attacks on the bare classifier.
 
     Args:
         rate: That share. The level that the denoiser is told falls by it at each step.
