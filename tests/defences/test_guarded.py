@@ -183,7 +183,7 @@ def test_a_guard_that_agrees_needs_no_bonus_and_one_that_ties_needs_a_little():
 
 def test_a_guard_that_gives_probabilities_counts_by_its_logits():
     defence = guarded(guard=Function(lambda x: Guard()(x).softmax(1)))
-    torch.testing.assert_close(defence(IMAGES), guarded()(IMAGES))
+    torch.testing.assert_close(defence(IMAGES).softmax(1), guarded()(IMAGES).softmax(1))
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1e6])

@@ -123,6 +123,20 @@ def test_a_guard_answers_as_torch_does():
     np.testing.assert_allclose(logits, bare + 3 * torch.eye(10)[bare.argmax(1)], atol=2e-4)
 
 
+def probable_guard():
+    return torch.nn.Sequential(load_classifier("mnist-wrn", device="cpu"), torch.nn.Softmax(1))
+
+
+def test_a_guard_that_gives_probabilities_is_exported_with_the_bonus_from_clean_images():
+    method = "guarded,guard=test_export_cli:probable_guard,max_loss=0.2,clean=clean.npy"
+    np.save("clean.npy", images := smooth_images(8, 1, 28, 28))
+    assert run(["export", "--out", "guard.onnx", "--method", method, "--classifier", "mnist-lenet"]) == 0
+    (logits,) = onnxruntime.InferenceSession("guard.onnx").run(None, {"images": images.numpy()})
+    defence = unperturb.load_defence(method, "mnist-lenet", device="cpu")
+    np.testing.assert_allclose(logits, defence(images), atol=1e-3)
+    assert defence.bonus > 0
+
+
 def test_the_file_has_its_settings_and_no_paths(defended):
     onnx.checker.check_model(defended)
     properties = {each.key: json.loads(each.value) for each in onnx.load(defended).metadata_props}

@@ -109,8 +109,9 @@ class Guarded(Defended):
         if self._guard_activation is None and not torch.compiler.is_exporting():
             with torch.no_grad():
                 self._guard_activation = find_activation(call, images[:1], Classify(), call(images[:1]))
-        returned = (self._guard_activation or Activation()).logits(call, images)
-        return at_least_float32(Classify().read(returned, images.shape[0]))
+        activation = self._guard_activation or Activation()
+        logits = at_least_float32(Classify().read(activation.logits(call, images), images.shape[0]))
+        return logits.log_softmax(1) if activation.name == "softmax" else logits  # as a trace must find them
 
     def bonuses_needed(self, images: Tensor, key: Key) -> Tensor:
         """Each image's least bonus that keeps the bare answer, or infinity if purifying changes that answer."""
@@ -323,8 +324,8 @@ def guarded(
             It takes at least 1 / max_loss - 1 clean images, and no labels.
         clean: The images for `max_loss`: a data set's path or name, or in Python anything that `evaluate` takes
             as data. Up to 5,000 are used. Without it, a command that has `--data` takes up to 500 from there.
-        classes: For a CLIP, the names of the model's classes, in its order, as a list or a text file. By default
-            they are those of `--classes`, the model's own, or the data's, whichever comes first.
+        classes: For a CLIP, the names of the model's classes, in its order, as a list, a text file or
+            "imagenet". By default they are those of `--classes`, the model or the data, whichever comes first.
         templates: For a CLIP, a list or a text file of prompts with `{}` for the name, or "imagenet" for
             OpenAI's 80.
     """

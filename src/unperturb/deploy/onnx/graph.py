@@ -110,6 +110,8 @@ def build_graph(method: Preprocessor | Defence, *, size: Size | None = None, noi
         with torch.no_grad(), suppress(UnperturbError), foreign_code():  # the trace explains a model that fails
             trial = Key(0).normal(torch.empty(1, channels, *(purified_size or (64, 64)))).sigmoid()
             defence.model_logits(trial, Key(0))
+            if defence.unprotected_part:
+                defence.decide(trial, Key(0))
     if defence is not None and users:  # which so learn the widths of their outputs
         with torch.no_grad(), explained("run the ONNX model"), foreign_code():
             defence.decide(trial, Key(0))
