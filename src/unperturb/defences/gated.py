@@ -222,6 +222,17 @@ def gated(
     share: Share = None,
     task: str | None = None,
 ) -> Gated:
+    """The bare model answers, unless the image looks attacked. `unperturb screen` sets the thresholds.
+
+    Args:
+        max_collapse: An image is flagged if more than this of the model's answer is lost on purifying.
+        max_correction: It is also flagged if the remover's correction has a root mean square above so many grey
+            levels. If only one threshold is given, the other score is not used.
+        clear_below: An image whose correction is no larger is cleared without being purified.
+        share: The share of the bare logits that is subtracted from a flagged image's purified ones. By default it
+            is 0.3, or 0 for outputs that are no logits.
+        task: What the model's outputs mean. By default it is guessed.
+    """
     if purifier is None:
         raise UnperturbError("gated needs a purifier")
     thresholds = Thresholds(max_collapse, max_correction, clear_below)

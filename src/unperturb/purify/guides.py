@@ -50,8 +50,8 @@ class Recombination:
     photo, where a larger one would copy much of an attack back.
 
     Args:
-        amplitude_radius: Within it, the estimate takes the input's amplitude. In cycles per 32 pixels.
-        phase_radius: Within it, the estimate's phase is kept within `delta` of the input's.
+        amplitude_radius: Within this many cycles per 32 pixels, the estimate takes the input's amplitude.
+        phase_radius: Within this many, the estimate's phase is kept within `delta` of the input's.
         delta: That limit on the phase, in radians.
     """
 
@@ -129,9 +129,9 @@ class Proximity:
     """Moves the VP state x/√(1 + σ²) by −strength·σ·v·∇distance, where v is the DDPM step's variance.
 
     Args:
-        distance: The squared error or −SSIM, summed over an image's values.
-        strength: 3a/(2ε·B·n) in the terms of the original, which averages over B images of n values.
-            By default, what suits the distance.
+        distance: mse for the squared error, or ssim for −SSIM, summed over an image's values.
+        strength: How hard a step is pulled: by default 200, or 20 for ssim. It is 3a/(2ε·B·n) in the terms of the
+            original, which averages over B images of n values.
         noisy_target: Whether the input is first noised afresh to the step's level.
     """
 
@@ -197,7 +197,7 @@ class Contrast:
 
     Args:
         features: From images in [0, 1] to logits.
-        strength: κ. The noise prediction gains κ times the loss's gradient in the VP state.
+        strength: The paper's κ. The noise prediction gains κ times the loss's gradient in the VP state.
         start: The first step that is guided, counted from 0.
         head_rate: Adam's learning rate.
     """

@@ -104,8 +104,7 @@ def purify_plus_plus(
 def freqpure(*, sigma: Sigma = None, t: DdpmStep = None, steps: Steps = 50) -> list[Round]:
     """FreqPure takes DDIM steps that keep the input's low frequencies.
 
-    It follows the CIFAR-10 recipe of the authors' first release. Their code overwrites the phase, as `delta=0`
-    does.
+    It follows the authors' first release on CIFAR-10. Their code overwrites the phase, as `delta=0` does.
     """
     sigmas = ddpm_sigmas(_level(sigma, t, default=_T100), steps)
     return [Round(sigmas, solver=Exponential(lam=0), guides=[Recombination()])]
@@ -121,6 +120,8 @@ def mani_pure(
     solver: Any = None,
 ) -> list[Round]:
     """MANI-Pure takes DDPM steps that keep the input's low frequencies, from noise that adapts to its spectrum.
+
+    By default its radii are those of `freqpure` up to 64 pixels, and both are 5 cycles per 224 pixels on a photo.
 
     Args:
         last_sigma: The level from which the last step goes to zero. By default it is a fiftieth of the first.

@@ -33,8 +33,8 @@ class Report(dict[str, Any]):
     A share runs from 0 to 1, and each `interval` is a 95% interval over images. These keys say what was found:
 
     - `verdict` is the answer in words: the table of attackers, an empty line, and one paragraph on each line.
-    - `attackers` has, for each `method` and `attacker`, the row of `results` that is lowest, with each of the
-      `images`' scores.
+    - `attackers` has, for each `method` and `attacker`, the row of `results` that is lowest. Its `images` has
+      each image's score.
     - `results` has a row for each method and attack, at the largest budget.
     - `warnings` has each warning's `code` and `message`, and any `method` and `attack` that it concerns.
     - `failures` has each `check` for CI that failed, with its row, its `value`, the `limit` and a `message`.
