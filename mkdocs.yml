@@ -4,6 +4,10 @@ use_directory_urls: false  # so that site/index.html opens without a server
 theme:
   name: readthedocs
 extra_css: [tables.css]
+hooks: [docs/hook.py]
+exclude_docs: |
+  hook.py
+  __pycache__/
 
 nav:
   - Overview: index.md
@@ -15,10 +19,10 @@ nav:
       - auditing.md
       - deploying.md
       - training.md
-      - reproducing.md
   - Results:
       - results.md
       - papers.md
+      - results/tables.md
   - Reference:
       - reference/commands.md
       - reference/inputs.md

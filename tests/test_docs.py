@@ -71,7 +71,7 @@ def test_the_examples_of_deploying_run(docs):
     assert run_python(docs / "deploying.md")["logits"].shape == (4, 10)
 
 
-@in_manuals(["reproducing.md"], ["reproducing.md"])
+@in_manuals(["papers.md"], ["reproducing.md"])
 def test_the_example_of_checkpoints_runs(docs, page, tmp_path):
     Path(DENOISERS["edm"](tmp_path)).rename("edm-cifar10-32x32-uncond-vp.pkl")
     Path(CLASSIFIERS["wide-resnet"](tmp_path)).rename("Standard.pt")
@@ -131,7 +131,7 @@ def test_commands_parse(docs, monkeypatch):
     for page, words in found:
         # The pages of figures say once that each command also takes --out.
         is_figures = page.stem in ("measurements", "results", "papers")
-        out = ["--out", "DIR"] if is_figures and "--out" not in words else []
+        out = ["--out", "DIR"] if is_figures and not {"--out", "--list"} & set(words) else []
         app.parse_args([*words, *out], exit_on_error=False)
         if words[0] == "reproduce":
             assert words[1] in ("--list", *GROUPS, *experiment_names())
@@ -156,7 +156,7 @@ def test_links_resolve(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", FENCED.sub("", text_of(page))):
         target = page.parent / path if path else page
         assert target.exists()
-        if anchor:
+        if anchor and "{{" not in text_of(target):  # the strict build checks generated headings
             headings = re.findall(r"^#+ (.*)", FENCED.sub("", text_of(target)), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]
 
