@@ -1,4 +1,10 @@
-"""Which pictures a folder holds, and where `purify` puts the result of each."""
+"""Which pictures a folder holds, and where `purify` puts the result of each.
+
+Results keep their place below the folder that the given paths have in common. Beside `cat.png`, `cat.jpg` becomes
+`cat.jpg.png`, and names that still clash are numbered. Earlier results are known by their `Software` tag, and are
+replaced. As a JPEG, a JPEG keeps its own compression settings, and as a WebP, a lossless WebP stays lossless. Other
+lossy results get quality 90.
+"""
 
 import os
 import stat

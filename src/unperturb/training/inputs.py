@@ -2,6 +2,10 @@
 
 A setting comes from the first of these that states it: the flags, the recipe, the model that training starts from,
 and the option's default.
+
+A recipe is a TOML file of the training's flags, with underscores. Those that say where and how to run, such as
+`--out`, stay flags. Each data set is a table `[[data]]`, and each batch takes a part from every one. Paths are
+looked for beside the file, and then in the working folder.
 """
 
 from collections.abc import Mapping, Sequence
