@@ -39,6 +39,7 @@ from unperturb.purify.settings import _SOLVERS
 
 DOCS = Path(__file__).parent
 TEMPLATES = ("reference/", "results/", "papers.md")
+FROM_ROOT = {"index.md": "README.md", "changelog.md": "CHANGELOG.md"}
 PLOTS = ("findings/views", "findings/cost", "mani-pure/figure-6")
 
 
@@ -47,6 +48,10 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
 
 
 def on_files(files: Any, config: Any) -> None:
+    for page, source in FROM_ROOT.items():
+        text = (DOCS.parent / source).read_text(encoding="utf-8")
+        text = text.replace("](docs/", "](").replace("](CHANGELOG.md", "](changelog.md")
+        files.append(File.generated(config, page, content=text))
     for name in PLOTS:
         _plot(_report(name)).savefig(buffer := io.BytesIO(), format="png", dpi=120)
         files.append(File.generated(config, f"results/{name}.png", content=buffer.getvalue()))

@@ -1,11 +1,10 @@
 """From a picture file to upright grey or RGB pixels, shrunk if need be.
-
 Pillow does the work, with tifffile for deep TIFFs and pillow-heif for phones. The code here covers the cases in
 which they would give a wrong picture without saying so. It changes none of their settings, and is safe in threads.
 
-It reads JPEG, PNG, WebP, AVIF, TIFF, BMP, GIF, JPEG 2000, PNM, TGA and QOI, of up to 200 megapixels. HEIC needs the
-extra `heic`, whose wheels hold libraries under the LGPL and the GPL, and its HDR is not tone-mapped. Animations,
-several pages and camera raw files are refused.
+A picture may be JPEG, PNG, WebP, AVIF, TIFF, BMP, GIF, JPEG 2000, PNM, TGA or QOI, of up to 200 megapixels. HEIC
+needs the extra `heic`, whose wheels hold libraries under the LGPL and the GPL, and its HDR is not tone-mapped.
+Animations, several pages and camera raw files are refused.
 
 Deep grey keeps 16 bits. Deep colour becomes 8 bits, since the low bits would not survive a purifier's noise.
 Palettes, CMYK and Lab become RGB. A colour profile is carried to a purified picture, and EXIF data is not.
