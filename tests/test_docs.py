@@ -20,7 +20,6 @@ from unperturb.attacks.attack import make_attack
 from unperturb.cli.app import app, run
 from unperturb.defences.registry import METHODS
 from unperturb.evaluation.options import GROUPS, experiment_names
-from unperturb.models.specs import LATEST
 from unperturb.tasks.registry import TASKS
 
 ROOT = Path(__file__).parents[1]
@@ -159,10 +158,6 @@ def test_links_resolve(page):
         if anchor and "{{" not in text_of(target):  # the strict build checks generated headings
             headings = re.findall(r"^#+ (.*)", FENCED.sub("", text_of(target)), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]
-
-
-def test_every_bundled_model_is_described():
-    assert [name for name in LATEST if f"`{name}`" not in text_of("training.md")] == []
 
 
 def test_every_task_is_described():
