@@ -86,12 +86,13 @@ _FIRST_QUICK = {
     "draws": 2,
     "attacks": {"pgd-transfer": {"steps": 20}, "pgd-surrogate": {"steps": 20, "eot": 1, "surrogate_steps": 1}},
 }
-_PAPERS_SETTINGS: dict[str, dict[str, Any]] = {
+_EARLIER_SETTINGS: dict[str, dict[str, Any]] = {
     "purify++": {"solver": "heun", "steps": 8, "sigma": 0.28772857816582437},  # the eighth of EDM's 25 levels
     "mani-pure": {"t": 100, "process": "ddpm", "amplitude_radius": 3, "phase_radius": 2},
+    "gated": {"faint_noise": 0, "levels": 1},
 }
 _SECOND_MODELS = {"default": "default@2", "small": "small@1", "photo": "photo@1"}
-_SECOND = Defaults(_SECOND_MODELS, _PAPERS_SETTINGS, narrow_int8=True, usual_preset="standard", _began=2)
+_SECOND = Defaults(_SECOND_MODELS, _EARLIER_SETTINGS, narrow_int8=True, usual_preset="standard", _began=2)
 _FIRST = replace(
     _SECOND,
     bundled=_FIRST_MODELS,

@@ -20,7 +20,7 @@ Pair = namedtuple("Pair", ["logits", "features"])
 
 
 def gate(model=None, denoiser=None, **settings):
-    settings = PURIFIER | LIMITS | settings
+    settings = PURIFIER | LIMITS | {"faint_noise": 0} | settings
     return load_defence("gated", model or Fragile(), denoiser=denoiser or WithRemover(), **settings)
 
 
@@ -46,7 +46,7 @@ def test_each_score_is_a_multiple_of_its_threshold(alone):
         "max_collapse": (bare.sign() * (bare - after)).clamp_min(0),
         "max_correction": 255 * (MIXED - MIXED.mean((2, 3), keepdim=True)).square().mean((1, 2, 3)).sqrt(),
     }
-    found = gate(**dict.fromkeys(LIMITS) | {alone: 2}).decide(MIXED, Key(0))
+    found = gate(**dict.fromkeys(LIMITS) | {alone: 2}, levels=1).decide(MIXED, Key(0))
     torch.testing.assert_close(found.score, expected[alone] / 2, atol=1e-4, rtol=1e-4)
 
 
@@ -75,14 +75,14 @@ def test_the_remover_runs_once_and_purifies_as_it_would_alone():
 
 @pytest.mark.parametrize("channels", [1, 3])
 def test_the_bundled_purifier_gives_the_second_score(channels):
-    defence = load_defence("gated", lambda x: x.flatten(1)[:, :4], max_correction=1e-6)
+    defence = load_defence("gated", lambda x: x.flatten(1)[:, :4], max_correction=1e-6, levels=1)
     assert defence.decide(torch.rand(2, channels, 16, 16)).flagged.all()
 
 
 def test_the_shortcut_misses_a_weak_attack_that_the_collapse_shows():
     weak = attacked(CLEAN, -LABELS + 1, levels=2)
-    assert gate().decide(weak, Key(0)).flagged.all()
-    assert not gate(clear_below=2.9).decide(weak, Key(0)).flagged.any()
+    assert gate(levels=1).decide(weak, Key(0)).flagged.all()
+    assert not gate(levels=1, clear_below=2.9).decide(weak, Key(0)).flagged.any()
 
 
 def boxes(images):
@@ -119,11 +119,47 @@ def test_a_trace_takes_both_branches():
         def forward(self, images):
             return defence.decide(images)[::3]
 
-    defence = load_defence("gated", lambda x: level(x)[:, None], purifier="bit-depth", bits=2, max_collapse=9)
+    settings = {"purifier": "bit-depth", "bits": 2, "max_collapse": 9, "faint_noise": 0}
+    defence = load_defence("gated", lambda x: level(x)[:, None], **settings)
     program = torch.export.export(Whole(), (CLEAN[:2],), dynamic_shapes=({0: torch.export.Dim("batch")},))
     outputs, flagged = program.module()(MIXED)
     assert 0 < flagged.sum() < 6
     torch.testing.assert_close(outputs, defence(MIXED))
+
+
+@pytest.mark.parametrize(("multiple", "share"), [(2.4, 0), (2.6, 0.4)])
+def test_a_suspect_gets_the_purified_logits_and_only_a_clear_attack_the_subtraction(multiple, share):
+    image = MIXED[3:4]
+    bare, after = Fragile()(image), Fragile()(purified(image))
+    correction = 255 * (image - image.mean((2, 3), keepdim=True)).square().mean().sqrt()
+    weighted = float((level(image) - level(purified(image))).abs() * correction / 0.25)
+    decision = gate(max_collapse=weighted / multiple, max_correction=None).decide(image, Key(0))
+    assert float(decision.score) == pytest.approx(multiple, rel=1e-3)
+    torch.testing.assert_close(decision.outputs, after - share * bare)
+
+
+def test_an_alert_means_that_the_answer_changed():
+    """Every image is past the correction's threshold, as honest photos with sensor noise are."""
+    decision = gate(max_collapse=1e6, max_correction=1e-3).decide(MIXED, Key(0))
+    assert decision.flagged.tolist() == (decision.score > 1).tolist() == IS_ATTACKED.tolist()
+    assert torch.equal(decision.outputs[:3], Fragile()(MIXED[:3]))
+
+
+@pytest.mark.parametrize("light", [0.2, 0.8])
+def test_a_passed_image_gets_fresh_faint_noise_in_proportion_to_its_exposure(light):
+    images = torch.full((1, 3, 64, 64), light)
+    defence = load_defence("gated,purifier=bit-depth,max_collapse=1e6,faint_noise=4", lambda x: 9 * x.flatten(1))
+    first, second = (defence(images) / 9 for _ in range(2))
+    assert defence.random
+    assert float((first - light).std()) == pytest.approx(4 / 255 * light, rel=0.03)
+    assert float((first - second).std()) == pytest.approx(2**0.5 * 4 / 255 * light, rel=0.03)
+
+
+def test_a_file_of_the_last_release_keeps_its_one_level_and_its_denoiser(tmp_path):
+    (path := tmp_path / "gate.toml").write_text('format_version = 2\nmethod = "gated"\nmax_collapse = 0.01')
+    stored = load_defence(path, Fragile())
+    same = load_defence("gated,max_collapse=0.01,levels=1,faint_noise=0", Fragile(), denoiser="default@2")
+    assert torch.equal(stored(MIXED, Key(0)), same(MIXED, Key(0)))
 
 
 def test_no_images_give_no_flags():
@@ -173,7 +209,7 @@ def test_as_a_purifier_it_is_the_one_that_it_holds():
 
 
 def test_evading_wins_unflagged_where_pgd_is_caught():
-    defence = gate(max_collapse=12, max_correction=7)
+    defence = gate(max_collapse=150, max_correction=7)
     caught = defence.decide(attack("pgd-transfer", defence, CLEAN, LABELS, steps=3, key=Key(0)), Key(1))
     assert (caught.flagged.all(), caught.outputs.argmax(1).tolist()) == (True, LABELS.tolist())
     passed = defence.decide(attack("gate-evade", defence, CLEAN, LABELS, steps=25, eot=1, key=Key(0)), Key(1))

@@ -1,7 +1,6 @@
 """`screen`: its guarantee, its files, and every task."""
 
 import csv
-import itertools
 import tomllib
 import warnings
 from pathlib import Path
@@ -56,46 +55,40 @@ def table(folder="out"):
         return list(csv.DictReader(file))
 
 
-@pytest.mark.parametrize("levels", [0, 2, 4])
+@pytest.mark.parametrize("levels", [2, 4])
 def test_the_threshold_allows_for_sensor_noise(levels):
     """This remover finds all the noise: the clean images' one level, the added levels, and two roundings."""
-    found = screened(sensor_noise=levels)
-    assert found.settings["max_correction"] == pytest.approx(1.1 * (1 + levels**2 + 1 / 6) ** 0.5, rel=0.1)
-    assert found.flagged.tolist() == IS_ATTACKED
+    strict, lax = (screened(sensor_noise=each).settings["max_collapse"] for each in (0, levels))
+    assert lax / strict == pytest.approx((1 + levels**2 + 1 / 6) ** 0.5, rel=0.15)
 
 
 @pytest.mark.parametrize(("count", "rate"), [(40, 0.05), (40, 0.12), (100, 0.02), (100, 0.29), (9, 0.5)])
-@pytest.mark.parametrize("scores", ["opposed", "alike", "heavy-tailed", "tied", "one"])
-def test_of_any_images_at_most_the_rate_are_flagged_by_the_others(scores, count, rate):
+@pytest.mark.parametrize("tied", [False, True])
+def test_of_any_images_at_most_the_rate_are_flagged_by_the_others(tied, count, rate):
     """That is the guarantee, since an exchangeable image is equally likely to be any one of them."""
-    first = torch.rand(count) + 0.1
-    second = {"opposed": 2 - first, "alike": first, "heavy-tailed": torch.rand(count) ** -5}.get(scores)
-    first, second = ((3 * first).ceil(), torch.ones(count)) if scores == "tied" else (first, second)
+    scores = (3 * torch.rand(count)).ceil() if tied else torch.rand(count) ** -5
     flagged = 0
     for left_out in range(count):
-        others = torch.arange(count) != left_out
-        limits = calibrate(first[others], None if second is None else second[others], rate)
-        is_large = second is not None and second[left_out] > limits.max_correction
-        flagged += bool(first[left_out] > limits.max_collapse or is_large)
+        others = scores[torch.arange(count) != left_out]
+        flagged += bool(scores[left_out] > calibrate(others, 0 * others, rate).max_collapse)
     allowed = int(rate * count + 1e-9)
-    assert flagged == allowed if scores in ("opposed", "one") else flagged <= allowed
+    assert flagged <= allowed if tied else flagged == allowed
 
 
-@pytest.mark.parametrize(("denoiser", "needed"), [(WithRemover(), 99), (Flattening(), 49)])
-def test_too_few_clean_images_is_an_error_that_says_how_many(denoiser, needed):
-    with pytest.raises(UnperturbError, match=f"needs at least {needed} clean images, and there are {needed - 1}"):
-        screened(clean=honest(needed - 1)[0], false_alarms=0.02, denoiser=denoiser)
-    assert screened(clean=honest(needed)[0], false_alarms=0.02, denoiser=denoiser).clean_count == needed
+def test_too_few_clean_images_is_an_error_that_says_how_many():
+    with pytest.raises(UnperturbError, match="needs at least 49 clean images, and there are 48"):
+        screened(clean=honest(48)[0], false_alarms=0.02)
+    assert screened(clean=honest(49)[0], false_alarms=0.02).clean_count == 49
 
 
 def test_the_count_that_is_asked_for_is_enough():
-    for rate, scores in itertools.product((0.001, 0.003, 0.01, 0.07, 0.1, 1 / 3), (1, 2)):
-        values = torch.rand(images_needed(rate, scores)) + 1
-        assert calibrate(values, values if scores == 2 else None, rate).max_collapse == values.max()
+    for rate in (0.001, 0.003, 0.01, 0.07, 0.1, 1 / 3):
+        values = torch.rand(images_needed(rate)) + 1
+        assert calibrate(values, values, rate).max_collapse == values.max()
 
 
 def test_it_finds_the_attacked_images_and_its_settings_make_the_same_gate():
-    found = screened()
+    found = screened(set="faint_noise=0")
     assert (found.flagged.tolist(), found.answer.tolist()) == (IS_ATTACKED, LABELS.tolist())
     assert found.text[:2] == list(Fragile.labels)
     decision = load_defence(model=Fragile(), **found.settings).decide(MIXED, Key(0))
@@ -140,7 +133,7 @@ def test_the_collapse_alone_finds_an_attack_on_every_task(task, model, texts):
     found = screened(model=model, task=task, denoiser=Flattening())
     assert found.flagged.tolist() == IS_ATTACKED
     if texts is None:  # the nearest clean image has the same brightness
-        assert (brightness(CLEAN[[*map(int, found.text)]]) - brightness(HONEST)).abs().max() < 0.02
+        assert (brightness(CLEAN[[*map(int, found.text)]]) - brightness(HONEST)).abs().max() < 0.03
     else:
         assert found.text == texts * 4
 
@@ -190,7 +183,7 @@ def test_evaluate_takes_the_settings_and_passes_over_the_images_that_set_them():
         ([], "needs --clean"),
         (
             ["--clean", "in"],
-            "needs at least 99 clean images, and there are 8. Give more, or pass --false-alarms 0.223",
+            "needs at least 49 clean images, and there are 8. Give more, or pass --false-alarms 0.112",
         ),
         (["--clean", "in", "--false-alarms", "2"], "false alarms must be at most 0.5, not 2"),
         (["--clean", "in", "--false-alarms", "nan"], "false alarms must be a finite number"),

@@ -37,7 +37,7 @@ def pictures(count, side=8):
 
 
 def calibrated(model=PLAIN, side=8, **options):
-    options = {"method": "bit-depth", "false_alarms": 0.1, "out": "out"} | options
+    options = {"method": "bit-depth", "false_alarms": 0.1, "out": "out", "set": "faint_noise=0"} | options
     return screen(pictures(4, side), model, clean=pictures(24, side), **options)
 
 

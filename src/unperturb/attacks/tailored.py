@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Protocol, cast
+from typing import Annotated, NamedTuple, Protocol, cast
 
 import torch
 from pydantic import Field
@@ -26,9 +26,26 @@ _CLEARLY_WRONG = 0.5
 _CLEARLY_UNDER, _CLEARLY_OVER = 0.5, 1.5  # multiples of a threshold, since fresh noise moves the scores
 
 
+class Exposed(NamedTuple):
+    """All that goes on in a gate.
+
+    Attributes:
+        bare: The outputs if it passes the images.
+        corrected: Those if it suspects them.
+        subtracted: Those if it takes them for clear attacks.
+        scores: (images, 2), of which any above 1 makes an image suspect.
+        clearness: Above 1, an image is a clear attack.
+    """
+
+    bare: Tensor
+    corrected: Tensor
+    subtracted: Tensor
+    scores: Tensor
+    clearness: Tensor
+
+
 class Gate(Protocol):
-    def exposed(self, images: Tensor, key: Key) -> tuple[Tensor, Tensor, Tensor]:
-        """The outputs if it passes the images, those if it flags them, and scores of which any above 1 flags."""
+    def exposed(self, images: Tensor, key: Key) -> Exposed: ...
 
 
 @checked
@@ -44,15 +61,15 @@ class _GateAttack(ABC):
     eot: Count = 2
 
     @abstractmethod
-    def _aim(self, task: Task, reference: Tensor, bare: Tensor, corrected: Tensor, scores: Tensor) -> Tensor: ...
+    def _aim(self, task: Task, reference: Tensor, gate: Exposed) -> Tensor: ...
 
     def _from(self, start: Tensor, target: Target, update: ProjectedUpdate, key: Key) -> Tensor:
         """Each image keeps the last of the points at which it was right least often."""
 
         def objective(x: Tensor, key: Key, reference: Tensor) -> tuple[Tensor, Tensor]:
-            bare, corrected, scores = cast(Gate, target.model).exposed(x, key)
-            flagged = (scores.amax(1) > 1).reshape(-1, *[1] * (bare.ndim - 1))
-            return torch.where(flagged, corrected, bare), self._aim(target.task, reference, bare, corrected, scores)
+            gate = cast(Gate, target.model).exposed(x, key)
+            suspect = (gate.scores.amax(1) > 1).reshape(-1, *[1] * (gate.bare.ndim - 1))
+            return torch.where(suspect, gate.corrected, gate.bare), self._aim(target.task, reference, gate)
 
         best = Best(start, beats=lambda new, old: new.right <= old.right)
         gradient = partial(target.gradient, loss="log-odds", eot=self.eot, best=best, objective=objective)
@@ -74,10 +91,10 @@ class GateEvade(_GateAttack):
         update = ProjectedUpdate(threat, images, size, self.steps, _MOMENTUM, direction=unit_rms)
         return self._from(images, target, update, key)
 
-    def _aim(self, task: Task, reference: Tensor, bare: Tensor, corrected: Tensor, scores: Tensor) -> Tensor:
-        is_wrong = task.loss("margin", bare, reference) > _CLEARLY_WRONG
-        hiding = -(scores - _CLEARLY_UNDER).clamp_min(0).sum(1)
-        return torch.where(is_wrong, hiding, task.loss("log-odds", bare, reference))
+    def _aim(self, task: Task, reference: Tensor, gate: Exposed) -> Tensor:
+        is_wrong = task.loss("margin", gate.bare, reference) > _CLEARLY_WRONG
+        hiding = -(gate.scores - _CLEARLY_UNDER).clamp_min(0).sum(1)
+        return torch.where(is_wrong, hiding, task.loss("log-odds", gate.bare, reference))
 
 
 class GateTrip(_GateAttack):
@@ -90,9 +107,9 @@ class GateTrip(_GateAttack):
         update = ProjectedUpdate(threat, images, threat.per_pixel(images[0].numel()), self.steps, _MOMENTUM)
         return self._from(threat.random_point(images, key.fold("start")), target, update, key)
 
-    def _aim(self, task: Task, reference: Tensor, bare: Tensor, corrected: Tensor, scores: Tensor) -> Tensor:
-        needs_tripping = (task.loss("margin", corrected, reference) > 0) & (scores.amax(1) < _CLEARLY_OVER)
-        return torch.where(needs_tripping, scores.sum(1), task.loss("log-odds", corrected, reference))
+    def _aim(self, task: Task, reference: Tensor, gate: Exposed) -> Tensor:
+        needs_tripping = (task.loss("margin", gate.subtracted, reference) > 0) & (gate.clearness < _CLEARLY_OVER)
+        return torch.where(needs_tripping, gate.clearness, task.loss("log-odds", gate.subtracted, reference))
 
 
 # An attack on a guard alone. What it leaves right is right whatever the model behind the guard says.

@@ -153,7 +153,9 @@ class Builder:
             name: self._classifier(method.settings.get(name) or usual, method, model if entry.wraps_model else None)
             for name, usual in entry.models.items()
         }
-        return call_with_settings(entry.load(), method.own_settings | models, *given)
+        return call_with_settings(
+            entry.load(), (method.kept_settings if entry.purifier else {}) | method.own_settings | models, *given
+        )
 
     def preprocessor(self, method: Method) -> Preprocessor:
         made = self.build(method)

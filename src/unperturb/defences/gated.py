@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from pydantic import Field
@@ -11,11 +11,13 @@ from torch.nn import functional
 
 from unperturb._util.checked import checked
 from unperturb._util.tensors import at_least_float32, check_images, device_of
+from unperturb.attacks.tailored import Exposed
 from unperturb.defences.adapter import as_module, takes
 from unperturb.defences.base import Decision, Defence, Defended, Timer
 from unperturb.errors import UnperturbError, foreign_code, warn
 from unperturb.keys import Key, global_noise, key_for_rows
 from unperturb.purify.denoisers import correction_size
+from unperturb.purify.noise import exposure
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.tasks.activations import Activation
 from unperturb.tasks.base import Task
@@ -25,12 +27,14 @@ from unperturb.tasks.registry import TASKS
 
 Limit = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] | None
 Share = Annotated[float, Field(ge=0, lt=1, strict=True)] | None
-_USUAL_SHARE = 0.3
+_USUAL_SHARE = {1: 0.3, 2: 0.4}  # by the gate's levels
+# These were chosen on training images. The bundled removers find less than the first in most honest ones.
+_USUAL_CORRECTION, _CLEAR = 0.25, 2.5
 
 
 @checked
 class Thresholds:
-    """An image is flagged if either score is above its threshold. A score without one is not used.
+    """An image is suspect if either score is above its threshold. A score without one is not used.
 
     Attributes:
         max_collapse: For how much of the model's answer is lost on purifying, as the task measures that.
@@ -47,21 +51,27 @@ _UNCALIBRATED = Thresholds(max_collapse=20, max_correction=1)
 
 
 class Inspection(NamedTuple):
-    """What a gate finds in a batch. `returned` and `again` are the model's, on the images and on `purified`."""
+    """What a gate finds in a batch.
+
+    `returned` and `again` are the model's, on the images and on `purified`. `bare` is what the task reads in the
+    first. `corrected` is what each image would get as a suspect, and `subtracted` as a clear attack.
+    """
 
     returned: Any
     again: Any
     purified: Tensor
     bare: Tensor
     corrected: Tensor
+    subtracted: Tensor
     collapse: Tensor
     correction: Tensor
 
 
 class Gated(Defended):
-    """The bare model's outputs or, for a flagged image, the purified logits less `share` of the bare ones.
+    """The model's outputs under faint noise or, for a suspect, on the purified image.
 
-    Its gradient is that of the branch which an image takes.
+    An attack pushes the right class down, and so marks it. For a clear attack, `share` of the bare logits is
+    therefore subtracted. The gradient is that of the branch which an image takes.
     """
 
     screens = True
@@ -75,13 +85,19 @@ class Gated(Defended):
         thresholds: Thresholds,
         share: float | None = None,
         task: str | None = None,
+        faint_noise: float = 0,
+        levels: int = 2,
     ) -> None:
         super().__init__(purifier, classifier)
+        self.faint_noise, self.levels = faint_noise, levels
         self.thresholds, self._share, self._task_name = thresholds, share, task
         self._task: Task | None = None  # until the model's first output shows it
 
     def fingerprint_settings(self) -> dict[str, Any]:
-        return {"thresholds": self.thresholds, "share": self._share, "task": self._task_name}
+        later = (
+            {"faint_noise": self.faint_noise, "levels": self.levels} if self.faint_noise or self.levels > 1 else {}
+        )
+        return {"thresholds": self.thresholds, "share": self._share, "task": self._task_name, **later}
 
     def with_settings(self, thresholds: Thresholds, share: float | None) -> "Gated":
         return self._with(thresholds=thresholds, _share=share)
@@ -90,7 +106,7 @@ class Gated(Defended):
     def share(self) -> float:
         if self._share is not None:
             return self._share
-        return _USUAL_SHARE if self._task is None or self._task.has_logits else 0
+        return _USUAL_SHARE[self.levels] if self._task is None or self._task.has_logits else 0
 
     def decide(self, images: Tensor, key: Key | None = None) -> Decision:
         check_images(images)
@@ -110,7 +126,7 @@ class Gated(Defended):
     def inspect(self, images: Tensor, key: Key | None, *, may_skip: bool = False) -> Inspection:
         """Both answers and both scores. With `may_skip`, an image that is cleared stands for its purified self."""
         count, clear_below = images.shape[0], self.thresholds.clear_below
-        returned, task = self.model_logits(images, key), self._task
+        returned, task = self.model_logits(self._faintly_noised(images, key), key), self._task
         assert task is not None
         bare = at_least_float32(task.read(returned, count))
         if (estimate := self._preprocessor.correction(images)) is not None:
@@ -127,30 +143,49 @@ class Gated(Defended):
             purified = self._purified(images, key, estimate)
             again = self.model_logits(purified, key)
         after = at_least_float32(task.read(again, count))
-        corrected = after - self.share * bare if self.share else after
-        return Inspection(returned, again, purified, bare, corrected, task.collapse(bare, after), correction)
+        subtracted = after - self.share * bare if self.share else after
+        collapse = task.collapse(bare, after)
+        found = Inspection(returned, again, purified, bare, subtracted, subtracted, collapse, correction)
+        if self.levels == 1 or not self.share:
+            return found
+        return found._replace(corrected=where_rows(self._clearness(found) > 1, subtracted, after))
+
+    def _clearness(self, found: Inspection) -> Tensor:
+        """Above 1, the bare logits are subtracted."""
+        if self.levels == 1:
+            return torch.maximum(*self.multiples(found))
+        return self.multiples(found)[0] / _CLEAR
 
     def score(self, found: Inspection) -> Tensor:
-        """The larger of the two scores, each as a multiple of its threshold."""
+        """The larger of the two scores, each as a multiple of its threshold, but at most 1 if the answer stands."""
         collapse, correction = self.multiples(found)
         if (clear_below := self.thresholds.clear_below) is not None:
             collapse = torch.where(found.correction > clear_below, collapse, 0)
-        return torch.maximum(collapse, correction)
+        score, task = torch.maximum(collapse, correction), self._task
+        if self.levels == 1 or task is None or not task.has_logits:
+            return score
+        stands = task.agrees(task.answers(found.corrected), task.answers(found.bare))
+        return torch.where(stands, score.clamp_max(1.0), score)
 
-    def exposed(self, images: Tensor, key: Key) -> tuple[Tensor, Tensor, Tensor]:
-        """For an attacker: the outputs of both branches, and (images, 2) scores, of which any above 1 flags."""
+    def exposed(self, images: Tensor, key: Key) -> Exposed:
         found = self.inspect(images, key)
         collapse, correction = self.multiples(found)
         if (clear_below := self.thresholds.clear_below) is not None:
             collapse = torch.minimum(collapse, found.correction / clear_below)
-        return found.bare, found.corrected, torch.stack([collapse, correction], 1)
+        scores = torch.stack([collapse, correction], 1)
+        return Exposed(found.bare, found.corrected, found.subtracted, scores, self._clearness(found))
 
     def multiples(self, found: Inspection) -> tuple[Tensor, Tensor]:
         def multiple(score: Tensor, threshold: float | None) -> Tensor:
             return torch.zeros_like(score) if threshold is None else score / threshold
 
         limits = self.thresholds
-        return multiple(found.collapse, limits.max_collapse), multiple(found.correction, limits.max_correction)
+        collapse = self.weighted(found.collapse, found.correction)
+        return multiple(collapse, limits.max_collapse), multiple(found.correction, limits.max_correction)
+
+    def weighted(self, collapse: Tensor, correction: Tensor) -> Tensor:
+        """A JPEG shrinks both signs of an attack, and honest images seldom have both. The remover can only add."""
+        return collapse * (correction / _USUAL_CORRECTION).clamp_min(1.0) if self.levels > 1 else collapse
 
     @torch.no_grad()
     def sketch(self, shape: Sequence[int]) -> tuple[float, ...]:
@@ -168,6 +203,21 @@ class Gated(Defended):
             outputs.append((row - row.mean() if task.has_classes and task.has_logits else row).flatten())
         values = torch.cat(outputs)[None]  # whose random projections keep its distance from another model's
         return tuple(float(f"{(values * Key(number).normal(values)).sum():.5g}") for number in range(16))
+
+    def _faintly_noised(self, images: Tensor, key: Key | None) -> Tensor:
+        """A search by queries walks along the edge between two answers, and fresh noise blurs that edge."""
+        if not self.faint_noise:
+            return images
+        x = at_least_float32(images)
+        noise = (key or Key()).fold("faint").normal(x)
+        return x.addcmul(noise, exposure(x), value=self.faint_noise / 255).clamp(0, 1).to(images)
+
+    @property
+    def random(self) -> bool:
+        return bool(self.faint_noise) or super().random
+
+    def draws(self, wanted: int) -> int:
+        return wanted if self.faint_noise else super().draws(wanted)
 
     def _purified(self, images: Tensor, key: Key | None, estimate: Tensor | None) -> Tensor:
         is_direct = self.purifier is self._preprocessor and not self._straight_through
@@ -220,17 +270,26 @@ def gated(
     max_correction: Limit = None,
     clear_below: Limit = None,
     share: Share = None,
+    faint_noise: Annotated[float, Field(ge=0, le=32, strict=True)] = 3,
+    levels: Literal[1, 2] = 2,
     task: str | None = None,
 ) -> Gated:
-    """The bare model answers, unless the image looks attacked. `unperturb screen` sets the thresholds.
+    """The model answers, unless the image looks attacked. `unperturb screen` sets the thresholds.
+
+    A suspect gets the answer on the purified image, and is flagged if that answer differs.
 
     Args:
-        max_collapse: An image is flagged if more than this of the model's answer is lost on purifying.
-        max_correction: It is also flagged if the remover's correction has a root mean square above so many grey
-            levels. If only one threshold is given, the other score is not used.
+        max_collapse: An image is suspect if more than this of the model's answer is lost on purifying. The loss
+            counts for more where the remover finds more than a quarter of a grey level.
+        max_correction: It is also suspect if the remover's estimate of the attack has a root mean square above so
+            many grey levels. If only one threshold is given, the other is not used.
         clear_below: An image whose correction is no larger is cleared without being purified.
-        share: The share of the bare logits that is subtracted from a flagged image's purified ones. By default it
-            is 0.3, or 0 for outputs that are no logits.
+        share: The share of the bare logits that is subtracted from the purified ones for a clear attack, which is
+            2.5 times past `max_collapse`. By default it is 0.4, or 0 for outputs that are no logits.
+        faint_noise: The deviation, in grey levels at full exposure, of the fresh noise on every image that the
+            model sees unpurified. It spoils a search by queries.
+        levels: With 1, the collapse is not weighted, and every suspect is flagged and counts as a clear attack.
+            That costs noisy photos dearly.
         task: What the model's outputs mean. By default it is guessed.
     """
     if purifier is None:
@@ -243,7 +302,7 @@ def gated(
         )
         thresholds = dataclasses.replace(_UNCALIBRATED, clear_below=clear_below)
     if clear_below and thresholds.max_correction and clear_below > thresholds.max_correction:
-        raise UnperturbError("clear_below must not be above max_correction, which flags an image")
+        raise UnperturbError("clear_below must not be above max_correction, which makes an image suspect")
     if task is not None:
         TASKS.find(task)
-    return Gated(purifier, classifier, thresholds, share, task)
+    return Gated(purifier, classifier, thresholds, share, task, faint_noise, levels)

@@ -85,10 +85,14 @@ class Method:
         return self.defaults.bundled.get(name, LATEST[name]) if self.denoiser is None else self.denoiser
 
     @property
+    def kept_settings(self) -> dict[str, Any]:
+        """Its own function's defaults when it was stored, where those are no longer today's."""
+        return dict(self.defaults.settings.get(self.source.lower(), {})) if isinstance(self.source, str) else {}
+
+    @property
     def settings_today(self) -> dict[str, Any]:
         """Its settings, with those of its defaults, and of its purifier's, that are no longer today's."""
-        source = (self.purifier or self).source
-        kept = self.defaults.settings.get(source.lower(), {}) if isinstance(source, str) else {}
+        kept = self.kept_settings | (self.purifier or self).kept_settings
         return overridden(
             kept, {name: value for name, value in self.settings.items() if value is not None or not kept}
         )

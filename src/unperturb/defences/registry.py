@@ -67,7 +67,7 @@ METHODS = Registry(
             tuning_preset="unaware",  # PGD alone marks the true class by pushing it down, and favours any share
             wraps_model=True,
             purifier=AUTO,
-            own=("max_collapse", "max_correction", "clear_below", "share", "task"),
+            own=("max_collapse", "max_correction", "clear_below", "share", "faint_noise", "levels", "task"),
         ),
         "guarded": MethodEntry(
             "a robust network decides, with a bonus for the model's class",

@@ -206,11 +206,11 @@ class ScreenConfig(MethodOptions):
     set the thresholds, and are required unless --method is a settings.toml from an earlier screen."""
 
     false_alarms: Annotated[float, Range(ge=1e-6, le=0.5), _GATE] = 0.02
-    "The most that the chance of flagging an honest image may be. 0.02 needs 99 clean images."
+    "The most that the chance of flagging an honest image may be. 0.02 needs 49 clean images."
 
     sensor_noise: Annotated[float, Range(ge=0, le=255), _GATE] = 0
-    """The noise, in grey levels of 255, that honest images may have beyond that of the clean ones. Try 2. On
-    photos, that lets some smooth attacks through."""
+    """The noise, in grey levels of 255, that honest images may have beyond that of the clean ones. It raises
+    the threshold, which lets more recompressed attacks through."""
 
     shortcut: Annotated[float, Range(ge=0, le=1), _GATE] = 0
     """The share of honest images, from 0 to 1, to clear by the remover alone, with no purifying and no second pass

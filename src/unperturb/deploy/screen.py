@@ -152,7 +152,7 @@ def _pass_over(reason: str) -> None:
 
 
 class _Suspect(NamedTuple):
-    """A flagged image on the page. Its two scores are multiples of their thresholds."""
+    """A flagged image on the page. `collapse` is a multiple of the threshold, and `correction` in grey levels."""
 
     score: float
     path: str
@@ -178,7 +178,7 @@ class ScreenJob:
         self._odd: list[str] = []
         if config.clean is not None:
             (clean,) = open_images(config.clean, _pass_over, clean=True)
-            count = config.count or max(_USUAL_CLEAN, 2 * images_needed(config.false_alarms, 2))
+            count = config.count or max(_USUAL_CLEAN, 4 * images_needed(config.false_alarms))
             self._clean = clean._replace(indices=draw_sample(clean.source, count, config.seed or 0))
             self._method = replace(self._method, screened=None)
         elif self._method.screened:
@@ -189,7 +189,7 @@ class ScreenJob:
         if config.shortcut and not self._has_remover:
             raise UnperturbError("--shortcut needs a purifier with a remover, as the bundled default has")
         if self._clean is not None:
-            check_enough(len(self._clean.indices), config.false_alarms, 1 + self._has_remover)
+            check_enough(len(self._clean.indices), config.false_alarms)
         elif answers_by_gallery(self._task):
             raise UnperturbError("an embedding's answer is the nearest clean image, so this model needs --clean")
 
@@ -300,9 +300,9 @@ class ScreenJob:
                 images, key = self._stacked(batch)
                 noisy.append(correction_under_noise(self.purifier, images, config.sensor_noise, key).cpu())
             advance(len(batch))
-        check_enough(len(paths), config.false_alarms, 1 + self._has_remover)
-        collapse, correction = torch.cat(collapses), torch.cat(corrections) if self._has_remover else None
-        under_noise = torch.cat(noisy) if noisy else None
+        check_enough(len(paths), config.false_alarms)
+        collapse, correction = torch.cat(collapses), torch.cat(corrections)
+        weighted = self._gate.weighted(collapse, correction.maximum(torch.cat(noisy)) if noisy else correction)
         odd = outliers(collapse, correction, in_logits=self._task.has_logits)
         self._odd = [path for path, is_odd in zip(paths, odd, strict=True) if is_odd]
         if self._odd:
@@ -310,9 +310,7 @@ class ScreenJob:
                 f"{len(self._odd):,} of the clean images look attacked, or are unlike all the others, so they "
                 f"do not raise the thresholds, and their like will be flagged: {examples(self._odd, _MOST_SHOWN)}"
             )
-        thresholds = calibrate(
-            collapse, correction, config.false_alarms, config.shortcut, under_noise=under_noise, odd=odd
-        )
+        thresholds = calibrate(weighted, correction, config.false_alarms, config.shortcut, odd)
         share = self._method.settings.get("share")
         self._gate, self._task = self._gate.with_settings(thresholds, share), self._task.fitted(outputs)
         if answers_by_gallery(self._task):
@@ -343,7 +341,7 @@ class ScreenJob:
         return images, self._key.with_ids(item.fingerprint for item in batch)
 
     def _suspects(self, batch: list[Item], found: Inspection, score: Tensor) -> Iterator[_Suspect]:
-        collapse, correction = self._gate.multiples(found)
+        collapse, correction = self._gate.multiples(found)[0], found.correction
         bare, defended = self._task.answers(found.bare), self._task.answers(found.corrected)
         for row in (score > 1).nonzero()[:, 0].tolist():
             yield _Suspect(
@@ -364,7 +362,8 @@ class ScreenJob:
 
     def _settings_file(self, fingerprints: list[str]) -> SettingsFile:
         method = self._method
-        own = asdict(self._gate.thresholds) | {"share": self._gate.share, "task": self._task.name}
+        own = asdict(self._gate.thresholds) | {"task": self._task.name}
+        own |= {name: getattr(self._gate, name) for name in ("share", "faint_noise", "levels")}
         settings = {name: value for name, value in (method.settings_today | own).items() if value is not None}
         denoiser, tuned_on = denoiser_spec(method, self.purifier), method.tuned_on.union(fingerprints)
         return SettingsFile(GATED, denoiser, settings, tuned_on, method.defaults, self._screened)

@@ -141,4 +141,4 @@ def exposure(images: Tensor) -> Tensor:
     """
     levels = images.amax(1).flatten(1)
     brightest = levels.topk(levels.shape[1] // _BRIGHTEST + 1, sorted=False).values
-    return brightest.amin(1).clamp(_LEAST_EXPOSURE, 1)[:, None, None, None]
+    return brightest.amin(1).clamp(_LEAST_EXPOSURE, 1.0)[:, None, None, None]

@@ -84,7 +84,8 @@ class Inputs(Generic[C]):
         stated = with_recipe(self.flags)
         init, defaults = self._start(stated)
         settled = {"init": init} | ({} if stated[0].minutes or stated[0].images else {"minutes": _USUAL_MINUTES})
-        sets = [type(each)(**{**self.stored.defaults, **defaults, **each.given, **settled}) for each in stated]
+        defaults = self.stored.defaults | defaults
+        sets = [type(each)(**{**defaults, **each.given, **settled}) for each in stated]
         for each in sets:
             each.check_settings(sets)
         return sets

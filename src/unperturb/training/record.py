@@ -44,7 +44,7 @@ class Run(pydantic.BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
     bundled: dict[str, str] = dict(LATEST)
     generator: Literal["splitmix64", "pcg64"] = "splitmix64"
-    defaults: dict[Literal["init", "remover_gain"], float | None] = Field(default={}, exclude=True)
+    defaults: dict[str, Any] = Field(default={}, exclude=True)
     settings: dict[str, Any] = {}
     answers: dict[str, list[float]] = {}
     gradients: dict[str, list[float]] = {}
