@@ -66,6 +66,19 @@ def test_both_deliveries_cost_one_attack():
     assert gradients(["mi-di-transfer", "mi-di-transfer,jpeg=85"]) == gradients(["mi-di-transfer"])
 
 
+@pytest.mark.parametrize(("method", "searches"), [("jpeg", 2), ("toys:noise", 3)])
+def test_queries_are_repeated_only_against_noise(method, searches):
+    """One search is that on the bare model."""
+
+    def calls(steps):
+        attacks = ["rays", "rays,repeats=10", "rays,jpeg=85", "rays,repeats=10,jpeg=85"]
+        report = evaluate(at_distances([1]), Linear(), [method], attacks, steps=steps, draws=1)
+        assert len(report["results"]) == 2 * (len(attacks) + 2)
+        return report["cost"]["network_calls"]
+
+    assert calls(20) - calls(10) == 10 * searches
+
+
 @pytest.mark.parametrize(("norm", "eps", "scale"), [("linf", 0.1, 192**-0.5), ("l2", 1.5, 1)])
 def test_the_budget_at_which_an_image_falls_is_its_distance_from_the_boundary(norm, eps, scale):
     distances = [0.05, 0.2, 0.5, 1, 2.5]
@@ -125,7 +138,7 @@ def test_an_audit_takes_the_images_that_fit_its_time_and_keeps_that_count():
         return json.loads(Path(more[1], "report.json").read_text())["data"]["count"]
 
     save_data()
-    assert [count(1e-9, "--out", "a"), count(1e9, "--out", "a"), count(1e9, "--out", "b")] == [8, 8, 24]
+    assert [count(1e-9, "--out", "a"), count(1e9, "--out", "a"), count(1e9, "--out", "b")] == [4, 4, 24]
     assert [count(1, "--out", "a", "--count", "12"), count(1e9, "--out", "a")] == [12, 12]
 
 

@@ -83,11 +83,11 @@ class Attack:
         return getattr(self.algorithm, "own_threat", None)
 
     @property
-    def on_a_bare_model(self) -> tuple[Any, ...]:
-        """What it comes to on a model without a defence or noise, where views and more draws change nothing."""
+    def without_noise(self) -> "Attack":
+        """What it comes to on a model without noise, where more draws and repeated queries change nothing."""
         algorithm: Any = self.algorithm
-        algorithm = replace(algorithm, eot=1) if hasattr(algorithm, "eot") else algorithm
-        return algorithm, self.restarts, self.target, self.jpeg, self.entry.on_other_model
+        once = {name: 1 for name in ("eot", "repeats") if hasattr(algorithm, name)}
+        return replace(self, algorithm=replace(algorithm, **once))
 
     def passes(self, random: bool) -> Passes:
         """The most that one image can cost."""

@@ -16,6 +16,7 @@ from unperturb.keys import Key
 from unperturb.models.classifier import Classifier
 from unperturb.models.vision_language import VisionLanguageModel
 from unperturb.purify.preprocessor import Preprocessor, with_identity_gradient
+from unperturb.purify.recompute import LONGEST_KEPT
 from unperturb.runtime.modules import with_attributes, with_parts
 from unperturb.runtime.precision import float_twin, input_dtype
 from unperturb.tasks.activations import Activation, find_activation
@@ -320,7 +321,8 @@ class Defended(Defence):
         if self._straight_through and gradient:
             return alone + exact.seconds(timed, False)
         once, calls = exact._behind(self._preprocessor.one_call()), self._preprocessor.calls
-        recomputed = (calls - 1) * timed(once, False) if gradient and calls > 1 else 0
+        steps = sum(each.copies * (len(each.sigmas) - 1) for each in self._preprocessor.rounds)
+        recomputed = (calls - 1) * timed(once, False) if gradient and steps > LONGEST_KEPT else 0
         return alone + calls * max(0, timed(once, gradient) - alone) + recomputed
 
 

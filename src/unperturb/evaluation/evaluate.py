@@ -35,7 +35,7 @@ from unperturb.keys import Key
 from unperturb.migrate import Defaults
 from unperturb.tasks.labels import Labels
 
-_FEWEST_IMAGES = 8
+_FEWEST_IMAGES = 4
 _GROWING = ("methods", "attacks", "saved attacks", "budgets", "other model")
 
 
@@ -70,6 +70,7 @@ class Evaluation(Job):
         if fills_time and len(self.setup.sample.source) > _FEWEST_IMAGES:
             seconds = total(price.cost for price in self.price().values()).seconds / len(self.setup.sample.ids)
             if (count := min(suite.count, int(suite.seconds / seconds))) > _FEWEST_IMAGES:
+                # From the start, so that the models are examined on the images that a resumed run will take.
                 self._prepare(out, defaults, earlier, replace(suite, count=count))
 
     def _prepare(self, out: Path, defaults: Defaults, earlier: Sequence[Sequence[str]], suite: Preset) -> None:

@@ -71,10 +71,11 @@ class Plan:
         for row in sorted(self.rows, key=self._twins.__contains__):
             attack = self.attacks.get(row)
             for method in self.setup.methods:
-                if (method == BARE and row in self._repeats) or (attack and row not in self.attacks_on(method)):
+                repeats = self._repeats[method]
+                if row in repeats or (attack and row not in self.attacks_on(method)):
                     continue
                 source = self._twins.get(row, row)
-                source = self._repeats.get(source, source) if method == BARE else source
+                source = repeats.get(source, source)
                 is_shared = attack and self.attacks[source].view == "transfer"
                 if maker := makers.get(place := (None if is_shared else method, source)):
                     own = [self._using(maker, method, row, "score")]
@@ -82,8 +83,7 @@ class Plan:
                     own = [maker := makers.setdefault(place, self._making(method, row))]
                 if self._selects(method) and row in self.contenders(method):
                     own.append(self._using(maker, method, row, "select"))
-                repeats = [repeat for repeat, first in self._repeats.items() if (method, first) == (BARE, row)]
-                made |= {(method, each): own for each in (row, *repeats)}
+                made |= {(method, each): own for each in self.rows if repeats.get(each, each) == row}
         return made
 
     def checks(self) -> dict[tuple[str, str], Measurement]:
@@ -180,17 +180,20 @@ class Plan:
         return {row: twin for row, own in saved.items() for twin in plain if plain[twin] == replace(own, jpeg=None)}
 
     @cached_property
-    def _repeats(self) -> dict[str, str]:
-        """The attacks that repeat another on a bare model without noise, which looks the same in any view."""
-        if not self.stops_early or self.setup.models.defences[BARE].random:
-            return {}
-        first: dict[object, str] = {}
-        for row, attack in sorted(self.attacks.items(), key=lambda item: item[1].view != "transfer"):
-            first.setdefault(attack.on_a_bare_model, row)
-        own = {
-            row: each for row, each in self.attacks_on(BARE).items() if each.view != "transfer" and not each.jpeg
-        }
-        return {row: same for row, each in own.items() if (same := first[each.on_a_bare_model]) != row}
+    def _repeats(self) -> dict[str, dict[str, str]]:
+        """By method, the attacks that repeat another for want of noise. A bare model looks the same in any view."""
+        repeats: dict[str, dict[str, str]] = {method: {} for method in self.setup.methods}
+        for method in repeats:
+            if not self.stops_early or self.setup.models.defences[method].random:
+                continue
+            first: dict[object, str] = {}
+            for row, attack in sorted(self.attacks_on(method).items(), key=lambda item: item[1].view != "transfer"):
+                plain = attack.without_noise
+                in_any_view = plain.algorithm, plain.restarts, plain.target, plain.jpeg, plain.entry.on_other_model
+                same = first.setdefault(in_any_view if method == BARE else plain, row)
+                if same != row and attack.view != "transfer" and not attack.jpeg:
+                    repeats[method][row] = same
+        return repeats
 
     def _survivors(self, method: str, row: str) -> tuple[int, Sequence[int]]:
         """The first batch that has any, and their rows. Until the attack has run, any image may be one."""

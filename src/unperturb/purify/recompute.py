@@ -17,7 +17,7 @@ from unperturb.runtime.memory import free_memory
 Tensors = tuple[Tensor, ...]
 
 # A longer chain keeps nothing, since filling the memory would spare few of its steps.
-_LONGEST_KEPT = 20
+LONGEST_KEPT = 20
 _HOST_BUDGET = 4 * 2**30
 _BLIND_BUDGET = 2**30  # where the free memory is unknown
 
@@ -36,7 +36,7 @@ class Chain:
     """
 
     def __init__(self, length: int, *, global_noise: bool) -> None:
-        self._keeping, self._global_noise = length <= _LONGEST_KEPT, global_noise
+        self._keeping, self._global_noise = length <= LONGEST_KEPT, global_noise
 
     def __call__(self, function: Callable[..., Tensors], *tensors: Tensor, cheap: bool = False) -> Tensors:
         """A `cheap` function is always recomputed."""
