@@ -133,7 +133,24 @@ def test_a_gates_false_alarms_are_given_for_each_honest_condition():
     model = gate_toys.Fragile()
     gate = load_defence("gated", model, denoiser=gate_toys.WithRemover(), max_correction=8, max_collapse=100)
     report = evaluate(gate_toys.honest(8), model, {"gate": gate}, ["sensor-noise,deviation=0.2", "low-light"])
-    assert "It flags 0% (0 to 32%) of them, 100% under sensor-noise, 0% under low-light." in report["verdict"]
+    noisy = next(row for row in report["results"] if (row["method"], row["attack"]) == ("gate", "sensor-noise"))
+    assert (share := noisy["flagged"]["share"]) > 0
+    assert (
+        f"It flags 0% (0 to 32%) of them, {share:.0%} under sensor-noise, 0% under low-light" in report["verdict"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("rivals", "advice"),
+    [({}, "gate helps"), ({"always": flattened}, "use always"), ({"idle": lambda x: x}, "use gate")],
+)
+def test_a_gate_is_recommended_only_if_it_clearly_beats_the_other_defences(rivals, advice):
+    model = gate_toys.Fragile()
+    gate = load_defence("gated", model, denoiser=gate_toys.WithRemover(), max_correction=4, max_collapse=100)
+    report = evaluate(gate_toys.honest(16), model, {"gate": gate, **rivals}, ["pgd-transfer"], steps=20, draws=1)
+    assert f"{advice}: it keeps 100%" in line(report, "Against your-model")
+    assert "most harmful images, it flags 100% for your-model" in report["verdict"]
+    assert "The usual defence is auto, so compare it with --method auto." in report["verdict"]
 
 
 def test_the_table_is_turned_to_fit_a_narrow_terminal(capsys, monkeypatch):

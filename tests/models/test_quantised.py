@@ -91,6 +91,7 @@ def test_an_attack_breaks_it(form):
     quantised(form)
     report = evaluate(IMAGES, "model.onnx", ["none"], ["pgd-eot"], eps=0.1, steps=10)
     assert [row["accuracy"] for row in report["results"][:2]] == [1, 0]
+    assert report["results"][1]["view"] == "float twin"
     assert "float twin" in report["verdict"]
 
 

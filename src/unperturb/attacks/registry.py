@@ -9,8 +9,9 @@ An attack is an optimiser, and one of these views of the defence:
 - `surrogate` is a shortened defence, with no gradient through its noise.
 - `exact` is the gradient through the whole defence.
 
-A network in int8 is scored as it is, and its gradients come from the same weights in floats. On a model without
-noise, an attack leaves an image once it is won. On a random one it uses its whole budget.
+A network in int8 is scored as it is, and its gradients come from the same weights in floats. If that network is the
+model, the report says `float twin` in place of `exact`. On a model without noise, an attack leaves an image once
+it is won. On a random one it uses its whole budget.
 """
 
 import math
@@ -22,6 +23,7 @@ from unperturb._util.choices import Entry, Registry
 from unperturb.errors import UnperturbError
 
 View = Literal["exact", "surrogate", "bpda", "transfer", "informed", "black box"]
+FULL_VIEWS = EXACT, FLOAT_TWIN = "exact", "float twin"
 ATTACKERS = HONEST, QUERIES, PUBLIC_MODEL, YOUR_MODEL, INSIDER = (
     "honest",
     "queries",

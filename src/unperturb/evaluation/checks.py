@@ -39,7 +39,7 @@ from numpy.typing import NDArray
 
 from unperturb._util.words import plural
 from unperturb.attacks.attack import Attack
-from unperturb.attacks.registry import CLEAN, RESERVED, UNBOUNDED, WORST
+from unperturb.attacks.registry import CLEAN, FULL_VIEWS, RESERVED, UNBOUNDED, WORST
 from unperturb.defences.base import Defence
 from unperturb.defences.registry import BARE
 from unperturb.evaluation.examination import is_near_chance
@@ -66,7 +66,7 @@ class Finding(NamedTuple):
         if attack == CLEAN or self.attack == CLEAN:
             return attack == self.attack
         everywhere = self.code in ("no-gradient", "hidden-noise", "unchecked-resume")
-        everywhere = everywhere or (self.code == UNBOUNDED and view == "exact")
+        everywhere = everywhere or (self.code == UNBOUNDED and view in FULL_VIEWS)
         return everywhere or attack in (WORST, self.attack)
 
 

@@ -11,7 +11,18 @@ import torch
 
 from unperturb._util.files import expand_home, write_json
 from unperturb.attacks.attack import Attack, choose_attacks, make_attack
-from unperturb.attacks.registry import ATTACKS, AUDIT, CLEAN, HONEST, INSIDER, UNBOUNDED, WORST, Preset
+from unperturb.attacks.registry import (
+    ATTACKS,
+    AUDIT,
+    CLEAN,
+    EXACT,
+    FLOAT_TWIN,
+    HONEST,
+    INSIDER,
+    UNBOUNDED,
+    WORST,
+    Preset,
+)
 from unperturb.attacks.threat import Threat
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import BARE
@@ -255,11 +266,13 @@ class Evaluation(Job):
     def _results(self, plan: Plan, outcomes: Outcomes) -> tuple[list[dict[str, Any]], list[checks.Finding]]:
         """One budget's rows, and the warnings, with those that the rows raise."""
         findings, results, reference = list(self.findings), [], self.setup.sample.reference
+        has_twin = getattr(self.setup.models.classifier, "has_float_twin", False)
         for method in self.setup.methods:
             defence = self.setup.models.defences[method]
             for row in (row for row in (*plan.rows, WORST) if (method, row) in outcomes):
                 attack, outcome = plan.attacks.get(row), outcomes[method, row]
                 view = view_of(defence, attack) if attack and not attack.entry.honest else None
+                view = FLOAT_TWIN if view == EXACT and has_twin else view
                 result: dict[str, Any] = {"method": method, "attack": row, "view": view}
                 result["attacker"] = attack.attacker if attack else HONEST if row == CLEAN else None
                 result |= statistics.scores(outcome)

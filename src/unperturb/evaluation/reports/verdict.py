@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unperturb._util.words import plural
-from unperturb.attacks.registry import CLEAN, HONEST, INSIDER, QUERIES, WORST
-from unperturb.defences.registry import BARE
+from unperturb.attacks.registry import CLEAN, FULL_VIEWS, HONEST, INSIDER, QUERIES, WORST
+from unperturb.defences.registry import AUTO, BARE
 from unperturb.evaluation.reports.tables import (
     CLEAN_COLUMN,
     SAVED,
@@ -111,9 +111,13 @@ def _recommendation(report: Report, column: str, lowest: Mapping[str, Mapping[st
             best = f"the best, {name}," if len(rows) > 1 else name
             yield f"{against}, none of these is shown to help: {best} differs from no defence by {gains[name]}."
         return
+    # A gate misses attacks that no audit tried, so it must clearly beat every defence that is always on.
+    gates = {name for name in rows if "flagged" in lowest[name][CLEAN_COLUMN]}
+    always = [rows[name] for name in rows if name not in gates]
+    yielding = {name for name in gates if not always or min(_gain(report, rows[name], x).low for x in always) <= 0}
     name = min(
         helping,
-        key=lambda name: (costs[name].mean > _DEAR, bool(doubts[name]), -gains[name].mean, costs[name].mean),
+        key=lambda x: (costs[x].mean > _DEAR, bool(doubts[x]), x in yielding, -gains[x].mean, costs[x].mean),
     )
     kept = f"keeps {rows[name]['accuracy']:.0%}, which is {gains[name]} more than no defence"
     if doubts[name]:
@@ -122,6 +126,8 @@ def _recommendation(report: Report, column: str, lowest: Mapping[str, Mapping[st
         yield f"{against}, {name} {kept}, but it costs too much on clean images."
     elif rows[name]["accuracy"] < lowest[name][CLEAN_COLUMN]["accuracy"] / 2:
         yield f"{against}, {name} helps, but most images still fall: it {kept}."
+    elif name in yielding:
+        yield f"{against}, {name} helps: it {kept}."
     else:
         yield f"{against}, use {name}: it {kept}."
     if close := [each for each in helping if each != name and _gain(report, rows[name], rows[each]).low <= 0]:
@@ -137,7 +143,7 @@ def _doubt(report: Report, column: str, row: Result) -> str | None:
         return "no attack followed its own gradient, so add --attack pgd-eot"
     if codes:
         return f"see the warning {' and '.join(sorted(codes))}"
-    if column == INSIDER and not any(each["view"] == "exact" for each in own):
+    if column == INSIDER and not any(each["view"] in FULL_VIEWS for each in own):
         return "it has no gradient to follow, and an attack that is made for it may do far better"
     if steps and all(steps) and max(steps) < (_FEW_QUERIES if column == QUERIES else _FEW_STEPS):
         return f"the attack had only {plural(max(steps), 'step')}, so raise --steps"
@@ -176,6 +182,9 @@ def _cost(report: Report, name: str) -> Iterator[str]:
         parts = [f"{_share(shares.pop(CLEAN), 'share')} of them"]
         parts += [f"{flagged['share']:.0%} under {attack}" for attack, flagged in shares.items()]
         yield f"It flags {', '.join(parts)}."
+        attackers = (row for row in report["attackers"] if row["method"] == name and row["attacker"] != HONEST)
+        if parts := [f"{row['flagged']['share']:.0%} for {row['attacker']}" for row in attackers]:
+            yield f"Of each attacker's most harmful images, it flags {', '.join(parts)}."
 
 
 def _next_steps(report: Report, first: str, defences: Sequence[str]) -> Iterator[str]:
@@ -193,6 +202,10 @@ def _next_steps(report: Report, first: str, defences: Sequence[str]) -> Iterator
         yield "That is no proof of safety: next, try more --steps, or the largest --eps that you care about."
     elif first == BARE and not defences:
         yield "Next, see what a defence recovers, with evaluate --method auto."
+    if any("flagged" in row for row in report["results"]):
+        compare = "" if AUTO in defences else ", so compare it with --method auto"
+        yield "A gate is for watching traffic, and for users who cannot spare clean accuracy."
+        yield f"The usual defence is auto{compare}."
     if "no-gradient" in codes and attacked:
         yield "Only attacks without gradients ran, and an attacker who has the model's weights does far better."
     elif attacked and defences and INSIDER not in columns(report):
