@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from unperturb._util.tensors import at_least_float32
 from unperturb.defences.base import Defence
 from unperturb.keys import Key
 from unperturb.purify.tiling import is_photo
@@ -15,6 +17,7 @@ from unperturb.tasks.embed import EmbedWithin
 
 PUBLIC = "a public model"  # in place of a spec: one that suits the images
 FEATURES = EmbedWithin(0.5)
+_DEPTHS = (0.5, 0.7, 1)  # as shares of the layers
 
 
 def public_models(shape: Sequence[int]) -> tuple[str, str]:
@@ -25,7 +28,10 @@ def public_models(shape: Sequence[int]) -> tuple[str, str]:
 
 
 class Features(nn.Module):
-    """For a model whose classes are not the user's: what it gives its last linear layer, or else its output."""
+    """For a model whose classes are not the user's: what a few of its layers are given, or else its output.
+
+    The last layer says most about a model for like pictures, and the middle ones about any other.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -33,14 +39,17 @@ class Features(nn.Module):
 
     def forward(self, images: Tensor) -> Any:
         seen: list[Tensor] = []
-        heads = [part for part in self.model.modules() if isinstance(part, nn.Linear)][-1:]
-        hooks = [head.register_forward_pre_hook(lambda _, given: seen.append(given[0])) for head in heads]
+        layers = (part for part in self.model.modules() if isinstance(part, nn.Conv2d | nn.Linear))
+        hooks = [layer.register_forward_pre_hook(lambda _, given: seen.extend(given[:1])) for layer in layers]
         try:
             returned = self.model(images)
         finally:
             for hook in hooks:
                 hook.remove()
-        return seen[-1].flatten(1) if seen and len(seen[-1]) == len(images) else returned
+        if not (seen := [each for each in seen if each.ndim > 1 and len(each) == len(images)]):
+            return returned
+        rows = (at_least_float32(seen[round(depth * (len(seen) - 1))]).flatten(1) for depth in _DEPTHS)
+        return torch.cat([functional.normalize(row - row.mean(1, keepdim=True)) for row in rows], 1)
 
 
 def gives_features(defence: Defence) -> bool:
