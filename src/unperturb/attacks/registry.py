@@ -172,7 +172,9 @@ def _in_both_deliveries(suite: Suite) -> Suite:
 
 _WITHOUT_WEIGHTS: Suite = {
     **{name: {} for name, entry in ATTACKS.items() if entry.honest},
-    **_in_both_deliveries({"rays": {}, "rays,repeats=10": {}, "hop-skip-jump": {}, "mi-di-informed": {}}),
+    **_in_both_deliveries({"rays": {}, "rays,repeats=10": {}, "hop-skip-jump": {}}),
+    # With equal steps, the two are one search on the bare model.
+    **_in_both_deliveries({"mi-di-other-model": {"steps": 20}, "mi-di-informed": {}}),
 }
 AUDIT = Preset(
     count=1000,
