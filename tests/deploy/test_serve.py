@@ -535,6 +535,16 @@ def test_a_client_gets_only_the_label_and_the_log_gets_the_rest(tmp_path, observ
     assert lines[1]["score"] == pytest.approx(40 * 127 / 255 / 3, abs=0.01)
 
 
+def test_the_bare_answer_in_the_log_is_free_of_the_gates_faint_noise(tmp_path):
+    """One pixel just above the model's threshold, which that noise often takes below it."""
+    method, log = "gated,purifier=bit-depth,max_collapse=99,faint_noise=32", tmp_path / "log.jsonl"
+    with configured(method=method, log=log) as server:
+        for _ in range(40):
+            server.post("/classify", encoded(np.full((1, 1, 3), 64, np.uint8)))
+    lines = [*map(json.loads, log.read_text().splitlines())]
+    assert [{each[name] for each in lines} for name in ("bare_answer", "defended_answer")] == [{"1"}, {"0", "1"}]
+
+
 def test_a_defence_that_is_only_observed_cannot_fail_a_request():
     pipeline = Pipeline(None, Defended(Inverter(), Threshold()), (log := []).append, compares=True, observes=True)
     with serving(pipeline) as server:

@@ -151,7 +151,7 @@ class Pipeline:
         is_large = image[0].numel() > SMALL_PIXELS and not (classify and self.resizes)
         image, bare = with_channels(image, self.channels) if classify else image, None
         if classify and self.screened:
-            if self.observes and isinstance(self.classifier, Classifier):
+            if self.compares and isinstance(self.classifier, Classifier):
                 bare = self.classifier.resize(image[None])[0]
             image = Resize(self.screened.size, self.classifier, self.screened.colour)(image)
         elif classify and self.resizes:
@@ -194,21 +194,10 @@ class Pipeline:
             if not self.observes or len(batch) > 1:  # a batch is tried again one by one
                 raise
             self.report(f"The defence failed on an image of shape {tuple(images.shape[1:])}: {error}")
-        # What a gate lets through has the bare model's answer already.
-        is_bare = [bool(each and each.flagged is False and draws == 1 and not self.observes) for each in defended]
-        asked = [
-            query.image if query.bare is None else query.bare
-            for query, known in zip(batch, is_bare, strict=True)
-            if not known
-        ]
-        bare: Iterator[Verdict] = iter(())
-        if asked:
-            logits = self.task.logits(read_outputs(self.classifier, torch.stack(asked), self.task)).cpu()
-            bare = iter(self._counted([logits], [{}] * len(asked)))
-        return [
-            Compared(each if each and known else next(bare), each)
-            for each, known in zip(defended, is_bare, strict=True)
-        ]
+        # Even what a gate lets through is asked again, since the gate's answer was under faint noise.
+        given = torch.stack([query.image if query.bare is None else query.bare for query in batch])
+        logits = self.task.logits(read_outputs(self.classifier, given, self.task)).cpu()
+        return [*map(Compared, self._counted([logits], [{}] * len(batch)), defended)]
 
     def _verdicts(self, images: Tensor, draws: int) -> list[Verdict]:
         assert self.defence is not None
