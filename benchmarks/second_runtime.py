@@ -64,7 +64,8 @@ def main(*, classifier: str = "cifar10-wrn") -> None:
             defence = load_defence(method, model, precision=precision, device="cpu")
             for name, images in zip(("clean", "attacked"), batches, strict=True):
                 resized, key = model.resize(images), Key(1)
-                np.savez(files[1], images=images, noise=key.fold(0).fold("noise").normal(resized)[:, None])
+                keys = [key.fold("faint")] * defence.screens + [key.fold(0).fold("noise")]
+                np.savez(files[1], images=images, noise=torch.stack([each.normal(resized) for each in keys], 1))
                 subprocess.run([python, "-I", "-c", IN_OPENVINO, *files], check=True)
                 found, expected = dict(np.load(files[2])), defence.decide(resized, key)
                 logits = expected.outputs.numpy()

@@ -9,7 +9,7 @@ from diffusers import DDPMScheduler
 from small_models import Nonlinear, cheap_settings, smooth_images, tiny_unet
 from torch import nn
 
-from unperturb import Defended, Key, load_purifier
+from unperturb import Defended, Key, load_defence, load_purifier
 from unperturb.deploy.onnx.export import both_results, check, open_session, session_with_draws
 from unperturb.deploy.onnx.graph import build_graph
 from unperturb.deploy.onnx.operators import RealArithmetic, resize
@@ -75,6 +75,35 @@ def test_the_noise_input_takes_a_real_keys_draws():
     np.testing.assert_allclose(found, purifier(images, key=key), atol=1e-6)
     assert session.get_inputs()[1].shape == ["batch", 2, 3, "height", "width"]
     assert not any("Random" in node.op_type for node in graph.model.graph.node)
+
+
+class WithRemover(Shrink):
+    def remover(self, x):
+        return (x + 1) / 100
+
+
+class Corner(nn.Module):
+    def forward(self, images):
+        return 50 * images[:, :, 0, 0]
+
+
+def test_a_gate_with_faint_noise_and_exposure_matches_torch_at_any_size():
+    """The shortcut clears the darkest image, so torch purifies only the other rows."""
+    purifier = load_purifier("one-shot", WithRemover(), by_exposure=True)
+    gate = load_defence("gated", Corner(), purifier=purifier, max_collapse=0.01, clear_below=0.2)
+    graph = build_graph(gate, noise_input=True)
+    session, key, flags = open_session(graph.model.SerializeToString()), Key(5), []
+    for size in ((5, 7), (30, 41), (3, 300)):
+        images = smooth_images(8, 3, *size) * torch.linspace(0.05, 1, 8)[:, None, None, None]
+        noise = torch.stack([each.normal(images) for each in (key.fold("faint"), key.fold(0).fold("noise"))], 1)
+        logits, score, flagged = session.run(None, {"images": images.numpy(), "noise": noise.numpy()})
+        expected = gate.decide(images, key)
+        np.testing.assert_allclose(logits, expected.outputs, atol=1e-4)
+        np.testing.assert_allclose(score, expected.score, rtol=1e-3, atol=1e-3)
+        assert (flagged.tolist(), score[0]) == (expected.flagged.tolist(), 0)
+        flags += flagged.tolist()
+    assert any(flags)
+    assert check(graph) < 1e-4
 
 
 def test_mani_pure_matches_torch():

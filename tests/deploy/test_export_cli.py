@@ -72,12 +72,12 @@ def test_a_gate_in_int8_answers_as_torch_does(tmp_path, capsys):
     images = torch.stack([torch.full((1, 28, 28), 0.5), Key(0).normal(torch.empty(1, 1, 28, 28))[0].sigmoid()])
     sizes = 255 * load_purifier(denoiser=tmp_path).correction(images).square().mean((1, 2, 3)).sqrt()
     limit = sizes.mean().item()
-    method = f"gated,max_correction={limit},clear_below={limit},max_collapse=50"
+    method = f"gated,max_correction={limit},clear_below={limit},max_collapse=50,levels=1"
     options = ["--denoiser", str(tmp_path), "--classifier", "mnist-lenet", "--precision", "int8", "--noise-input"]
     assert run(["export", "--out", "gate.onnx", "--method", method, *options, "--size", "28"]) == 0
     assert "-> logits (batch, 10), score (batch), flagged (batch)" in capsys.readouterr().err
 
-    noise = Key(1).fold(0).fold("noise").normal(images)[:, None]
+    noise = torch.stack([key.normal(images) for key in (Key(1).fold("faint"), Key(1).fold(0).fold("noise"))], 1)
     session = onnxruntime.InferenceSession("gate.onnx")
     logits, score, flagged = session.run(None, {"images": images.numpy(), "noise": noise.numpy()})
     gate = unperturb.load_defence(method, "mnist-lenet", denoiser=tmp_path, precision="int8", device="cpu")

@@ -19,6 +19,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
 ]
 IMAGES = torch.randint(256, (5, 3, 8, 8), generator=torch.Generator().manual_seed(0)) / 255
+CALM_GATE = "gated,purifier=bit-depth,max_collapse=99,faint_noise=0"
 
 
 class Network(nn.Module):
@@ -56,12 +57,24 @@ def weights(path):
 def test_any_opset_and_batch_size_keep_their_answers_and_weights(opset, batch):
     save(network := Network(), free=batch is None, opset=opset)
     Path("names.txt").write_text("\ufeffcat\r\nchien, é\r\nbird\r\n\r\n", "utf-8")
-    logits, _, flagged = export("gated,purifier=bit-depth,max_collapse=99", "--classes", "names.txt")
+    logits, _, flagged = export(CALM_GATE, "--classes", "names.txt")
     np.testing.assert_allclose(logits, network(IMAGES).detach(), atol=1e-6)
     assert not flagged.any()
     assert [weights("whole.onnx").count(each) for each in weights("own.onnx") if len(each) > 8] == [1] * 4
     metadata = onnxruntime.InferenceSession("whole.onnx").get_modelmeta().custom_metadata_map
     assert json.loads(metadata["labels"]) == ["cat", "chien, é", "bird"]
+
+
+def test_a_gate_without_other_noise_takes_its_faint_noise_as_an_input():
+    save(network := Network())
+    method = "gated,purifier=bit-depth,max_collapse=99,faint_noise=20"
+    assert run(["export", "--method", method, "--classifier", "own.onnx", "--out", "w.onnx", "--noise-input"]) == 0
+    images, noise = (128 * IMAGES).round() / 255, torch.randn(5, 1, 3, 8, 8)
+    logits, *_ = onnxruntime.InferenceSession("w.onnx").run(
+        None, {"images": images.numpy(), "noise": noise.numpy()}
+    )
+    seen = images + 20 / 255 * images.amax((1, 2, 3), keepdim=True) * noise[:, 0]
+    np.testing.assert_allclose(logits, network(seen.clamp(0, 1)).detach(), atol=1e-6)
 
 
 def test_bytes_with_channels_last_and_a_second_output():
@@ -86,7 +99,7 @@ def test_a_quantised_graph_stays_quantised(kind):
         quantization.quantize_dynamic("own.onnx", "int8.onnx", weight_type=quantization.QuantType.QUInt8)
     else:
         quantization.quantize_static("own.onnx", "int8.onnx", Calibration(), quantization.QuantFormat[kind])
-    logits, *_ = export("gated,purifier=bit-depth,max_collapse=99", model="int8.onnx")
+    logits, *_ = export(CALM_GATE, model="int8.onnx")
     expected = np.concatenate([results("int8.onnx", image[None])[0] for image in IMAGES])
     np.testing.assert_allclose(logits, expected, atol=1e-6)
     assert np.abs(expected - results("own.onnx", IMAGES)[0]).max() > 1e-5
@@ -107,7 +120,7 @@ def test_a_gate_reads_the_logits_behind_probabilities_that_round_to_zero_and_one
     save(Confident(end))
     images = torch.tensor([[204, 51, 20], [204, 20, 20], [230, 20, 20]])[..., None, None].repeat(1, 1, 8, 8) / 255
     assert results("own.onnx", images)[0][:, 0].tolist() == [1, 1, 1]
-    export(method := "gated,purifier=bit-depth,bits=2,max_collapse=1")
+    export(method := "gated,purifier=bit-depth,bits=2,max_collapse=1,faint_noise=0,levels=1")
     probabilities, score, flagged = results("whole.onnx", images)
     expected = load_defence(method, "own.onnx").decide(images)
     assert score[0] == pytest.approx(80 if probabilities.shape[1] == 3 else 40, abs=0.01)

@@ -2,7 +2,8 @@
 
 The input `images` is (batch, channels, height, width) in [0, 1], and other values make ONNX Runtime fail. With
 `--noise-input`, the input `noise` is standard normal, of shape (batch, draws, channels, height, width) at the size
-that is purified. Our operators are standard ones at opset 18, and the weights may take up to 2 GB.
+that is purified. Its draws are in the order of their use, so a gate's faint noise comes first. Our operators are
+standard ones at opset 18, and the weights may take up to 2 GB.
 
 The batch size is always free. The height and width are fixed by `--size`, which FreqPure and MANI need, or by a
 denoiser of fixed size. Above 384 pixels torch works in tiles, and a graph of free size does not, so their results

@@ -203,8 +203,9 @@ def both_results(
     rows = [row.numpy().tobytes() for draw in drawn for row in draw if row.numel() > 1]
     if len(set(rows)) < len(rows):
         raise UnperturbError("it gave two images or two steps the same noise")
+    key = ReplayedKey(dict(zip(graph.draws, drawn, strict=True)), len(images))
     with foreign_code():  # a user's part may refuse a size that the trace did not show
-        return found, [*graph.reference(images, ReplayedKey(dict(zip(graph.draws, drawn, strict=True))))]
+        return found, [*graph.reference(images, key)]
 
 
 def _images(*shape: int) -> Tensor:

@@ -91,8 +91,6 @@ def build_graph(method: Preprocessor | Defence, *, size: Size | None = None, noi
     defence, users = (None, []) if defence is None else with_users_graphs(defence)
     if (weights := sum(weight.nbytes for weight in method.parameters())) > _LARGEST_FILE:
         raise UnperturbError(f"the weights take {weights / 1e9:.1f} GB, and one ONNX file holds at most 2 GB")
-    if noise_input and preprocessor.random is False:
-        raise UnperturbError("this method adds no noise: leave out --noise-input")
 
     sized = defence.classifier if defence is not None and isinstance(defence.classifier, Classifier) else None
     purified_size = size if sized is None else sized.preprocessing.size
@@ -132,6 +130,8 @@ def build_graph(method: Preprocessor | Defence, *, size: Size | None = None, noi
         raise UnperturbError(f"this model cannot be exported: {_reason(error).rstrip('.')}.{hint}") from error
     parts.link(model)
     draws = draw_from_input(model, purified_shape) if noise_input else draw_afresh(model)
+    if noise_input and not draws:
+        raise UnperturbError("this method adds no noise: leave out --noise-input")
     refuse_other_scales(model, -_SLACK, 1 + _SLACK)
     model.ir_version = _IR_VERSION
     model = linked(model, users)

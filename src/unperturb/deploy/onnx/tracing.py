@@ -4,16 +4,18 @@ A part that runs at every step is such a call, and is traced once. So is each dr
 nodes or a slice of an input.
 """
 
+import copy
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, SupportsIndex
 
+import numpy as np
 import onnx
 import torch
-from onnx import inliner
+from onnx import inliner, numpy_helper
 from onnx.helper import make_node, make_tensor
 from onnxscript import opset18 as op
 from onnxscript import optimizer
@@ -68,7 +70,7 @@ def trace(module: Applied, inputs: Mapping[str, Shape], *outputs: str, rewrite: 
             input_names=list(inputs),
             output_names=list(outputs),
             opset_version=OPSET,
-            custom_translation_table={torch.ops.aten.index_add.default: _index_add},
+            custom_translation_table=_TRANSLATIONS,
             optimize=rewrite,
             verbose=False,
         )
@@ -139,6 +141,20 @@ def _index_add(self: Any, dim: int, index: Any, source: Any) -> Any:
     return op.ScatterElements(self, indices, source, axis=dim, reduction="add")
 
 
+def _pixel_unshuffle(self: Any, downscale_factor: int) -> Any:
+    """Ten times as fast as the usual Transpose. It goes by planes, since SpaceToDepth would mix the channels."""
+    planes = op.Reshape(self, op.Concat(op.Constant(value_ints=[-1, 1]), op.Shape(self, start=2), axis=0))
+    cells = op.SpaceToDepth(planes, blocksize=downscale_factor)
+    channels = op.Constant(value_ints=[-1, self.shape[1] * downscale_factor**2])
+    return op.Reshape(cells, op.Concat(channels, op.Shape(cells, start=2), axis=0))
+
+
+_TRANSLATIONS: dict[Any, Any] = {
+    torch.ops.aten.index_add.default: _index_add,
+    torch.ops.aten.pixel_unshuffle.default: _pixel_unshuffle,
+}
+
+
 def _forget_source(message: Any) -> None:
     """The exporter notes a stack trace, with this machine's paths, on every node."""
     for field, value in message.ListFields():
@@ -172,14 +188,21 @@ class NumberedKey(Key):
         vars(self).update(_draw=draw, _drawn={})
 
     def fold(self, label: SupportsIndex | str) -> Key:
-        key = NumberedKey(self._draw)
-        vars(key).update(path=super().fold(label).path, _drawn=self._drawn)
+        return self._with(path=super().fold(label).path)
+
+    def with_ids(self, ids: Any) -> Key:
+        """For some of the rows, as a gate purifies only those that it cannot clear."""
+        return self._with(ids=tuple(ids))
+
+    def _with(self, **changes: Any) -> Key:
+        vars(key := copy.copy(self)).update(changes)
         return key
 
     def normal(self, like: Tensor) -> Tensor:
         if self.path not in self._drawn:  # a pair of copies asks twice for one noise
             self._drawn[self.path] = self._draw(len(self._drawn), like)
-        return self._drawn[self.path].clone()  # callers work on it in place
+        drawn = self._drawn[self.path]
+        return drawn.clone() if self.ids is None else drawn[list(self.ids)]  # callers work on it in place
 
 
 def tracing_key() -> Key:
@@ -187,37 +210,33 @@ def tracing_key() -> Key:
 
 
 class ReplayedKey(NumberedKey):
-    """Gives torch the noise that a graph had, by the number of each draw."""
+    """Gives torch the noise that a graph had for `count` images, by the number of each draw."""
 
-    _draws: Mapping[int, Tensor]
-
-    def __init__(self, draws: Mapping[int, Tensor]) -> None:
+    def __init__(self, draws: Mapping[int, Tensor], count: int) -> None:
         # A draw that reaches no result is not in the graph.
-        super().__init__(lambda number, like: draws.get(number, torch.zeros_like(like)))
-        vars(self).update(_draws=draws)
-
-    def with_ids(self, ids: Any) -> Key:
-        """For some of the rows, as a gate purifies only those that it cannot clear."""
-        return ReplayedKey({number: draw[list(ids)] for number, draw in self._draws.items()})
+        super().__init__(lambda number, like: draws.get(number, like.new_zeros(count, *like.shape[1:])))
 
 
 def draw_afresh(model: onnx.ModelProto) -> dict[int, str]:
     """Fill in the draws with random nodes. Returns the name of each draw's tensor."""
     if not open_calls(model, _DRAW):  # runtimes warn of constants that nothing uses
         return {}
-    model.graph.initializer.append(make_tensor("noise.half", onnx.TensorProto.FLOAT, [], [0.5]))
-    model.graph.initializer.append(make_tensor("noise.on", onnx.TensorProto.BOOL, [], [True]))
+    constants = {"half": np.float32(0.5), "on": np.True_, "zero": np.int64([0]), "one": np.int64([1])}
+    constants |= {"rows": np.int64([-1]), "columns": np.int64([-2])}
+    model.graph.initializer.extend(numpy_helper.from_array(np.array(v), f"noise.{k}") for k, v in constants.items())
 
-    def nodes(number: int, like: str, out: str) -> list[onnx.NodeProto]:
-        # ONNX Runtime starts RandomNormalLike alike in every session of a process. Only Dropout's generator
-        # moves on, so it chooses the signs. Where a runtime skips Dropout, the noise is still standard normal.
-        normal, keep, opposite = (f"noise.{number}.{part}" for part in ("normal", "keep", "opposite"))
-        return [
-            make_node("RandomNormalLike", [like], [normal]),
-            make_node("Dropout", [normal, "noise.half", "noise.on"], [f"noise.{number}.unused", keep]),
-            make_node("Neg", [normal], [opposite]),
-            make_node("Where", [keep, normal, opposite], [out]),
-        ]
+    def nodes(number: int, like: str, out: str) -> Iterator[onnx.NodeProto]:
+        # ONNX Runtime starts RandomNormalLike alike in every session of a process. Only Dropout's generator moves
+        # on, so it gives each row and column a sign. Where a runtime skips it, the noise is still standard normal.
+        yield make_node("RandomNormalLike", [like], [noise := f"noise.{number}.normal"])
+        for lines, signed in (("rows", f"noise.{number}.signed"), ("columns", out)):
+            edge, unused, keep, bit, half, sign = (f"noise.{number}.{lines}.{part}" for part in range(6))
+            yield make_node("Slice", [noise, "noise.zero", "noise.one", f"noise.{lines}"], [edge])
+            yield make_node("Dropout", [edge, "noise.half", "noise.on"], [unused, keep])
+            yield make_node("Cast", [keep], [bit], to=onnx.TensorProto.FLOAT)
+            yield make_node("Sub", [bit, "noise.half"], [half])
+            yield make_node("Sign", [half], [sign])
+            yield make_node("Mul", [noise, sign], [noise := signed])
 
     return _fill(model, nodes)
 
@@ -238,9 +257,9 @@ def draw_from_input(model: onnx.ModelProto, images: Shape) -> dict[int, str]:
     return draws
 
 
-def _fill(model: onnx.ModelProto, nodes: Callable[[int, str, str], list[onnx.NodeProto]]) -> dict[int, str]:
+def _fill(model: onnx.ModelProto, nodes: Callable[[int, str, str], Iterable[onnx.NodeProto]]) -> dict[int, str]:
     draws = {node.output[0]: node.attribute[0].i for node in open_calls(model, _DRAW)}
-    filled = []
+    filled: list[onnx.NodeProto] = []
     for node in model.graph.node:
         out = node.output[0]
         filled += nodes(draws[out], node.input[0], out) if out in draws else [node]

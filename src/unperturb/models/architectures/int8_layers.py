@@ -316,9 +316,13 @@ class Int8UNet(nn.Module):
 
 def _unshuffled(x: Tensor) -> Tensor:
     """`pixel_unshuffle`, into the layout of the kernels. This and its inverse take half the time of torch's."""
+    if torch.compiler.is_exporting():
+        return functional.pixel_unshuffle(x, 2)
     cells = x.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
-    return cells if torch.compiler.is_exporting() else cells.contiguous(memory_format=torch.channels_last)
+    return cells.contiguous(memory_format=torch.channels_last)
 
 
 def _shuffled(x: Tensor) -> Tensor:
+    if torch.compiler.is_exporting():
+        return functional.pixel_shuffle(x, 2)
     return x.unflatten(1, (-1, 2, 2)).permute(0, 1, 4, 2, 5, 3).flatten(4).flatten(2, 3)

@@ -93,7 +93,7 @@ def mirrored(x: Tensor, multiple: int) -> Tensor:
     """Extended to sides that are multiples. Torch's own reflection refuses to add more than the side."""
     for axis in (2, 3):
         length = x.shape[axis]
-        if not torch.compiler.is_exporting() and (missing := -length % multiple) <= length:
+        if not isinstance(length, torch.SymInt) and (missing := -length % multiple) <= length:
             x = torch.cat([x, x.narrow(axis, length - missing, missing).flip(axis)], axis) if missing else x
         else:  # slower, but it serves every length, as a graph must
             places = torch.arange((length + multiple - 1) // multiple * multiple, device=x.device)
