@@ -32,6 +32,17 @@ def test_a_photo_of_several_bands():
     torch.testing.assert_close(Tiled(GaussianDenoiser(), 32)(x, sigma), GaussianDenoiser()(x, sigma))
 
 
+class Centring(nn.Module):
+    def forward(self, x, sigma):
+        return x - sigma[:, None, None, None] * x.mean((2, 3), keepdim=True)
+
+
+def test_large_tiles_blend_alike_with_and_without_a_gradient():
+    x, sigma = torch.randn(2, 3, 300, 410).cumsum(3), torch.tensor([0.2, 0.7])
+    tiled = Tiled(Centring(), (120, 130))
+    torch.testing.assert_close(tiled(x, sigma), tiled(x.clone().requires_grad_(), sigma))
+
+
 def test_grey_through_a_colour_denoiser_is_the_posterior_mean():
     """For independent channels of variance v, their mean has variance v / 3."""
     x = torch.randn(1, 1, 20, 9)

@@ -1,6 +1,8 @@
 """Denoisers on images of any size: in tiles, or with one network for thumbnails and another for photos."""
 
+import itertools
 import math
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +29,11 @@ class _Cover(NamedTuple):
 
     pixels: Tensor
     weights: Tensor
+
+    def spans(self) -> list[tuple[slice, Tensor]]:
+        """Each tile's place and weights, if none is mirrored."""
+        starts, length = self.pixels[:, 0].tolist(), self.pixels.shape[1]
+        return [(slice(start, start + length), each) for start, each in zip(starts, self.weights, strict=True)]
 
 
 def _cover(length: int, tile: int, count: int, like: Tensor) -> _Cover:
@@ -116,12 +123,23 @@ class Tiled(nn.Module):
         rows, columns = self.covers(x)
         if torch.compiler.is_exporting():  # a graph's calls cannot depend on its batch
             tile_rows = len(rows.pixels)
+        elif self._tiles_a_call(x, tile) == 1 and not x.requires_grad and all(map(operator.ge, x.shape[2:], tile)):
+            return self._tile_by_tile(x, sigma, rows, columns)
         else:
             tile_rows = max(1, _BAND_CALLS * self._tiles_a_call(x, tile) // (len(x) * len(columns.pixels)))
         estimate = torch.zeros_like(x)
         for pixels, weights in zip(rows.pixels.split(tile_rows), rows.weights.split(tile_rows), strict=True):
             band = self._denoise_band(x.index_select(2, pixels.flatten()), sigma, columns, tile)
             estimate.index_add_(2, pixels.flatten(), band * weights.reshape(-1, 1))
+        return estimate
+
+    def _tile_by_tile(self, x: Tensor, sigma: Tensor, rows: _Cover, columns: _Cover) -> Tensor:
+        """The same with no copy of a band, so a large tile stays in the cache. Its gradient would be slow."""
+        estimate = torch.zeros_like(x)
+        for (down, row_weights), (across, weights) in itertools.product(rows.spans(), columns.spans()):
+            tiles = x[:, :, down, across].clone(memory_format=torch.contiguous_format)
+            found = self._denoise(tiles, sigma, recompute=False)
+            estimate[:, :, down, across].addcmul_(found, row_weights[:, None] * weights)
         return estimate
 
     def _denoise_band(self, band: Tensor, sigma: Tensor, columns: _Cover, tile: tuple[int, int]) -> Tensor:
