@@ -10,6 +10,7 @@ from cyclopts import Parameter
 
 from unperturb._util.progress import progress_bar
 from unperturb._util.words import plural
+from unperturb.cli.startup import importing_torch
 from unperturb.cli.terminal import note, note_hardware, result
 from unperturb.data.specs import examples
 from unperturb.deploy.options import (
@@ -38,7 +39,8 @@ def demo(*, config: DemoConfig | None = None) -> None:
     """
     config = config or DemoConfig()
     config.check()
-    from unperturb.deploy.demo import CAVEAT, PERTURBATION, Demo, draw
+    with importing_torch():
+        from unperturb.deploy.demo import CAVEAT, PERTURBATION, Demo, draw
 
     job, rows = Demo(config), []
     note_hardware({**job.methods, "the model": job.classifier})
@@ -86,9 +88,10 @@ def purify(paths: Annotated[list[Path], _PATHS], /, *, config: PurifyConfig) -> 
 
 def _purify(config: PurifyConfig, pictures: "list[PlannedPicture]") -> tuple[int, int]:
     """Prints each outcome. Returns how many pictures were written, and how many of those got no label."""
-    from unperturb.data.folders import Failure
-    from unperturb.deploy.folder import FolderJob
-    from unperturb.deploy.models import caption
+    with importing_torch():
+        from unperturb.data.folders import Failure
+        from unperturb.deploy.folder import FolderJob
+        from unperturb.deploy.models import caption
 
     job = FolderJob.load(config, pictures)
     note_hardware({"the method": job.preprocessor, "the model": job.classifier})
@@ -129,7 +132,8 @@ def screen(paths: Annotated[list[str], _PATHS], /, *, config: ScreenConfig) -> i
     """
     config.check()
     config.check_paths(paths)
-    from unperturb.deploy.screen import ScreenJob
+    with importing_torch():
+        from unperturb.deploy.screen import ScreenJob
 
     failures = []
 
@@ -161,9 +165,10 @@ def serve(*, config: ServeConfig | None = None) -> int:
     api_key = read_api_key()
     with ExitStack() as stack:
         try:
-            from unperturb.deploy.models import caption
-            from unperturb.deploy.pipeline import Pipeline
-            from unperturb.deploy.server import Server, listen, reserved
+            with importing_torch():
+                from unperturb.deploy.models import caption
+                from unperturb.deploy.pipeline import Pipeline
+                from unperturb.deploy.server import Server, listen, reserved
 
             needs_key = api_key is None and not config.no_api_key
             listener = stack.enter_context(reserved(config.host, config.port, loopback_only=needs_key))
@@ -195,8 +200,9 @@ def export(*, config: ExportConfig) -> None:
     cgdm, jpeg and clipure cannot be exported.
     """
     config.check()
-    from unperturb.deploy.models import caption
-    from unperturb.deploy.onnx.export import OnnxExport, signature
+    with importing_torch():
+        from unperturb.deploy.models import caption
+        from unperturb.deploy.onnx.export import OnnxExport, signature
 
     job = OnnxExport(config)
     preprocessor, denoiser = job.preprocessor, getattr(job.preprocessor, "denoiser", None)

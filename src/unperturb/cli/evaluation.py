@@ -10,6 +10,7 @@ from cyclopts import Parameter
 from unperturb._util.files import expand_home
 from unperturb._util.progress import watching
 from unperturb._util.words import duration, plural
+from unperturb.cli.startup import importing_torch
 from unperturb.cli.terminal import note, note_hardware, paragraphs, result, table
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError
@@ -37,7 +38,8 @@ def evaluate(*, config: EvaluateConfig) -> int:
     stated before the work starts. The exit status is 3 if --fail-under or --baseline finds a figure too low.
     """
     config.check()
-    from unperturb.evaluation.evaluate import Evaluation
+    with importing_torch():
+        from unperturb.evaluation.evaluate import Evaluation
 
     if not (report := carry_out(Evaluation(config), config.command_line(), hint="--preset quick")):
         return 0
@@ -56,7 +58,8 @@ def attack(*, config: AttackConfig) -> None:
     config.check()
     if config.method == BARE and (config.denoiser or config.settings()):
         note("Warning: the defence's options are unused, since without --method the bare model is attacked.")
-    from unperturb.evaluation.attack import AttackExport
+    with importing_torch():
+        from unperturb.evaluation.attack import AttackExport
 
     if report := carry_out(AttackExport(config), config.command_line(), hint="fewer --steps"):
         _print_report(report, config)
@@ -71,7 +74,8 @@ def tune(*, config: TuneConfig) -> int:
     the exit status is 1.
     """
     config.check()
-    from unperturb.evaluation.tune import SETTINGS_NAME, Tuning
+    with importing_torch():
+        from unperturb.evaluation.tune import SETTINGS_NAME, Tuning
 
     if report := carry_out(Tuning(config), config.command_line(), hint="--preset quick"):
         _print_report(report, config)
@@ -87,8 +91,9 @@ def certify(*, config: CertifyConfig) -> None:
     a noise of 0.25 on pixels in [0, 1].
     """
     config.check()
-    from unperturb.evaluation.certify import Certification
-    from unperturb.evaluation.reports.tables import measure, percent
+    with importing_torch():
+        from unperturb.evaluation.certify import Certification
+        from unperturb.evaluation.reports.tables import measure, percent
 
     if report := carry_out(Certification(config), config.command_line(), hint="fewer --draws"):
         images = plural(report["data"]["count"], "image")
