@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from diffusers import DDPMScheduler, UNet2DModel
@@ -50,12 +50,3 @@ def seconds(function: Callable[[], object]) -> float:
     start = now()
     function()
     return now() - start
-
-
-def matmul_peak(dtype: torch.dtype, device: torch.device, sizes: Sequence[int]) -> float:
-    """The best FLOP a second of a square matrix product, over several sizes."""
-    best = 0.0
-    for size in sizes:
-        a = torch.randn(size, size, device=device, dtype=dtype)
-        best = max(best, 2 * size**3 / min(seconds(lambda a=a: a @ a) for _ in range(5)))
-    return best
