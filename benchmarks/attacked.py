@@ -1,4 +1,4 @@
-"""What the benchmarks of the gate and the guard share: labelled images in memory, and attacks that are kept."""
+"""What the benchmarks of the defaults and the guard share: labelled images in memory, and attacks that are kept."""
 
 import hashlib
 from collections.abc import Callable
@@ -14,7 +14,8 @@ from unperturb._util.tensors import device_of
 from unperturb.data.loading import open_data
 from unperturb.evaluation.sample import Resize, usual_batch
 from unperturb.evaluation.statistics import interval
-from unperturb.identity import fingerprint
+from unperturb.identity import as_data, fingerprint, short_hash
+from unperturb.purify.purifier import Purifier
 
 Labelled = tuple[Tensor, Tensor]
 
@@ -38,8 +39,11 @@ def in_batches(function: Callable[[Tensor, Key], Tensor], images: Tensor, seed: 
 
 
 def stored_attack(folder: Path, word: str, model: nn.Module, data: Labelled, levels: int) -> Tensor:
-    """An ℓ∞ attack on a bare model, in 8 bits as an upload is. Each batch is made once, so a count can grow."""
-    made, weights = [], fingerprint(model)
+    """An ℓ∞ attack in 8 bits as an upload is. Each batch is made once, so a count can grow."""
+    rounds = [
+        as_data(part.for_size(*data[0].shape[2:]).rounds) for part in model.modules() if type(part) is Purifier
+    ]
+    made, weights = [], short_hash([fingerprint(model), rounds])
     for rows in batches(data[0]):
         images, labels = (each[rows] for each in data)
         content = f"{word} {levels} {weights} {rows.start}".encode() + images.cpu().numpy().tobytes()

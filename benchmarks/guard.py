@@ -90,7 +90,7 @@ def main(
     store: Path | None = None,
     device: str = "auto",
 ) -> None:
-    """--store may be that of gate.py, whose transferred PGD is the same. --exact-count images face the whole."""
+    """--store may be that of defaults.py, whose PGD is the same. --exact-count images face the whole."""
     model = load_classifier(classifier, device=device, precision="float32")
 
     def defence(bonus: float, purifier: str = "none") -> Guarded:
