@@ -138,11 +138,13 @@ def test_the_wheel_holds_the_package_and_nothing_else(built):
         f"models/weights/{model.name}/{file}"
         for model in FOLDER.iterdir()
         for file in ("config.json", "model.safetensors", "README.md")
-    } - {"models/weights/default@2/model.safetensors"}  # that name stands for two other models
+    } - {
+        f"models/weights/default@{version}/model.safetensors" for version in (2, 3)
+    }  # each stands for two other models
     data = {name.removeprefix("unperturb/") for name in names - metadata if not name.endswith(".py")}
     experiments = {name for name in data if re.fullmatch(r"evaluation/experiments/bundled/.*\.toml", name)}
     templates = {name for name in data if name.endswith(".jinja")}
-    assert built.wheel.stat().st_size < 40_000_000
+    assert built.wheel.stat().st_size < 45_000_000
     assert experiments
     assert templates
     records = {name for name in data if re.fullmatch(r"models/weights/.*/training\.json", name)}  # of snapshots

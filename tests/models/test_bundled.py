@@ -29,7 +29,7 @@ def test_they_fit_their_budget():
     sizes = {folder.name: sum(file.stat().st_size for file in folder.iterdir()) for folder in FOLDER.iterdir()}
     assert {name.partition("@")[0] for name in sizes} == set(LATEST)
     assert max(sizes.values()) <= 10e6
-    assert sum(sizes.values()) <= 38e6
+    assert sum(sizes.values()) <= 43e6
 
 
 @pytest.mark.parametrize("name", [*sorted(LATEST.keys() - {"default"}), "default@1"])

@@ -12,7 +12,7 @@ from unperturb.attacks.threat import Threat
 from unperturb.data.in_python import InMemory
 from unperturb.training import denoising
 from unperturb.training.crops import CropSampler
-from unperturb.training.removing import GRID, AttackBank, delivered, mixed_attack, varied, zoomed
+from unperturb.training.removing import GRID, AttackBank, block_attack, delivered, mixed_attack, varied, zoomed
 
 pytestmark = pytest.mark.usefixtures("few_images")
 REMOVING = "--architecture light --sigma 0.2 --classifier toys:linear --attack transfer --remover 16"
@@ -92,9 +92,9 @@ def test_an_inherited_limit_is_at_least_twice_the_budget(side, options, limit):
 
 def test_fine_tuning_starts_from_the_bundled_model_that_fits():
     small, photo = settings_for((64, 48)), settings_for((300, 400))
-    assert (small.init, small.architecture, small.size) == ("small@1", "unet", None)
-    assert (photo.init, photo.architecture, photo.size) == ("photo@1", "light", 224)
-    assert all(each.remover and each.sigma_factors and each.attack_steps > 1 for each in (small, photo))
+    assert (small.init, small.architecture, small.size) == ("small@2", "unet", None)
+    assert (photo.init, photo.architecture, photo.size) == ("photo@2", "light", 224)
+    assert all(each.remover and not each.remover_gain and each.attack_steps > 1 for each in (small, photo))
     assert settings_for((50, 100)).size == 50
     for plain in ({"remover": "none"}, {"attack": "exact"}, {"attack": "none"}, {"teacher": "default@1"}):
         assert settings_for((32, 32), **plain).remover is None
@@ -150,3 +150,12 @@ def test_a_new_remover_edits_no_pixel_unless_it_is_asked_to():
     train(f"{REMOVING} --images 8 --batch 8")
     (only,) = unperturb.load_purifier(denoiser="model").rounds
     assert (only.remover, only.by_exposure) == (0, True)
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_blocks_use_the_whole_budget_and_span_several_pixels(norm):
+    images, threat = torch.full((20, 3, 32, 32), 0.5), Threat(norm, EPS)
+    change = block_attack(images, threat, np.random.default_rng(0)) - images
+    assert threat.distance(images + change, images).tolist() == pytest.approx([EPS] * 20, rel=1e-3)
+    alike = torch.maximum(*((change.diff(dim=axis) == 0).float().mean((1, 2, 3)) for axis in (2, 3)))
+    assert alike.min() > 0.2

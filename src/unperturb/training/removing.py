@@ -35,7 +35,7 @@ _BATCHES_KEPT = 64
 _VARIED, _HONEST_VARIED = 0.15, 0.75
 _FULL_STRENGTH, _STRENGTHS = 0.6, (0.1, 1.4)
 _PLAIN, _IMAGE, _ATTACK, _HONEST = range(4)
-_INFORMED = 0.25  # the share of the attacks that go through the denoiser too
+_INFORMED, _BLOCKS = 0.25, 0.2  # the shares of the attacks that go through the denoiser too, and that are blocks
 _RECOMPRESSED, _RESIZED = 0.4, 0.15  # the shares of the attacks that arrive so
 # Sensor noise in grey levels: the least, the commonest and the most. The commonest is most like an attack.
 _NOISE = (0.5, 2, 6)
@@ -128,6 +128,20 @@ def mixed_attack(
     size = threat.per_pixel(images[0].numel()) * (1 if falling else max(0.25, min(1, 2 / steps)))
     update = ProjectedUpdate(threat, images, size, steps if falling else None, momentum, unit_rms)
     return ascend(x, gradient_of(loss), update, steps, key)
+
+
+def block_attack(images: Tensor, threat: Threat, random: np.random.Generator) -> Tensor:
+    """Random blocks or stripes, as a search by queries leaves. No gradient attack looks like that."""
+
+    def pattern(shape: Sequence[int]) -> Tensor:
+        area = random.uniform(1, 5.5)  # of a block, in powers of two pixels
+        tall = area * np.clip(random.uniform(-0.3, 1.3), 0, 1)
+        grid = [math.ceil(side / 2**power) for side, power in zip(shape[1:], (tall, area - tall), strict=True)]
+        coarse = torch.from_numpy(random.standard_normal((1, shape[0], *grid), dtype=np.float32))
+        return functional.interpolate(coarse, tuple(shape[1:]))
+
+    direction = threat.direction(torch.cat([pattern(each.shape) for each in images]).to(images))
+    return threat.project(images + threat.per_pixel(images[0].numel()) * direction, images)
 
 
 def _behind(purified: Callable[[Tensor, Key], Tensor], victim: Logits) -> Logits:
@@ -230,9 +244,12 @@ class AttackBank:
             for chance in (_VARIED, _HONEST_VARIED)
         )
         victim, key = self._victims[number % len(self._victims)], Key(int(random.integers(1 << 62)))
-        if random.random() < _INFORMED:
+        if (chance := random.random()) < _INFORMED:
             victim = _behind(self._purified, victim)
-        attacked = mixed_attack(victim, images, self._threat, self._most_steps, random, key)
+        if chance < 1 - _BLOCKS:
+            attacked = mixed_attack(victim, images, self._threat, self._most_steps, random, key)
+        else:
+            attacked = block_attack(images, self._threat, random)
         sent = torch.stack([delivered(pair, random) for pair in torch.stack([images, attacked], 1)])
         return torch.stack([torch.stack(plain).to(sent), sent[:, 0], sent[:, 1] - sent[:, 0], honest], 1).half()
 
