@@ -301,8 +301,8 @@ def speed(
         compare_attacks("Bare", model, {"exact, float32": model}, plain, sample(data, bare_count), eps, choices)
     defended = in_each_precision(denoiser, model)
     exact = defended["float32"]
-    own = {"exact, float32": exact}
-    own |= {f"surrogate, {precision}": each.surrogate(2, own=True) for precision, each in defended.items()}
+    own = {f"exact, {precision}": each for precision, each in defended.items()}
+    own["surrogate, float32"] = exact.surrogate(2, own=True)
     shared = nn.Sequential(exact.purifier, plain).eval()
     compare_attacks("Purified", exact, own, shared, sample(data, count), 8 / 255, choices)
 

@@ -13,7 +13,7 @@ from functools import partial
 import cyclopts
 import numpy as np
 import torch
-from against_foolbox import sample
+from against_peers import sample
 from art.attacks import evasion
 from art.estimators.classification import BlackBoxClassifier
 from torch import Tensor, nn
