@@ -29,7 +29,7 @@ from unperturb.tasks.classify import Classify
 from unperturb.tasks.labels import Labels
 from unperturb.tasks.outputs import choose_task
 
-_SAME_ANSWERS = 0.6  # the share of images on which a public model must agree, to be taken to have the same classes
+_SAME_ANSWERS = 0.5  # the share of images on which a public model must agree, to be taken to have the same classes
 
 
 @dataclass(frozen=True)
