@@ -43,7 +43,7 @@ def test_the_table_of_attackers_opens_the_verdict_the_page_and_the_latex(capsys)
     table, paragraphs = report["verdict"].split("\n\n")
     _, headings, bare, defended = (re.split(r"  +", each) for each in table.splitlines())
     assert headings == ["", "clean", "queries", "your-model", "insider", "latency"]
-    assert [bare[0], bare[1], bare[3]] == ["no defence", "100 (86–100)", "67 (47–82)"]
+    assert [bare[0], bare[1], bare[3]] == ["no defence", "100 (86–100)", "67 (47–82) (!)"]
     own = [f"{100 * row['accuracy']:.0f}" for row in report["attackers"] if row["method"] == "toys:noise"]
     assert ([cell.split()[0] for cell in defended[2:5]], defended[5][-3:]) == (own, " ms")
     assert "without a defence, attacks take its accuracy from 100% to 67% (47 to 82%)" in paragraphs
@@ -111,13 +111,46 @@ def flattened(images):
         (flattened, "pgd-eot,steps=10", "the attack had only 10 steps"),
         (flattened, "pgd-eot,steps=2", "see the warning"),
         (flattened, "bpda-eot,steps=20", "add --attack pgd-eot"),
-        ("bit-depth,bits=1", "pgd-eot,steps=20", "it has no gradient to follow"),
+        ("bit-depth,bits=1", "pgd-eot,steps=20", "has no gradient to follow"),
         (flattened, "rays,steps=400", "the attack had only 400 steps"),
     ],
 )
 def test_a_weak_attack_is_no_ground_for_a_recommendation(method, attack, doubt):
     report = evaluate(gate_toys.honest(16), gate_toys.Fragile(), {"it": method}, [attack], draws=1, eps="20/255")
     assert (doubt in line(report, "Against"), "use it" in report["verdict"]) == (True, False)
+
+
+@pytest.mark.parametrize("steps", [None, 20])
+def test_a_quick_insiders_figure_is_marked_even_where_nothing_is_recommended(steps):
+    report = evaluate(PLAIN, Linear(), {"it": toys.noise(0.001)}, preset="quick", steps=steps, out="out")
+    assert re.split(r"  +", line(report, "it "))[3] == "25 (5–70) (!)"
+    for text in (report["verdict"], Path("out/report.html").read_text("utf-8").partition("</table>")[0]):
+        assert "run --attacker insider with no --preset" in text
+    assert "No attack was saved as a JPEG" in report["verdict"]
+
+
+def test_a_long_attack_with_a_weaker_view_does_not_vouch_for_a_short_exact_one():
+    report = evaluate(PLAIN, Linear(), {"it": toys.noise(0.001)}, ["bpda-eot,steps=20", "pgd-eot,steps=8"], eot=1)
+    assert re.split(r"  +", line(report, "it "))[2] == "25 (5–70) (!)"
+
+
+@pytest.mark.parametrize(("steps", "settled"), [(8, False), (20, True)])
+def test_a_short_attack_does_not_show_that_the_bare_model_needs_no_defence(steps, settled):
+    report = evaluate(at_distances([2] * 32), Linear(), {"idle": lambda x: x}, ["pgd-transfer"], steps=steps)
+    assert ("the bare model keeps 100%" in report["verdict"], "(!)" in report["verdict"]) == (settled, not settled)
+
+
+@pytest.mark.parametrize("min_cosine", [None, 0.5])
+def test_a_small_gallery_puts_an_embeddings_figures_in_doubt(min_cosine):
+    options = {"task": "embed", "min_cosine": min_cosine, "eps": "1/255", "steps": 20}
+    report = evaluate(torch.rand(4, *toys.SHAPE), torch.nn.Flatten(), [], ["pgd-transfer"], **options)
+    assert ("easily told from 3 others" in report["verdict"]) == (min_cosine is None)
+
+
+def test_a_services_lack_of_a_gradient_is_no_doubt_about_those_who_never_have_one():
+    report = evaluate(PLAIN, lambda x: Linear()(x).argmax(1), [], ["low-light", "rays"])
+    assert "no-gradient" in report["results"][1]["warnings"]
+    assert re.split(r"  +", line(report, "no defence"))[2] == "75 (30–95)"
 
 
 def test_honest_users_are_told_what_a_defence_loses_under_each_condition():

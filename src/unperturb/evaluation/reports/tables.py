@@ -10,7 +10,17 @@ from numpy.typing import NDArray
 
 from unperturb._util.files import write_csv
 from unperturb._util.words import plural
-from unperturb.attacks.registry import ATTACKERS, CLEAN, HONEST, INSIDER, PUBLIC_MODEL, QUERIES, WORST, YOUR_MODEL
+from unperturb.attacks.registry import (
+    ATTACKERS,
+    CLEAN,
+    FULL_VIEWS,
+    HONEST,
+    INSIDER,
+    PUBLIC_MODEL,
+    QUERIES,
+    WORST,
+    YOUR_MODEL,
+)
 from unperturb.defences.registry import BARE
 from unperturb.evaluation.judge import Reference
 from unperturb.evaluation.statistics import interval
@@ -25,6 +35,7 @@ WHO = {
     INSIDER: "has everything",
 }
 _MOST_GROUPS = 12
+_FEW_STEPS, _FEW_QUERIES, _SMALL_GALLERY = 20, 500, 1000
 
 
 class Table(NamedTuple):
@@ -109,6 +120,7 @@ def lowest_rows(report: Mapping[str, Any]) -> dict[str, dict[str, Mapping[str, A
     """For each method, its clean row and its lowest under each attacker and under any saved attacks.
 
     A doubt about any of an attacker's rows is one about the lowest, so that has the warnings of them all.
+    Its `doubt` says why the figure cannot be relied on, and marks it wherever the main table is drawn.
     """
     rows: dict[tuple[str, str], list[Mapping[str, Any]]] = defaultdict(list)
     for row in (row for row in report["results"] if "own_budget" not in row):
@@ -119,8 +131,35 @@ def lowest_rows(report: Mapping[str, Any]) -> dict[str, dict[str, Mapping[str, A
     for (method, column), own in rows.items():
         row = chosen.get((method, column)) if column in ATTACKERS else min(own, key=lambda each: each["accuracy"])
         if row:
-            lowest[method][column] = {**row, "warnings": sorted({code for x in own for code in x["warnings"]})}
+            codes = {code for each in own for code in each["warnings"]}
+            if column in (HONEST, QUERIES, PUBLIC_MODEL):  # who never have the model's gradient
+                codes.discard("no-gradient")
+            row = {**row, "warnings": sorted(codes)}
+            lowest[method][column] = row | {"doubt": _doubt(report, column, row, own)}
     return lowest
+
+
+def _doubt(
+    report: Mapping[str, Any], column: str, row: Mapping[str, Any], tried: Sequence[Mapping[str, Any]]
+) -> str | None:
+    """Why the lowest of the rows that an attacker `tried` may be far too high."""
+    if "no-exact-attack" in row["warnings"]:
+        return "no attack followed the defence's own gradient, so add --attack pgd-eot"
+    if row["warnings"]:
+        return f"see the warning {' and '.join(row['warnings'])}"
+    if column == CLEAN_COLUMN or not row["accuracy"]:
+        return None
+    if column == INSIDER:
+        if not (tried := [each for each in tried if each["view"] in FULL_VIEWS]):
+            return "the defence has no gradient to follow, and an attack that is made for it may do far better"
+        if report["shortcuts"] and row["method"] != BARE:
+            return "a quick insider can leave several times too much, so run --attacker insider with no --preset"
+    steps = [report["attacks"].get(each["attack"], {}).get("steps") for each in tried]
+    if all(steps) and max(steps) < (_FEW_QUERIES if column == QUERIES else _FEW_STEPS):
+        return f"the attack had only {plural(max(steps), 'step')}, so raise --steps"
+    if report["task"] == "embed" and "min_cosine" not in report and row["count"] < _SMALL_GALLERY:
+        return f"an image is easily told from {plural(row['count'] - 1, 'other')}, so pass --min-cosine"
+    return None
 
 
 def columns(report: Mapping[str, Any]) -> list[str]:
@@ -265,7 +304,7 @@ def _caption(report: Mapping[str, Any], *conditions: str) -> str:
 
 
 def _cell(row: Mapping[str, Any], decimals: int = 1) -> str:
-    return percent(row, decimals=decimals) + " (!)" * bool(row["warnings"])
+    return percent(row, decimals=decimals) + " (!)" * bool(row["warnings"] or row.get("doubt"))
 
 
 def _listed(settings: Mapping[str, Any], without: str | None) -> str:

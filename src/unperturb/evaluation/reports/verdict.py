@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unperturb._util.words import plural
-from unperturb.attacks.registry import CLEAN, FULL_VIEWS, HONEST, INSIDER, QUERIES, WORST
+from unperturb.attacks.registry import CLEAN, HONEST, INSIDER, WORST
 from unperturb.defences.registry import AUTO, BARE
 from unperturb.evaluation.reports.tables import (
     CLEAN_COLUMN,
@@ -30,7 +30,6 @@ Result = Mapping[str, Any]
 
 _MOST_METHODS = 3
 _FEW_IMAGES = 100
-_FEW_STEPS, _FEW_QUERIES = 20, 500
 _DEAR, _LITTLE = 0.3, 0.1  # shares of the images: lost when clean, and recovered under attack
 _BROKEN_ATTACK = {"zero-gradient", "non-finite-gradient", "unbounded", "weaker-view-wins", "hidden-noise"}
 
@@ -102,10 +101,11 @@ def _recommendation(report: Report, column: str, lowest: Mapping[str, Mapping[st
         return
     gains = {name: _gain(report, row, bare, len(rows)) for name, row in rows.items()}
     costs = {name: _gain(report, lowest[BARE][CLEAN_COLUMN], lowest[name][CLEAN_COLUMN]) for name in rows}
-    doubts = {name: _doubt(report, column, row) for name, row in rows.items()}
+    doubts = {name: row["doubt"] for name, row in rows.items()}
     if not (helping := [name for name in rows if gains[name].low > 0]):
         name = max(rows, key=lambda name: gains[name].mean)
-        if max(gain.high for gain in gains.values()) < _LITTLE:
+        # An attack that is too weak for the bare model leaves a defence nothing to recover.
+        if max(gain.high for gain in gains.values()) < _LITTLE and not (bare["doubt"] and bare["accuracy"]):
             yield f"{against}, none of these helps, and the bare model keeps {bare['accuracy']:.0%}."
         else:
             best = f"the best, {name}," if len(rows) > 1 else name
@@ -134,22 +134,6 @@ def _recommendation(report: Report, column: str, lowest: Mapping[str, Mapping[st
         yield f"These images do not show it to be better than {' or '.join(close[:_MOST_METHODS])}."
 
 
-def _doubt(report: Report, column: str, row: Result) -> str | None:
-    """Why this attacker's figure for a defence may be far too high."""
-    own = [each for each in report["results"] if (each["method"], each["attacker"]) == (row["method"], column)]
-    steps = [report["attacks"].get(each["attack"], {}).get("steps") for each in own]
-    codes = set(row["warnings"]) - {"no-gradient"} if column == QUERIES else set(row["warnings"])
-    if "no-exact-attack" in codes:
-        return "no attack followed its own gradient, so add --attack pgd-eot"
-    if codes:
-        return f"see the warning {' and '.join(sorted(codes))}"
-    if column == INSIDER and not any(each["view"] in FULL_VIEWS for each in own):
-        return "it has no gradient to follow, and an attack that is made for it may do far better"
-    if steps and all(steps) and max(steps) < (_FEW_QUERIES if column == QUERIES else _FEW_STEPS):
-        return f"the attack had only {plural(max(steps), 'step')}, so raise --steps"
-    return None
-
-
 def _exposure(report: Report, method: str, own: Mapping[str, Result]) -> Iterator[str]:
     clean, worst = own[CLEAN_COLUMN], _worst(report, method)
     if worst is None:
@@ -162,7 +146,7 @@ def _exposure(report: Report, method: str, own: Mapping[str, Result]) -> Iterato
     if method == BARE and (falls := report["falls_at"]):
         median, low, high = (budget_text(x, report["threat"]) for x in (falls["median"], *falls["interval"]))
         yield f"The median budget at which an image falls is {median} ({low} to {high})."
-    if method != BARE and INSIDER in own and (doubt := _doubt(report, INSIDER, own[INSIDER])):
+    if method != BARE and INSIDER in own and (doubt := own[INSIDER]["doubt"]):
         yield f"That figure may be too high: {doubt}."
 
 
@@ -210,8 +194,11 @@ def _next_steps(report: Report, first: str, defences: Sequence[str]) -> Iterator
         yield "Only attacks without gradients ran, and an attacker who has the model's weights does far better."
     elif attacked and defences and INSIDER not in columns(report):
         yield "No insider was tried, and one may leave far less: add --attacker insider, or --attack pgd-eot."
-    if attacked and report["data"]["count"] < _FEW_IMAGES:
-        yield "Before you decide, confirm this with a larger --count."
+    if attacked and defences and report["attacks"] and not any("jpeg" in x for x in report["attacks"].values()):
+        yield "No attack was saved as a JPEG, which can leave a defence far less. The preset audit tries that."
+    if attacked and (count := report["data"]["count"]) < _FEW_IMAGES:
+        more = "a larger --count" if count < report["data"]["available"] else "more images"
+        yield f"Before you decide, confirm this with {more}."
 
 
 def _check(report: Report) -> Iterator[str]:
@@ -250,8 +237,10 @@ def _scope(report: Report) -> Iterator[str]:
     data = report["data"]
     if any(row["attack"] == WORST for row in report["results"]):
         yield "Each figure under attack is an upper bound, which a better attack can only lower."
-    if any(row["warnings"] for own in lowest_rows(report).values() for row in own.values()):
-        yield "(!) marks a figure that a warning concerns."
+    if doubts := dict.fromkeys(
+        x["doubt"] for own in lowest_rows(report).values() for x in own.values() if x["doubt"]
+    ):
+        yield f"(!) marks a figure that is in doubt: {'; '.join(doubts)}."
     if report["task"] != "classify":
         yield f"The task is {report['task']}, for {TASKS[report['task']].summary}."
     if report["reference"] != "labels" and data["labelled"]:
