@@ -175,15 +175,29 @@ def test_a_gates_false_alarms_are_given_for_each_honest_condition():
 
 @pytest.mark.parametrize(
     ("rivals", "advice"),
-    [({}, "gate helps"), ({"always": flattened}, "use always"), ({"idle": lambda x: x}, "use gate")],
+    [({}, "only a gate"), ({"always": flattened}, "use always"), ({"idle": lambda x: x}, "only a gate")],
 )
-def test_a_gate_is_recommended_only_if_it_clearly_beats_the_other_defences(rivals, advice):
+def test_a_gate_is_never_the_defence_to_use(rivals, advice):
     model = gate_toys.Fragile()
     gate = load_defence("gated", model, denoiser=gate_toys.WithRemover(), max_correction=4, max_collapse=100)
     report = evaluate(gate_toys.honest(16), model, {"gate": gate, **rivals}, ["pgd-transfer"], steps=20, draws=1)
     assert f"{advice}: it keeps 100%" in line(report, "Against your-model")
     assert "most harmful images, it flags 100% for your-model" in report["verdict"]
     assert "The usual defence is auto, so compare it with --method auto." in report["verdict"]
+
+
+def test_a_defence_that_is_always_on_is_recommended_before_a_gate_that_keeps_more():
+    model = gate_toys.Fragile()
+    gate = load_defence("gated", model, denoiser=gate_toys.WithRemover(), max_correction=4, max_collapse=100)
+
+    def partly(x):
+        return torch.where(torch.rand(len(x), 1, 1, 1) < 0.6, flattened(x), x)
+
+    report = evaluate(gate_toys.honest(32), model, {"gate": gate, "partly": partly}, ["pgd-transfer"], steps=20)
+    kept = {row["method"]: row["accuracy"] for row in report["attackers"]}
+    assert kept["gate"] > kept["partly"] + 0.3
+    said = line(report, "Against your-model")
+    assert ("use partly" in said, "gate" in said) == (True, False)
 
 
 def test_the_table_is_turned_to_fit_a_narrow_terminal(capsys, monkeypatch):

@@ -111,13 +111,11 @@ def _recommendation(report: Report, column: str, lowest: Mapping[str, Mapping[st
             best = f"the best, {name}," if len(rows) > 1 else name
             yield f"{against}, none of these is shown to help: {best} differs from no defence by {gains[name]}."
         return
-    # A gate misses attacks that no audit tried, so it must clearly beat every defence that is always on.
+    # A gate misses attacks that no audit tried, so no figure makes it the defence to use.
     gates = {name for name in rows if "flagged" in lowest[name][CLEAN_COLUMN]}
-    always = [rows[name] for name in rows if name not in gates]
-    yielding = {name for name in gates if not always or min(_gain(report, rows[name], x).low for x in always) <= 0}
     name = min(
         helping,
-        key=lambda x: (costs[x].mean > _DEAR, bool(doubts[x]), x in yielding, -gains[x].mean, costs[x].mean),
+        key=lambda x: (costs[x].mean > _DEAR, x in gates, bool(doubts[x]), -gains[x].mean, costs[x].mean),
     )
     kept = f"keeps {rows[name]['accuracy']:.0%}, which is {gains[name]} more than no defence"
     if doubts[name]:
@@ -126,11 +124,12 @@ def _recommendation(report: Report, column: str, lowest: Mapping[str, Mapping[st
         yield f"{against}, {name} {kept}, but it costs too much on clean images."
     elif rows[name]["accuracy"] < lowest[name][CLEAN_COLUMN]["accuracy"] / 2:
         yield f"{against}, {name} helps, but most images still fall: it {kept}."
-    elif name in yielding:
-        yield f"{against}, {name} helps: it {kept}."
+    elif name in gates:
+        yield f"{against}, {name} helps, but is only a gate: it {kept}."
     else:
         yield f"{against}, use {name}: it {kept}."
-    if close := [each for each in helping if each != name and _gain(report, rows[name], rows[each]).low <= 0]:
+    rivals = [each for each in helping if each != name and each not in gates]
+    if close := [each for each in rivals if _gain(report, rows[name], rows[each]).low <= 0]:
         yield f"These images do not show it to be better than {' or '.join(close[:_MOST_METHODS])}."
 
 
@@ -188,7 +187,7 @@ def _next_steps(report: Report, first: str, defences: Sequence[str]) -> Iterator
         yield "Next, see what a defence recovers, with evaluate --method auto."
     if any("flagged" in row for row in report["results"]):
         compare = "" if AUTO in defences else ", so compare it with --method auto"
-        yield "A gate is for watching traffic, and for users who cannot spare clean accuracy."
+        yield "A gate is only for watching traffic, since an attacker can stay under its threshold."
         yield f"The usual defence is auto{compare}."
     if "no-gradient" in codes and attacked:
         yield "Only attacks without gradients ran, and an attacker who has the model's weights does far better."
