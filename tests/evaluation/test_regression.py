@@ -54,6 +54,23 @@ def test_a_floor_that_could_not_fail_is_refused_before_the_work(floor, message, 
     assert (message in capsys.readouterr().err, Path("out").exists()) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("steps", "floor", "caveat"), [(8, 10, "Do not rely on that yet"), (20, 70, "That may be luck"), (20, 10, "\n")]
+)
+def test_a_pass_says_if_the_attack_or_the_interval_cannot_show_it(steps, floor, caveat):
+    data = at_distances([0.1, 2, 2, 2] * 4)
+    report = evaluate(data, Linear(), [], ["pgd-transfer"], steps=steps, fail_under={"your-model": floor})
+    assert report["verdict"].partition(f"passed for your-model={floor}.")[2].lstrip(" ").startswith(caveat)
+
+
+@pytest.mark.parametrize(("count", "shows"), [(4, False), (8, True)])
+def test_a_baseline_that_is_too_small_to_fail_is_not_said_to_pass(count, shows):
+    data = at_distances(torch.linspace(0.1, 2, count))
+    evaluate(data, Linear(), **OPTIONS, out="old")
+    verdict = evaluate(data, Linear(), **OPTIONS, baseline="old")["verdict"]
+    assert ("none is clearly worse" in verdict, "shows nothing" in verdict) == (shows, not shows)
+
+
 def touchy():
     """It gives the clean answers of `Linear`, and an attack moves it three times as far."""
     across = DIRECTION * torch.tensor([1, -1]).repeat(4)

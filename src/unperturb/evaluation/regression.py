@@ -74,6 +74,11 @@ def under_floors(report: Report, floors: Mapping[str, float]) -> Iterator[dict[s
             yield _failure("fail-under", row, row["accuracy"], floor / 100, message)
 
 
+def can_show_a_drop(images: int, figures: int) -> bool:
+    """Whether the test would fail if a figure lost every image."""
+    return 0.5**images * figures <= _FALSE_ALARMS
+
+
 @dataclass(frozen=True)
 class Baseline:
     """What a comparison needs of an earlier report. It is read before the run, which may overwrite the file.
@@ -141,7 +146,7 @@ class Baseline:
         if names := "; ".join([*new, *dict.fromkeys(attack for method, attack in alone if method not in new)]):
             message = f"The baseline lacks these, or ran them otherwise, so they are not compared: {names}."
             yield Finding("input", message)
-        if 0.5**common * len(shared) > _FALSE_ALARMS:
+        if not can_show_a_drop(common, len(shared)):
             message = f"The baseline shares {plural(common, 'image')} with this run, too few for any drop to show."
             yield Finding("input", message)
 

@@ -9,6 +9,7 @@ import numpy as np
 from unperturb._util.words import plural
 from unperturb.attacks.registry import CLEAN, HONEST, INSIDER, WORST
 from unperturb.defences.registry import AUTO, BARE
+from unperturb.evaluation.regression import can_show_a_drop, held_to_floors
 from unperturb.evaluation.reports.tables import (
     CLEAN_COLUMN,
     SAVED,
@@ -207,9 +208,18 @@ def _check(report: Report) -> Iterator[str]:
             yield f"It also failed for {plural(len(failures) - 1, 'other figure')}."
     elif floors := report["fail_under"]:
         yield f"The check passed for {', '.join(f'{name}={floor:g}' for name, floor in floors.items())}."
+        lowest = lowest_rows(report)
+        rows = [(lowest[method][name], floors[name]) for method in held_to_floors(lowest) for name in floors]
+        if doubt := next(filter(None, (row["doubt"] for row, _ in rows)), None):
+            yield f"Do not rely on that yet: {doubt}."
+        elif any(100 * row["interval"][0] < floor for row, floor in rows):
+            yield "That may be luck, since an interval reaches under its floor."
     if (compared := report["baseline"]) and all(each["check"] != "baseline" for each in failures):
         figures, images = plural(compared["figures"], "figure"), plural(compared["images"], "image")
-        yield f"Of {figures} on the {images} that the baseline shares, none is clearly worse."
+        if can_show_a_drop(compared["images"], compared["figures"]):
+            yield f"Of {figures} on the {images} that the baseline shares, none is clearly worse."
+        else:
+            yield f"The baseline shows nothing, since no drop can be told from luck on {images}."
 
 
 def _sweep(report: Report, methods: Sequence[str]) -> Iterator[str]:
