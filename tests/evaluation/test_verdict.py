@@ -215,6 +215,13 @@ def test_the_median_budget_is_in_the_units_that_the_user_typed(eps, median):
     assert f"at which an image falls is {median} (" in report["verdict"]
 
 
+def test_the_median_budget_claims_no_more_than_the_other_attacks_leave():
+    stood = evaluate(at_distances([2] * 8), Linear(), [], ["fmn-transfer"])
+    assert "an image falls is over 8/255." in stood["verdict"]
+    missed = evaluate(at_distances([0.3] * 8), Linear(), [], ["fmn-transfer,steps=2", "pgd-transfer"])
+    assert (missed["falls_at"]["median"], "median" in missed["verdict"]) == (None, False)
+
+
 def test_images_that_fell_at_a_smaller_budget_count_towards_the_median():
     data = at_distances((torch.arange(11) + 0.5) / 255 * 192**0.5)
     falls = evaluate(data, Linear(), [], ["fmn-transfer"], eps="4/255,16/255")["falls_at"]

@@ -143,9 +143,12 @@ def _exposure(report: Report, method: str, own: Mapping[str, Result]) -> Iterato
     opening = "The warnings put this whole run in doubt" if _is_broken(report, method) else opening
     change = f"from {clean['accuracy']:.0%} to {_share(worst)}"
     yield f"{opening}: {_behind(method)}, attacks take its {measure(report)} {change}."
-    if method == BARE and (falls := report["falls_at"]):
+    falls = report["falls_at"] if method == BARE else None
+    # Its search may miss images that the other attacks broke, and must not say that most of them stood.
+    if falls and (falls["median"] is not None or worst["accuracy"] >= clean["accuracy"] / 2):
         median, low, high = (budget_text(x, report["threat"]) for x in (falls["median"], *falls["interval"]))
-        yield f"The median budget at which an image falls is {median} ({low} to {high})."
+        between = f" ({low} to {high})" * (low != high)
+        yield f"The median budget at which an image falls is {median}{between}."
     if method != BARE and INSIDER in own and (doubt := own[INSIDER]["doubt"]):
         yield f"That figure may be too high: {doubt}."
 
