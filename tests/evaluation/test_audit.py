@@ -146,6 +146,17 @@ def test_a_budget_is_printed_as_it_was_typed():
     assert evaluate(at_distances([1]), Linear(), [], [], eps="0.5/255")["threat"]["eps"] == "0.5/255"
 
 
+def test_an_attacker_who_was_named_and_cannot_run_is_never_passed_over():
+    def service(images):
+        return Linear()(images).argmax(1)
+
+    for name in ("insider", "your-model"):
+        with pytest.raises(UnperturbError, match="Leave out --attacker to"):
+            evaluate(at_distances([1, 1]), service, [], attacker=name)
+    report = evaluate(at_distances([1, 1]), service, [], attacker=["honest", "insider"])
+    assert any("insider has no attack" in each["message"] for each in report["warnings"])
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -165,9 +165,12 @@ class Evaluation(Job):
             if attack.entry.on_other_model and self.setup.models.other is None:
                 obstacles[name] = f"{attack.name} needs another model"
         reasons = list(dict.fromkeys(filter(None, obstacles.values())))
-        if attacks and all(obstacles.values()):
+        named, present = getattr(self.config, "attacker", ()), {attack.attacker for attack in attacks.values()}
+        reasons += [f"{name} has no attack on this model in the preset" for name in named if name not in present]
+        if reasons and all(obstacles.values()):
             why = "" if differentiable or not self.setup.gradients else f"{self.setup.gradients} "
-            raise UnperturbError(f"{reasons[0]}. {why}Leave out --attack to run the attacks that apply")
+            flag = "--attacker" if named else "--attack"
+            raise UnperturbError(f"{reasons[0]}. {why}Leave out {flag} to run the attacks that apply")
         self.findings += [checks.Finding("not-applicable", f"{reason}. It was left out.") for reason in reasons]
         return {name: attack for name, attack in attacks.items() if not obstacles[name]}
 
