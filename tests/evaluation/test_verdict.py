@@ -52,6 +52,7 @@ def test_the_table_of_attackers_opens_the_verdict_the_page_and_the_latex(capsys)
     page, latex = (Path("out", name).read_text("utf-8") for name in ("report.html", "report.tex"))
     parts = ("<table", "The model is vulnerable", "the number of queries", "<h2>By class", "<h2>Every")
     assert sorted(parts, key=page.index) == list(parts)
+    assert all("for each image of a batch" in text for text in (page, latex))
     assert latex.index("no defence & 100 (86--100)") < latex.index("pgd")
 
 

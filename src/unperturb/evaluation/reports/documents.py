@@ -48,7 +48,7 @@ class Report(dict[str, Any]):
     - `by_group` has the main figures for each `group`, which is a class or a top folder.
     - `images` has the images' `ids`, `fingerprints` and `groups`, and their `scores` in every row.
     - `progress` has each attack's mean `loss` and `accuracy` over its `steps`, as the attacker saw them.
-    - `milliseconds` has each method's time for one image, with the model.
+    - `milliseconds` has each method's time for each image of a batch, with the model.
     - `cost` has the most `network_calls` that the run could make, and how many of them are `with_gradient`.
 
     These keys say what was run:

@@ -189,7 +189,9 @@ def attacker_table(report: Mapping[str, Any]) -> Table:
     caption = f"{measure(report).capitalize()} in % on {images}{attacked}, with 95% intervals."
     who = "; ".join(f"{name} {WHO[name]}" for name in names if name in WHO)
     notes = [f"Each figure is the lowest that the attacker reached: {who}."] * bool(who)
-    return Table(caption, ["", *names, "latency"], rows, [*notes, "Latency is for one image, with the model."])
+    return Table(
+        caption, ["", *names, "latency"], rows, [*notes, "Latency is for each image of a batch, with the model."]
+    )
 
 
 def by_group(report: Mapping[str, Any]) -> list[dict[str, Any]]:
