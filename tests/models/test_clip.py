@@ -200,6 +200,12 @@ def test_clipure_is_tuned_with_a_long_list_of_classes_and_warns_of_its_published
     assert "undo each other" in (tmp_path / "run" / "report.json").read_text()
 
 
+@pytest.mark.parametrize("settings", [{"steps": 20}, {"step_size": 10}])
+def test_clipure_warns_of_any_steps_that_undo_each_other(clip, settings):
+    with pytest.warns(UserWarning, match="undo each other"):
+        load_defence("clipure", clip, **settings)
+
+
 def test_clipure_says_what_it_needs():
     with pytest.raises(UnperturbError, match="gives labels, not images"):
         load_purifier("clipure")

@@ -26,6 +26,7 @@ from unperturb.tasks.base import Task
 Prior = Callable[[Tensor, Tensor, Tensor], Tensor]
 _TIMES, _FIRST_TIME = 1000, 900
 _COSINE_OFFSET = 0.008
+_OVERSHOOTS = 10  # a step of 84°, which passes the prompts from any embedding whose cosine with them is over 0.1
 
 
 @checked
@@ -133,9 +134,10 @@ def clipure(classifier: Any, *, prior: str | None = None, steps: int = 10, step_
         step_size: The length of each move, beside the embedding's length of one.
     """
     if prior is None:
-        if (steps, step_size) == (10, 30):
-            warn("clipure's published steps undo each other, so it is the bare classifier: tune its step_size")
-        return CosineCLIPure(classifier, steps=steps, step_size=step_size)
+        defence = CosineCLIPure(classifier, steps=steps, step_size=step_size)
+        if steps % 2 == 0 and step_size >= _OVERSHOOTS:
+            warn("clipure's long steps undo each other, so it is the bare classifier: tune its step_size")
+        return defence
     with explained(f"load the prior {prior}"):
         if not is_function(prior):
             raise UnperturbError("name a factory, as package.module:function")
