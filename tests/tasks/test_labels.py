@@ -66,7 +66,8 @@ def test_indices_and_listed_names_are_held_against_the_labels_and_other_text_aga
 def test_a_preset_runs_what_applies(service):
     report = evaluate(IMAGES, service, "jpeg", transfer_from=Linear(), steps=30, count=4)
     names = {each["attack"] for each in report["attacks"].values()}
-    assert names == {"rays", "mi-di-informed", "sensor-noise", "sharpening", "recompression", "low-light"}
+    honest = {"sensor-noise", "sharpening", "recompression", "low-light"}
+    assert names == {"rays", "mi-di-other-model", "mi-di-informed", *honest}
     assert [*evaluate(IMAGES, service, (), preset="quick", norm="l2", steps=30)["attacks"]] == ["hop-skip-jump"]
 
 
