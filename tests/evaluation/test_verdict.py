@@ -126,7 +126,7 @@ def test_a_quick_insiders_figure_is_marked_even_where_nothing_is_recommended(ste
     report = evaluate(PLAIN, Linear(), {"it": toys.noise(0.001)}, preset="quick", steps=steps, out="out")
     assert re.split(r"  +", line(report, "it "))[3] == "25 (5–70) (!)"
     for text in (report["verdict"], Path("out/report.html").read_text("utf-8").partition("</table>")[0]):
-        assert "run --attacker insider with no --preset" in text
+        assert text.count("so leave out --preset quick") == 1
     assert "No attack was saved as a JPEG" in report["verdict"]
 
 

@@ -153,7 +153,7 @@ def _doubt(
         if not (tried := [each for each in tried if each["view"] in FULL_VIEWS]):
             return "the defence has no gradient to follow, and an attack that is made for it may do far better"
         if report["shortcuts"] and row["method"] != BARE:
-            return "a quick insider can leave several times too much, so run --attacker insider with no --preset"
+            return "a quick insider can leave several times too much, so leave out --preset quick"
     steps = [report["attacks"].get(each["attack"], {}).get("steps") for each in tried]
     if all(steps) and max(steps) < (_FEW_QUERIES if column == QUERIES else _FEW_STEPS):
         return f"the attack had only {plural(max(steps), 'step')}, so raise --steps"

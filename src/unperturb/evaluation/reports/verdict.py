@@ -58,8 +58,9 @@ def verdict(report: Report, methods: Sequence[str] | None = None) -> list[str]:
         paragraphs += [_recommendation(report, column, lowest) for column in columns(report)[1:]]
     paragraphs.append([sentence for name in spoken for sentence in _cost(report, name)])
     paragraphs.append([*_sweep(report, [first, *spoken]), *_perceptual(report, [first, *spoken])])
-    paragraphs.append([*(_next_steps(report, first, defences) if methods is None else ()), *_scope(report)])
-    return [text for sentences in paragraphs if (text := " ".join(sentences))]
+    texts = [" ".join(sentences) for sentences in paragraphs]
+    steps = _next_steps(report, first, defences) if methods is None else ()
+    return [text for text in (*texts, " ".join([*steps, *_scope(report, " ".join(texts))])) if text]
 
 
 def rounding_sentence(report: Report) -> str:
@@ -245,14 +246,14 @@ def _perceptual(report: Report, methods: Sequence[str]) -> Iterator[str]:
         yield f"Within its own budget of {budget}, {attack} leaves {', and '.join(parts)}."
 
 
-def _scope(report: Report) -> Iterator[str]:
+def _scope(report: Report, said: str) -> Iterator[str]:
     data = report["data"]
     if any(row["attack"] == WORST for row in report["results"]):
         yield "Each figure under attack is an upper bound, which a better attack can only lower."
-    if doubts := dict.fromkeys(
-        x["doubt"] for own in lowest_rows(report).values() for x in own.values() if x["doubt"]
-    ):
-        yield f"(!) marks a figure that is in doubt: {'; '.join(doubts)}."
+    doubts = (row["doubt"] for own in lowest_rows(report).values() for row in own.values())
+    if marked := dict.fromkeys(filter(None, doubts)):
+        unsaid = "; ".join(doubt for doubt in marked if doubt not in said)
+        yield f"(!) marks a figure that is in doubt{': ' * bool(unsaid)}{unsaid}."
     if report["task"] != "classify":
         yield f"The task is {report['task']}, for {TASKS[report['task']].summary}."
     if report["reference"] != "labels" and data["labelled"]:
