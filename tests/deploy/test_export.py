@@ -1,5 +1,6 @@
 """The graph against torch, under ONNX Runtime."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,7 @@ from small_models import Nonlinear, cheap_settings, smooth_images, tiny_unet
 from torch import nn
 
 from unperturb import Defended, Key, load_defence, load_purifier
-from unperturb.deploy.onnx.export import both_results, check, open_session, session_with_draws
+from unperturb.deploy.onnx.export import check, in_runtime, in_torch, open_session, session_with_draws
 from unperturb.deploy.onnx.graph import build_graph
 from unperturb.deploy.onnx.operators import RealArithmetic, resize
 from unperturb.deploy.onnx.tracing import Applied, trace
@@ -28,8 +29,8 @@ pytestmark = pytest.mark.usefixtures("quick_tracing")
 def assert_matches(graph, *shapes):
     session = session_with_draws(graph)
     for shape in shapes:
-        found, expected = both_results(graph, session, smooth_images(*shape))
-        torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
+        found, drawn = in_runtime(graph, session, images := smooth_images(*shape), 0)
+        torch.testing.assert_close(found, in_torch(graph, images, drawn), atol=2e-5, rtol=0)
 
 
 class Shrink(nn.Module):
@@ -167,9 +168,46 @@ def test_every_draw_is_standard_normal_and_unrelated_to_the_others():
 
 
 def test_the_check_refuses_noise_that_is_not_the_keys():
-    purifier = load_purifier("one-shot", Shrink(), noise=lambda image, key: torch.randn_like(image))
+    def noise(image, key):
+        return key.normal(image) + torch.randn_like(image)
+
+    graph = build_graph(load_purifier("one-shot", Shrink(), noise=noise))
+    for in_int8 in (False, True):
+        with pytest.raises(UnperturbError, match="differs from torch"):
+            check(replace(graph, rounds_activations=in_int8))
+
+
+class Chaotic(nn.Module):
+    def forward(self, images):
+        return (1e9 * images.mean(3).flatten(1)[:, :50]).sin()
+
+
+def test_the_check_allows_for_a_model_that_magnifies_int8s_rounding_but_not_for_another_model():
+    graph = build_graph(Defended(load_purifier("one-shot", Shrink()), Chaotic()), size=(20, 9))
     with pytest.raises(UnperturbError, match="differs from torch"):
-        check(build_graph(purifier))
+        check(graph)
+    rounding = replace(graph, rounds_activations=True)
+    assert check(rounding) > 0.1
+    with pytest.raises(UnperturbError, match="differs from torch"):
+        check(replace(rounding, reference=lambda *given: (graph.reference(*given)[0] + 10,)))
+
+
+def test_the_check_passes_a_gate_whose_close_call_went_the_other_way_but_not_one_that_always_does():
+    graph = build_graph(load_defence("gated,purifier=bit-depth", Corner(), max_collapse=1e6), noise_input=True)
+
+    def overturned(times):
+        jumps = [20] * times
+
+        def reference(images, key):
+            logits, score, _ = graph.reference(images, key)
+            score = score + (jumps.pop() if jumps else 0)
+            return logits, score, score > 1
+
+        return replace(graph, reference=reference)
+
+    assert check(overturned(1)) < 1e-4
+    with pytest.raises(UnperturbError, match="differs from torch by 20"):
+        check(overturned(100))
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,8 @@ SETTINGS, LABELS = "unperturb", "labels"
 _TOLERANCES = dict.fromkeys((PURIFIED, LOGITS, SCORE), 0.5 / 255)
 # One value that rounds the other way changes all that follow, and a score is a small difference of logits.
 _INT8_TOLERANCES = {PURIFIED: 12 / 255, LOGITS: 0.1, SCORE: 0.5}
+_ATTEMPTS = 4
+_NUDGES, _NUDGE = 3, 0.02  # of a draw of noise, which is enough to make int8 round otherwise
 _FREE_SIZES = ((37, 53), (32, 32))
 
 
@@ -149,33 +151,52 @@ def open_session(content: bytes) -> onnxruntime.InferenceSession:
 def check(graph: Graph) -> float:
     """The largest difference from torch in the first output, on batches of 1 and 2. Too large a one is an error."""
     sizes = _FREE_SIZES if isinstance(graph.shape[2], str) else [(int(graph.shape[2]), int(graph.shape[3]))] * 2
+    differences = []
     with explained("check the graph under ONNX Runtime"):
         session = session_with_draws(graph)
-        batches = (_images(batch, int(graph.shape[1]), *size) for batch, size in enumerate(sizes, start=1))
-        results = [both_results(graph, session, images) for images in batches]
-    in_int8 = graph.rounds_activations or graph.preprocessor.describe().get("precision") == "int8"
-    name, tolerances = graph.model.graph.output[0].name, _INT8_TOLERANCES if in_int8 else _TOLERANCES
-    differences = []
-    for (found, *found_screening), (expected, *screening) in results:
-        if screening:
-            _difference(found_screening[0], screening[0], tolerances[SCORE])
-            # A score at its threshold may fall on either side, and then the other branch answers.
-            alike = found_screening[1] == screening[1]
-            found, expected = found[alike], expected[alike]
-        differences.append(_difference(found, expected, tolerances[name]))
+    for batch, size in enumerate(sizes, start=1):
+        # Rounding may decide a close call, such as whether a gate's answer stands. Other noise moves it away.
+        for attempt in range(_ATTEMPTS if graph.draws else 1):
+            with explained("check the graph under ONNX Runtime"):
+                gaps = _gaps(graph, session, _images(batch, int(graph.shape[1]), *size), attempt)
+            if not (too_large := [gap for gap, allowed in gaps if not gap <= allowed]):
+                break
+        else:
+            raise UnperturbError(
+                f"under ONNX Runtime the graph differs from torch by {too_large[0]:.2g}, so it was not written. "
+                "Parts of your own must draw their noise from the key, and keep no state"
+            )
+        differences.append(gaps[0][0])
     return max(differences)
 
 
-def _difference(found: Tensor, expected: Tensor, tolerance: float) -> float:
-    if found.numel() == expected.numel() == 0:
-        return 0
-    difference = (found - expected).abs().max().item() if found.shape == expected.shape else np.inf
-    if not difference <= tolerance * max(1, expected.abs().max().item()):
-        raise UnperturbError(
-            f"under ONNX Runtime the graph differs from torch by {difference:.2g}, so it was not written. "
-            "Parts of your own must draw their noise from the key, and keep no state"
-        )
-    return difference
+def _gaps(
+    graph: Graph, session: onnxruntime.InferenceSession, images: Tensor, seed: int
+) -> list[tuple[float, float]]:
+    """For the first output and any score, its difference from torch's, and the most that rounding explains."""
+    found, drawn = in_runtime(graph, session, images, seed)
+    expected, nudged = in_torch(graph, images, drawn), []
+    in_int8 = graph.rounds_activations or graph.preprocessor.describe().get("precision") == "int8"
+    # A model may magnify int8's rounding by any factor. Torch shows by how much, unless it has noise of its own.
+    if in_int8 and drawn and all(map(torch.allclose, expected, in_torch(graph, images, drawn))):
+        for key in map(Key, range(_NUDGES)):
+            others = [each + _NUDGE * key.fold(number).normal(each) for number, each in enumerate(drawn)]
+            nudged.append(in_torch(graph, images, others))
+    gaps, tolerances = [], _INT8_TOLERANCES if in_int8 else _TOLERANCES
+    for at, output in enumerate(graph.model.graph.output[:2]):
+        allowed = tolerances[output.name] * max(1, expected[at].abs().max().item())
+        allowed += 2 * max((_gap(each, expected, at) for each in nudged), default=0)
+        gaps.append((_gap(found, expected, at), allowed))
+    return gaps
+
+
+def _gap(found: list[Tensor], expected: list[Tensor], at: int) -> float:
+    if found[at].shape != expected[at].shape:
+        return np.inf
+    differences = (found[at] - expected[at]).abs()
+    if at == 0 and found[1:]:  # a score at its threshold may fall on either side, and then the other branch answers
+        differences = differences[found[-1] == expected[-1]]
+    return differences.max().item() if differences.numel() else 0
 
 
 def session_with_draws(graph: Graph) -> onnxruntime.InferenceSession:
@@ -188,30 +209,35 @@ def session_with_draws(graph: Graph) -> onnxruntime.InferenceSession:
         del outputs[own:]
 
 
-@torch.no_grad()
-def both_results(
-    graph: Graph, session: onnxruntime.InferenceSession, images: Tensor
+def in_runtime(
+    graph: Graph, session: onnxruntime.InferenceSession, images: Tensor, seed: int
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """ONNX Runtime's outputs, and then torch's."""
+    """The outputs, and the draws of noise."""
     inputs = {IMAGES: images.numpy()}
     for noise in session.get_inputs()[1:]:
         sides = images.shape[2:] if isinstance(graph.purified_shape[2], str) else map(int, graph.purified_shape[2:])
-        inputs[NOISE] = Key(0).fold(NOISE).normal(torch.empty(len(images), *noise.shape[1:3], *sides)).numpy()
+        inputs[NOISE] = Key(seed).fold(NOISE).normal(torch.empty(len(images), *noise.shape[1:3], *sides)).numpy()
     with foreign_code():
         results = [*map(torch.from_numpy, session.run(None, inputs))]
     found, drawn = results[: len(graph.model.graph.output)], results[len(graph.model.graph.output) :]
     rows = [row.numpy().tobytes() for draw in drawn for row in draw if row.numel() > 1]
     if len(set(rows)) < len(rows):
         raise UnperturbError("it gave two images or two steps the same noise")
+    return found, drawn
+
+
+@torch.no_grad()
+def in_torch(graph: Graph, images: Tensor, drawn: list[Tensor]) -> list[Tensor]:
     key = ReplayedKey(dict(zip(graph.draws, drawn, strict=True)), len(images))
     with foreign_code():  # a user's part may refuse a size that the trace did not show
-        return found, [*graph.reference(images, key)]
+        return [*graph.reference(images, key)]
 
 
 def _images(*shape: int) -> Tensor:
-    """Their spectrum falls with frequency, as a photo's does. A second one looks attacked, to trip a gate."""
+    """Their spectrum falls with frequency, as a photo's does. Of two, one is dark and one looks attacked."""
     noise = Key(0).normal(torch.empty(shape))
     field = noise.cumsum(2).cumsum(3)
     images = 0.5 + 0.5 * field / field.abs().amax((1, 2, 3), keepdim=True)
+    images[:-1] *= 0.3
     images[1:] += 8 / 255 * noise[1:].sign()
     return images.clamp(0, 1)
