@@ -161,6 +161,18 @@ def test_a_photo_that_is_reduced_as_it_is_decoded_is_what_pillow_makes_of_the_wh
     assert np.abs(found - np.rot90(expected, -(name == "turned.jpg"))).mean() < 1.2
 
 
+def test_a_nearly_solid_alpha_is_not_taken_for_a_dark_picture():
+    """This denoiser leaves the noise in, so it shows how much there was."""
+    alpha = np.random.default_rng(0).integers(232, 236, (32, 32), np.uint8)
+    save("veil.png", np.dstack([0 * alpha, alpha]))
+    method = "one-shot,sigma=0.1,by_exposure=true"
+    command("purify", IN, "--out", OUT, "--method", method, "--denoiser", "small_models:gaussian")
+    transformed = PurifyTransform(load_purifier(method, "small_models:gaussian"))(Image.open(IN / "veil.png"))
+    assert [np.asarray(each)[..., 1].std() > 5 for each in (Image.open(OUT / "veil.png"), transformed)] == [
+        True
+    ] * 2
+
+
 def test_noise_in_the_alpha_is_purified_and_what_is_clear_stays_clear():
     alpha = np.zeros((32, 32), np.uint8)
     alpha[16:] = np.random.default_rng(0).integers(166, 175, (16, 32))

@@ -185,6 +185,12 @@ def test_a_picture_is_turned_upright_and_its_alpha_is_purified_unless_it_is_a_ma
     assert np.array_equal(result, np.dstack([~upright[..., :3], upright[..., 3]]) if is_mask else ~upright)
 
 
+def test_a_nearly_solid_alpha_is_not_taken_for_a_dark_picture():
+    alpha = 232 + speckled(32, 32) % 4
+    with running(load_purifier("one-shot", gaussian(), sigma=0.1, by_exposure=True), None) as server:
+        assert pixels_of(server.post("/purify", encoded(np.dstack([0 * alpha, alpha]))))[..., 1].std() > 5
+
+
 def test_classify_purifies_at_the_classifiers_size_for_each_draw(server):
     verdict = server.post("/classify", flat(131, 70, 90)).json()
     confidence = round(torch.tensor(80 * (131 / 255 - 0.5)).sigmoid().item(), 2)

@@ -60,6 +60,15 @@ def test_every_strip_has_the_exposure_of_the_whole_picture():
     torch.testing.assert_close(found[:, :, 300:].clamp_max(0.5), expected[:, :, 300:])
 
 
+@pytest.mark.parametrize("lines", [np.s_[..., 3::16], np.s_[..., 3::16, :]], ids=["upright", "level"])
+def test_fine_bright_lines_count_for_the_exposure_as_they_do_in_a_small_picture(lines):
+    images = torch.full((1, 3, 1001, 32), 0.1)
+    images[lines] = 1
+    metered, plain = (load_purifier("one-shot", GaussianDenoiser(), by_exposure=each) for each in (True, False))
+    rows = folder.strips(metered, 1001, 32)
+    torch.testing.assert_close(joined(metered, images, rows), joined(plain, images, rows))
+
+
 @pytest.mark.parametrize("method", ["ddpm,steps=2", "one-shot,noise=mani", "one-shot,resize=64", "jpeg"])
 def test_a_method_that_needs_the_whole_picture_gets_it(method):
     purifier = load_purifier(method, None if method == "jpeg" else GaussianDenoiser())

@@ -17,7 +17,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn import functional
 
 from unperturb._util.tensors import device_of
 from unperturb.data.decoding import Picture, read_shrunk
@@ -31,6 +30,7 @@ from unperturb.deploy.models import (
     batches,
     before_calls,
     find_task,
+    for_alpha,
     load_model,
     load_preprocessor,
     predict,
@@ -45,7 +45,7 @@ from unperturb.deploy.options import PurifyConfig
 from unperturb.errors import UnperturbError, explained, summary
 from unperturb.keys import Key
 from unperturb.purify.denoisers import Preconditioned, adapted_sigma
-from unperturb.purify.noise import WhiteNoise, exposure
+from unperturb.purify.noise import WhiteNoise
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.purify.purifier import Purifier
 from unperturb.purify.rounds import Round
@@ -59,7 +59,7 @@ _MOST_WHOLE_PIXELS = 2**21
 _ROWS, _OVERLAP = 384, 32  # as for the tiles of a trained denoiser, so a strip is one row of them
 _NOISE_ROWS = 16
 _SAMPLED_BANDS, _SAMPLED_ROWS = 4, 96
-_METERED = 4  # the side of the cells in which a large picture's exposure is measured
+_METERED = 16  # a large picture's exposure is measured on about one pixel in so many
 
 
 @dataclass(frozen=True)
@@ -166,26 +166,14 @@ class FolderJob:
 
     def _purified(self, group: list[_Read]) -> list[Picture]:
         key = Key(self.seed, ids=[each.planned.name for each in group])
-        colours = self._purified_levels([given.pixels for _, given in group], key)
+        colours = _purified_levels(self.preprocessor, [given.pixels for _, given in group], key)
         pictures = [replace(given, pixels=pixels) for (_, given), pixels in zip(group, colours, strict=True)]
         for number, (planned, given) in enumerate(group):
             if (ink := alpha_to_purify(given)) is not None:
-                (ink,) = self._purified_levels([ink], key.with_ids([planned.name]).fold("alpha"))
+                own_key = key.with_ids([planned.name]).fold("alpha")
+                (ink,) = _purified_levels(for_alpha(self.preprocessor), [ink], own_key)
                 pictures[number] = with_purified_alpha(pictures[number], ink)
         return pictures
-
-    @torch.no_grad()
-    def _purified_levels(self, given: list[NDArray[Any]], key: Key) -> list[NDArray[Any]]:
-        def read(rows: range) -> Tensor:
-            return to_images([each[rows.start : rows.stop] for each in given])
-
-        results = [np.empty_like(each, order="C") for each in given]
-        rows = strips(self.preprocessor, *given[0].shape[:2])
-        for top, images in purified_strips(self.preprocessor, read, rows, key):
-            for number, pixels in enumerate(results):
-                store_levels(images[number], pixels[top : top + images.shape[2]])
-            del images
-        return results
 
     def _labelled(self, group: list[_Read], pictures: list[Picture]) -> list[Purified]:
         results = [Purified(item.source, self.out / item.name) for item, _ in group]
@@ -200,6 +188,20 @@ class FolderJob:
         except UnperturbError as error:  # the pictures may have taken minutes, and are still worth writing
             return [replace(each, label_error=str(error)) for each in results]
         return [replace(each, labels=(old, new)) for each, old, new in zip(results, before, after, strict=True)]
+
+
+@torch.no_grad()
+def _purified_levels(preprocessor: Preprocessor, given: list[NDArray[Any]], key: Key) -> list[NDArray[Any]]:
+    def read(rows: range) -> Tensor:
+        return to_images([each[rows.start : rows.stop] for each in given])
+
+    results = [np.empty_like(each, order="C") for each in given]
+    rows = strips(preprocessor, *given[0].shape[:2])
+    for top, images in purified_strips(preprocessor, read, rows, key):
+        for number, pixels in enumerate(results):
+            store_levels(images[number], pixels[top : top + images.shape[2]])
+        del images
+    return results
 
 
 def _write(results: list[tuple[Purified, Picture]], failures: list[Failure]) -> list[Purified | Failure]:
@@ -251,8 +253,11 @@ def purified_strips(
 
 def _set_for_the_whole(purifier: Purifier, read: Callable[[range], Tensor], rows: Sequence[range]) -> Purifier:
     """With the sigma and the exposure of the whole picture. Found for each strip, they would show as stripes."""
-    shrunk = torch.cat([functional.avg_pool2d(read(each), _METERED, ceil_mode=True) for each in rows], 2)
-    light, (only,) = exposure(shrunk), purifier.for_size(rows[-1].stop, _METERED * shrunk.shape[3]).rounds
+    width = read(rows[0][:1]).shape[3]
+    # Means of cells would dim fine lines, and a step that divides the width would miss whole columns.
+    step = next(each for each in itertools.count(_METERED) if math.gcd(each, width) == 1)
+    sample = torch.cat([read(each).flatten(2)[:, :, None, ::step].clone() for each in rows], 3)
+    light, (only,) = purifier.exposure(sample), purifier.for_size(rows[-1].stop, width).rounds
     sigma, factors = only.sigmas[0], purifier.abilities.sigma_factors
     if factors and purifier.adapts(only, read(rows[0][:_SAMPLED_ROWS])):
         bands = [each[:_SAMPLED_ROWS] for each in rows[:: math.ceil(len(rows) / _SAMPLED_BANDS)]]

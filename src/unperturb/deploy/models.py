@@ -29,6 +29,7 @@ from unperturb.models.loading import load_classifier
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.purify.purifier import Purifier
 from unperturb.purify.tiling import LARGEST_THUMBNAIL
+from unperturb.runtime.modules import with_attributes
 from unperturb.runtime.precision import input_dtype
 from unperturb.tasks.activations import Activation, find_activation
 from unperturb.tasks.base import Names, Task
@@ -269,6 +270,13 @@ def alpha_to_purify(picture: Picture) -> NDArray[Any] | None:
     if (alpha := picture.alpha) is None or not ((alpha > 0) & (alpha < np.iinfo(alpha.dtype).max)).any():
         return None
     return np.broadcast_to(~alpha[..., None], picture.pixels.shape)
+
+
+def for_alpha(preprocessor: Preprocessor) -> Preprocessor:
+    """An alpha has no exposure. A nearly solid one would pass for a dark picture, and get a tenth of the noise."""
+    if (purifier := as_purifier(preprocessor)) is None:
+        return preprocessor
+    return with_attributes(purifier, exposure=lambda images: images.new_ones(len(images), 1, 1, 1))
 
 
 def with_purified_alpha(picture: Picture, ink: NDArray[Any]) -> Picture:

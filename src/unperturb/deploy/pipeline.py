@@ -26,6 +26,7 @@ from unperturb.deploy.models import (
     check_has_classes,
     checked_outputs,
     find_task,
+    for_alpha,
     label_names,
     load_model,
     load_preprocessor,
@@ -59,11 +60,12 @@ class Query:
     classify: bool
     is_large: bool = False
     bare: Tensor | None = None
+    is_alpha: bool = False
 
     @property
     def kind(self) -> object:
         """Queries of one kind can share a batch."""
-        return self.classify, self.image.shape, None if self.bare is None else self.bare.shape
+        return self.classify, self.is_alpha, self.image.shape, None if self.bare is None else self.bare.shape
 
 
 class Label(BaseModel):
@@ -184,7 +186,7 @@ class Pipeline:
         if batch[0].classify:
             return self._verdicts(images, draws)
         assert self.preprocessor is not None
-        return [*preprocess(self.preprocessor, images)]
+        return [*preprocess(for_alpha(self.preprocessor) if batch[0].is_alpha else self.preprocessor, images)]
 
     def _compared(self, batch: list[Query], images: Tensor, draws: int) -> list[Compared]:
         defended: list[Verdict | None] = [None] * len(batch)

@@ -273,7 +273,8 @@ class Server:
         def layers() -> tuple[Picture, list[tuple[NDArray[Any], Query]]]:
             picture = read_picture(data)
             given = [each for each in (picture.pixels, alpha_to_purify(picture)) if each is not None]
-            return picture, [(each, self._pipeline.query(to_images([each])[0], classify=False)) for each in given]
+            colours, *alpha = (self._pipeline.query(to_images([each])[0], classify=False) for each in given)
+            return picture, [*zip(given, [colours, *(replace(each, is_alpha=True) for each in alpha)], strict=True)]
 
         def png(images: list[Tensor]) -> bytes:
             levels = [np.empty_like(given, order="C") for given, _ in queries]

@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 
 from unperturb.data.decoding import Picture, to_srgb
 from unperturb.defences.adapter import as_preprocessor
-from unperturb.deploy.models import alpha_to_purify, with_purified_alpha
+from unperturb.deploy.models import alpha_to_purify, for_alpha, with_purified_alpha
 from unperturb.errors import UnperturbError
 from unperturb.keys import Key
 
@@ -76,7 +76,7 @@ class PurifyTransform(v2.Transform):  # type: ignore[misc]
         purified = self._pixels(picture.convert(mode))
         layers = Picture(np.atleast_3d(np.asarray(purified)), np.asarray(picture.getchannel("A")))
         if (ink := alpha_to_purify(layers)) is not None:
-            levels = self._tensor(torch.from_numpy(ink.copy()).movedim(2, 0))
+            levels = self._tensor(torch.from_numpy(ink.copy()).movedim(2, 0), is_alpha=True)
             layers = with_purified_alpha(layers, levels.movedim(0, 2).numpy())
         purified.putalpha(Image.fromarray(np.asarray(layers.alpha)))
         return purified
@@ -88,18 +88,19 @@ class PurifyTransform(v2.Transform):  # type: ignore[misc]
         purified.info = picture.info.copy()  # a later step may need its colour profile or orientation
         return purified
 
-    def _tensor(self, x: Tensor) -> Tensor:
+    def _tensor(self, x: Tensor, *, is_alpha: bool = False) -> Tensor:
         if x.ndim < 3:
             raise UnperturbError(f"an image must have shape (..., channels, height, width), not {tuple(x.shape)}")
         if not (x.is_floating_point() or x.dtype in _WHITES):
             raise UnperturbError(f"an image must be uint8, uint16 or floats in [0, 1], not {x.dtype}")
-        batch = x[None].flatten(0, -4)
+        batch, method = x[None].flatten(0, -4), as_preprocessor(self.purifier)
+        method = for_alpha(method) if is_alpha else method
         # A graph through a denoiser's own trainable weights could not be sent back from a worker.
         with torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
             if x.is_floating_point():
-                return as_preprocessor(self.purifier)(batch, key=Key()).to(batch).reshape(x.shape)
+                return method(batch, key=Key()).to(batch).reshape(x.shape)
             white = _WHITES[x.dtype]
-            purified = as_preprocessor(self.purifier)(batch.float() / white, key=Key()).float()
+            purified = method(batch.float() / white, key=Key()).float()
             return (white * purified.clamp(0, 1)).round().to(x.dtype).reshape(x.shape)
 
 
