@@ -558,11 +558,46 @@ def test_a_defence_that_is_only_observed_cannot_fail_a_request():
     assert "private reason" in log[0]
 
 
+def test_an_observed_defence_that_runs_out_of_memory_cannot_fail_a_request():
+    def greedy(images):
+        raise MemoryError
+
+    pipeline = Pipeline(None, Defended(greedy, Threshold()), (log := []).append, compares=True, observes=True)
+    outcomes = pipeline.run([Query(torch.full((3, 8, 8), level), True) for level in (0.0, 1.0)], 1)
+    assert [(each.bare.index, each.defended) for each in outcomes] == [(0, None), (1, None)]
+    assert ["out of memory" in each for each in log] == [True, True]
+
+
+@pytest.mark.parametrize("size", ["auto", "6", "native"])
+def test_observing_gives_the_bare_models_answer_and_confidence(tmp_path, size):
+    """These pictures are near the model's threshold, where any noise, rounding or other crop would show."""
+    gate = 'method = "gated"\npurifier = "bit-depth"\nbits = 1\nmax_collapse = 0.1\nfaint_noise = 32\n'
+    (settings := tmp_path / "gate.toml").write_text(f'{gate}[tuning]\nsize = "{size}"')
+    options = {"classifier": "test_serve:sized", "observe": True, "reply": "full", "draws": 3}
+    with configured(method=str(settings), **options) as server:
+        for shape in ((8, 8, 3), (9, 30, 3), (5, 4, 3), (12, 10)):
+            reply = server.post("/classify", encoded(pixels := speckled(*shape) // 2)).json()
+            bare = sized()(torch.tensor(np.atleast_3d(pixels)).permute(2, 0, 1)[None] / 255)[0].softmax(0)
+            assert (reply["index"], reply["confidence"]) == (bare.argmax(), round(bare.max().item(), 2))
+            assert not reply.keys() & {"score", "flagged"}
+
+
+def test_a_request_that_meets_a_bug_has_an_id_and_a_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("unperturb.deploy.server.read_shape", lambda _: 1 / 0)
+    with configured(log=(log := tmp_path / "log")) as server:
+        reply = server.post("/classify", flat(0))
+    line = json.loads(log.read_text())
+    assert (reply.status_code, line["status"], line["request_id"]) == (500, 500, reply.headers["X-Request-ID"])
+
+
 def test_a_log_that_cannot_be_written_stops_no_request(tmp_path, capsys):
     with configured(log=(log := tmp_path / "log")) as server:
         log.unlink()
         log.mkdir()
         assert [server.post("/classify", flat(0)).status_code for _ in range(2)] == [200, 200]
+        log.rmdir()
+        server.post("/classify", flat(0))
+    ServeConfig(log=log).check()  # a restart takes up the new file
     assert capsys.readouterr().out.count("are being lost") == 1
 
 

@@ -370,7 +370,7 @@ class ServeConfig(DeployOptions):
         _check_classes(self.classes, self.classifier)
         if self.log is not None and os.path.isfile(log := expand_home(self.log)):
             is_stream = os.path.abspath(log).startswith(("/dev/std", "/dev/fd/"))  # which may lead to any file
-            if not (is_stream or _starts_with(log, rb"\Z|" + re.escape(LOG_START))):
+            if not (is_stream or _starts_with(log, rb"\n*(\Z|%b)" % re.escape(LOG_START))):
                 raise UnperturbError(f"{log} exists, and is no log of serve's: choose another --log")
         super().check()
 

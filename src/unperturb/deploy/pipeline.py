@@ -189,17 +189,22 @@ class Pipeline:
         return [*preprocess(for_alpha(self.preprocessor) if batch[0].is_alpha else self.preprocessor, images)]
 
     def _compared(self, batch: list[Query], images: Tensor, draws: int) -> list[Compared]:
-        defended: list[Verdict | None] = [None] * len(batch)
-        try:
-            defended[:] = self._verdicts(images, draws)
-        except UnperturbError as error:
-            if not self.observes or len(batch) > 1:  # a batch is tried again one by one
-                raise
-            self.report(f"The defence failed on an image of shape {tuple(images.shape[1:])}: {error}")
+        def failed(_row: int, reason: str) -> None:
+            self.report(f"The defence failed on an image of shape {tuple(images.shape[1:])}: {reason}")
+
+        def verdicts(rows: list[int]) -> list[Verdict]:
+            return self._verdicts(images[rows], draws)
+
+        every = [*range(len(batch))]
+        defended: dict[int, Verdict | None] = dict.fromkeys(every)
+        for rows, found in (
+            together_or_alone(every, verdicts, failed) if self.observes else [(every, verdicts(every))]
+        ):
+            defended.update(zip(rows, found, strict=True))
         # Even what a gate lets through is asked again, since the gate's answer was under faint noise.
         given = torch.stack([query.image if query.bare is None else query.bare for query in batch])
         logits = self.task.logits(read_outputs(self.classifier, given, self.task)).cpu()
-        return [*map(Compared, self._counted([logits], [{}] * len(batch)), defended)]
+        return [*map(Compared, self._counted([logits], [{}] * len(batch)), defended.values())]
 
     def _verdicts(self, images: Tensor, draws: int) -> list[Verdict]:
         assert self.defence is not None

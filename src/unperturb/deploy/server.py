@@ -394,6 +394,10 @@ class _Admission:
         except asyncio.CancelledError:  # by uvicorn, when the time for stopping is up
             if entry["status"] is None:
                 await JSONResponse({"detail": "the server is stopping"}, 503)(scope, receive, send)
+        except Exception:  # Starlette's own answer to a bug would have no id, and be neither counted nor logged
+            if entry["status"] is None:
+                await JSONResponse({"detail": "the server failed; its log says why"}, 500)(scope, receive, send)
+            raise
         finally:
             self.under_way -= 1
 
