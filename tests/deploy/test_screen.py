@@ -331,6 +331,17 @@ def test_a_transparent_picture_is_answered_as_on_white_and_cannot_hide_an_attack
         screened("in")
 
 
+def test_transparent_pictures_keep_the_rate_of_false_alarms():
+    """A thick veil leaves these pictures plain on white, so it is their stored colours that score high."""
+    Path("veiled").mkdir()
+    for number, image in enumerate(CLEAN):
+        pixels = (255 * image).round().byte().permute(1, 2, 0).numpy()
+        Image.fromarray(np.dstack([pixels, np.full_like(pixels[..., 0], 8)])).save(f"veiled/{number}.png")
+    found = screened("veiled", clean="veiled", method="gated,levels=1,faint_noise=0,purifier=one-shot,sigma=0.001")
+    assert (found.clean_count, len(found.path)) == (40, 40)
+    assert found.flagged.sum() <= 2
+
+
 def test_a_photo_is_reduced_as_it_is_read_and_evaluate_still_knows_it(capsys):
     save("clean", CLEAN[:19])
     Image.open("clean/0.png").resize((2500, 2000)).save("clean/0.png", "JPEG")

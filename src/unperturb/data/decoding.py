@@ -10,8 +10,8 @@ Deep grey keeps 16 bits. Deep colour becomes 8 bits, since the low bits would no
 Palettes, CMYK and Lab become RGB. A colour profile is carried to a purified picture, and EXIF data is not.
 
 A model sees a transparent picture as it looks on white. `purify` purifies the alpha too, since an attack may lie
-wholly in it. `screen` also scores the stored colours, which a program that drops the alpha would see, so the chance
-of a false alarm on such a picture may be twice the usual one.
+wholly in it. `screen` also scores the stored colours, which a program that drops the alpha would see, and takes the
+higher score. It does the same with clean pictures, so include transparent ones if your honest traffic has them.
 """
 
 import io

@@ -70,11 +70,12 @@ class Images(NamedTuple):
         if shape and side is None and shape.height * shape.width > _MOST_UNRESIZED:
             raise TooLargeError(f"it has over {_MOST_UNRESIZED:,} pixels, and is not resized: give a --size")
         picture = read_picture(file, side)
-        views = [picture.on_white(), *([picture.pixels] if picture.is_transparent and not self.clean else [])]
+        views = [picture.on_white(), *([picture.pixels] if picture.is_transparent else [])]
         images = [from_integers(pixels.transpose(2, 0, 1)) for pixels in views]
+        items = [Item(path, image, image_fingerprint(image), number > 0) for number, image in enumerate(images)]
         if shape and reduction(shape, side) > 1:
-            return [Item(path, images[0], _whole_fingerprint(file))]
-        return [Item(path, image, image_fingerprint(image), number > 0) for number, image in enumerate(images)]
+            items[0] = items[0]._replace(fingerprint=_whole_fingerprint(file))
+        return items
 
 
 def _whole_fingerprint(file: Path | bytes) -> str:

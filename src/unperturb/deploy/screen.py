@@ -67,8 +67,9 @@ class Screening:
     Attributes:
         score: How suspect each image is, as a multiple of the threshold.
         flagged: Whether its score is above 1.
-        answer: The answer of the defence `gated`: the bare model's, unless the image is flagged. It is a class
-            index, a mask of labels, rows of boxes or, for an embedding, the position of the nearest clean image.
+        answer: The answer of the defence `gated`: the model's under faint noise, unless the image is flagged. It
+            is a class index, a mask of labels, rows of boxes or, for an embedding, the position of the nearest
+            clean image.
         text: That answer in words.
         path: The image's path, or its position in a tensor.
         settings: The defence with these thresholds, for `load_defence(model=model, **settings)`.
@@ -258,23 +259,18 @@ class ScreenJob:
     def run(self, advance: Callable[[int], None] = lambda _count: None) -> Screening:
         config, fingerprints = self._config, [] if self._clean is None else self._calibrate(self._clean, advance)
         paths: list[str] = []
-        scores: list[float] = []
+        scores: list[list[float]] = []
         answers = []
         suspects: list[_Suspect] = []
         for batch, found in self._inspected(self._images, self._failed):
             score = self._gate.score(found)
-            for item, value in zip(batch, score.float().nan_to_num(_HIGHEST, _HIGHEST).tolist(), strict=True):
-                if not item.is_hidden:
-                    paths.append(item.path)
-                    scores.append(value)
-                elif paths[-1:] == [item.path]:
-                    scores[-1] = max(scores[-1], value)
-            shown = [row for row, item in enumerate(batch) if not item.is_hidden]
+            shown = _add_pictures(paths, scores, batch, score.float().nan_to_num(_HIGHEST, _HIGHEST)[:, None])
             answers.append(self._task.answers(where_rows(score > 1, found.corrected, found.bare)).cpu()[shown])
             if config.out is not None:
                 suspects = heapq.nlargest(_MOST_SHOWN, [*suspects, *self._suspects(batch, found, score)])
             advance(len(shown))
-        score, answer = torch.tensor(scores), self._task.joined(answers) if answers else torch.empty(0).long()
+        score = torch.tensor(scores).flatten()
+        answer = self._task.joined(answers) if answers else torch.empty(0).long()
         file = self._settings_file(fingerprints)
         settings = (
             {"method": GATED} | ({} if file.denoiser is None else {"denoiser": file.denoiser}) | file.settings
@@ -289,20 +285,23 @@ class ScreenJob:
     def _calibrate(self, clean: Images, advance: Callable[[int], None]) -> list[str]:
         """Sets the thresholds, and returns the fingerprints of the images that did."""
         config = self._config
-        paths, fingerprints, collapses, corrections, noisy, outputs = [], [], [], [], [], []
+        paths: list[str] = []
+        fingerprints, outputs = [], []
+        scores: list[list[float]] = []
         for batch, found in self._inspected([clean], _pass_over):
-            paths += [item.path for item in batch]
-            fingerprints += [item.fingerprint for item in batch]
-            collapses.append(found.collapse.cpu())
-            corrections.append(found.correction.cpu())
-            outputs.append(self._task.kept(found.bare).cpu())
+            correction = found.correction
             if self._has_remover and config.sensor_noise:
                 images, key = self._stacked(batch)
-                noisy.append(correction_under_noise(self.purifier, images, config.sensor_noise, key).cpu())
-            advance(len(batch))
+                correction = correction.maximum(
+                    correction_under_noise(self.purifier, images, config.sensor_noise, key)
+                )
+            columns = (self._gate.weighted(found.collapse, correction), found.collapse, found.correction)
+            shown = _add_pictures(paths, scores, batch, torch.stack(columns, 1))
+            fingerprints += [batch[row].fingerprint for row in shown]
+            outputs.append(self._task.kept(found.bare).cpu()[shown])
+            advance(len(shown))
         check_enough(len(paths), config.false_alarms)
-        collapse, correction = torch.cat(collapses), torch.cat(corrections)
-        weighted = self._gate.weighted(collapse, correction.maximum(torch.cat(noisy)) if noisy else correction)
+        weighted, collapse, correction = torch.tensor(scores).unbind(1)
         odd = outliers(collapse, correction, in_logits=self._task.has_logits)
         self._odd = [path for path, is_odd in zip(paths, odd, strict=True) if is_odd]
         if self._odd:
@@ -367,6 +366,20 @@ class ScreenJob:
         settings = {name: value for name, value in (method.settings_today | own).items() if value is not None}
         denoiser, tuned_on = denoiser_spec(method, self.purifier), method.tuned_on.union(fingerprints)
         return SettingsFile(GATED, denoiser, settings, tuned_on, method.defaults, self._screened)
+
+
+def _add_pictures(paths: list[str], scores: list[list[float]], batch: list[Item], rows: Tensor) -> list[int]:
+    """Returns the rows that began a picture. Each picture keeps the highest scores of its views.
+
+    Clean pictures are scored in the same way, or else a second view would be a second chance of a false alarm.
+    """
+    for item, row in zip(batch, rows.tolist(), strict=True):
+        if not item.is_hidden:
+            paths.append(item.path)
+            scores.append(row)
+        elif paths[-1:] == [item.path]:
+            scores[-1] = [*map(max, scores[-1], row)]
+    return [number for number, item in enumerate(batch) if not item.is_hidden]
 
 
 def _load_model(config: ScreenConfig) -> tuple[Any, torch.device]:
