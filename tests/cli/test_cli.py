@@ -63,6 +63,14 @@ def test_a_folder_as_people_keep_it(capsys):
     assert "Passing over 2 files" in capsys.readouterr().err
 
 
+def test_a_hidden_picture_is_purified_and_a_hidden_folder_is_named(capsys):
+    for name in ("plain.png", ".dotted.png", ".cache/thumbnail.png"):
+        save(f"in/{name}")
+    assert purify("in") == 0
+    assert sorted(each.name for each in Path("out").iterdir()) == [".dotted.png", "plain.png"]
+    assert ".cache" in capsys.readouterr().err
+
+
 def test_names_that_clash_all_get_their_own_picture():
     results = {
         "a.jpg": "a.jpg.png",

@@ -101,6 +101,25 @@ def sorted_files(
     return pictures, others
 
 
+def sorted_uploads(
+    top: Path, failed: OnFailure, arranged: Callable[[Path, list[Path]], list[Path]] = lambda _, found: found
+) -> tuple[list[Path], list[Path]]:
+    """As `sorted_files`, with hidden pictures, since an uploader may choose a name that starts with a dot.
+
+    Systems keep their own folders so, and those count as other files. `arranged` may sort or drop a folder's entries.
+    """
+    hidden_folders: list[Path] = []
+
+    def entries(folder: Path) -> list[Path]:
+        hidden = arranged(folder, [folder / name for name in sorted(os.listdir(folder)) if name.startswith(".")])
+        hidden_folders.extend(filter(os.path.isdir, hidden))
+        readable = (file for file in hidden if os.path.isfile(file) and os.access(file, os.R_OK))
+        return [*filter(starts_as_picture, readable), *arranged(folder, children(folder))]
+
+    pictures, others = sorted_files(top, failed, entries)
+    return pictures, others + hidden_folders
+
+
 def holds_pictures(folder: Path) -> bool:
     return folder.is_dir() and any(is_picture_name(file.name) for file in files_below(folder))
 
@@ -192,10 +211,10 @@ def check_paths(paths: Sequence[Path], out: Path) -> None:
 def _pictures_below(top: Path, out: Path, plan: FolderPlan) -> list[Path]:
     """A folder's own pictures come before those of its subfolders. The output folder is left out."""
 
-    def entries(folder: Path) -> list[Path]:
-        return [] if os.path.exists(out) and folder.samefile(out) else sorted(children(folder), key=os.path.isdir)
+    def arranged(folder: Path, found: list[Path]) -> list[Path]:
+        return [] if os.path.exists(out) and folder.samefile(out) else sorted(found, key=os.path.isdir)
 
-    pictures, others = sorted_files(top, lambda *failure: plan.failures.append(Failure(*failure)), entries)
+    pictures, others = sorted_uploads(top, lambda *failure: plan.failures.append(Failure(*failure)), arranged)
     plan.strays += others
     return pictures
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from unperturb._util.files import expand_home
 from unperturb._util.words import plural
-from unperturb.data.decoding import TooLargeError, read_picture, read_shape, reduction, starts_as_picture
-from unperturb.data.folders import children, is_picture, sorted_files
+from unperturb.data.decoding import TooLargeError, read_picture, read_shape, reduction
+from unperturb.data.folders import is_picture, sorted_files, sorted_uploads
 from unperturb.data.in_python import InMemory
 from unperturb.data.loading import MOST_STRAY_PICTURES, open_data
 from unperturb.data.source import PictureFiles, Source, from_integers
@@ -102,7 +102,8 @@ def open_images(given: Spec | Tensor, failed: OnFailure, *, clean: bool = False)
         with explained(f"read {path}"):
             is_one = path.is_file() and is_picture(path)
         return [whole(PictureFiles([path], [str(path)], None)) if is_one else data_set(given)]
-    pictures, others = _search(path, failed, clean)
+    search = sorted_files if clean else sorted_uploads
+    pictures, others = search(path, lambda file, reason: failed(f"cannot read {file}: {reason}"))
     # Beside pictures, the hub keeps a table of captions by the name "metadata".
     tables = [file for file in others if file.suffix.lower() == ".parquet" and file.stem != "metadata"]
     if (not pictures and len(tables) < 2) or (clean and tables and len(pictures) <= MOST_STRAY_PICTURES):
@@ -119,20 +120,6 @@ def open_images(given: Spec | Tensor, failed: OnFailure, *, clean: bool = False)
             failed(str(error))
     _name(others)
     return found
-
-
-def _search(top: Path, failed: OnFailure, clean: bool) -> tuple[list[Path], list[Path]]:
-    """An uploader may choose a name that starts with a dot. Systems keep their own files and folders so."""
-    hidden_folders: list[Path] = []
-
-    def entries(folder: Path) -> list[Path]:
-        hidden = [] if clean else [folder / name for name in sorted(os.listdir(folder)) if name.startswith(".")]
-        hidden_folders.extend(filter(os.path.isdir, hidden))
-        readable = (file for file in hidden if os.path.isfile(file) and os.access(file, os.R_OK))
-        return [*filter(starts_as_picture, readable), *children(folder)]
-
-    pictures, others = sorted_files(top, lambda file, reason: failed(f"cannot read {file}: {reason}"), entries)
-    return pictures, others + hidden_folders
 
 
 def _name(others: Sequence[Path]) -> None:
