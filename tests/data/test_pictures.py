@@ -294,6 +294,17 @@ def test_a_tiff_may_not_unpack_to_more_than_it_states():
         read_picture(data)
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [{"shape": (14_000, 14_000), "rowsperstrip": 14_000}, {"shape": (16, 16), "tile": (12_800, 12_800)}],
+    ids=["picture", "tile"],
+)
+def test_a_deep_tiff_that_would_take_gigabytes_is_refused_from_its_header(layout):
+    data = tiff(iter([zlib.compress(bytes(8))]), dtype="f8", compression="zlib", **layout)
+    with pytest.raises(UnperturbError, match="unpacks to over 600 MB"):
+        read_picture(data)
+
+
 def test_a_png_with_large_metadata():
     def with_xmp(packed):
         text = PngImagePlugin.PngInfo()

@@ -63,6 +63,8 @@ _MAGIC = re.compile(
 # A smaller picture is always decoded whole. A larger one is left this many times as wide as it is wanted, if
 # memory allows, since the filter that follows then hides how it was reduced.
 _LEAST_REDUCED, _MOST_KEPT, _REDUCING_GAP, _LEAST_SIDE = 2**22, 2**24, 3, 512
+# A deep TIFF is decoded whole, and a file of a few megabytes can unpack to five gigabytes.
+_MOST_DEEP_BYTES = 3 * MAX_PIXELS
 
 _SEVERAL = "it has several frames or pages; save each as a picture of its own"
 _SAVE_PLAINLY = "save it with 8 or 16 bits, or as floats in [0, 1]"
@@ -349,7 +351,11 @@ def _scaled(values: NDArray[Any], white: int, dtype: type[np.unsignedinteger[Any
         raise UnperturbError(f"its {kind} span [{low:g}, {high:g}], so white is unknown; {_SAVE_PLAINLY}")
     if white == top:
         return values.astype(dtype, order="C")
-    return np.rint(values.astype(np.float32) * np.float32(top / white)).clip(0, top).astype(dtype, order="C")
+    scaled = np.empty(values.shape, dtype)
+    for start in range(0, len(values), 256):  # so that a photo is not copied in floats
+        rows = slice(start, start + 256)
+        scaled[rows] = np.rint(values[rows].astype(np.float32) * np.float32(top / white)).clip(0, top)
+    return scaled
 
 
 def _orientation(image: Image.Image) -> object:
@@ -394,6 +400,7 @@ def _tiff_header(file: BinaryIO) -> Header:
         shape = Shape(1 if page.photometric in _GREYS else 3, int(page.imagelength), int(page.imagewidth))
         check_size(shape.height, shape.width)
         check_size(int(page.tilelength) or 1, int(page.tilewidth) or 1)
+        tile = int(page.tilelength) * int(page.tilewidth)
         bits, samples, kind = int(np.max(page.bitspersample)), int(page.samplesperpixel), int(page.sampleformat)
         stated_white = int(np.max(page.tags.valueof(Tag.MaxSampleValue, 0)))
         orientation = int(page.tags.valueof(Tag.Orientation, 1))
@@ -411,6 +418,10 @@ def _tiff_header(file: BinaryIO) -> Header:
     if not is_everyday:
         if not (is_rgb or shape.channels == 1) or samples - shape.channels not in (0, 1):
             raise UnperturbError(f"{it_is} whose {samples} channels are not grey or RGB; save it as RGB")
+        if max(shape.height * shape.width, tile) * samples * bits // 8 > _MOST_DEEP_BYTES:
+            raise UnperturbError(
+                f"{it_is} that unpacks to over {_MOST_DEEP_BYTES // 10**6} MB; save it with 8 bits"
+            )
         if is_plain and bits in (16, 32, 64):
             return Header("TIFF", shape, lambda _: _upright(picture_of(_tiff_values(page)), orientation))
 
