@@ -179,6 +179,26 @@ def test_each_process_draws_its_own_noise(capfd):
     assert len({subprocess.check_output([sys.executable, "-c", script]) for _ in range(2)}) == 2
 
 
+FORKING = """
+import os, secrets, numpy, onnxruntime
+preloaded = onnxruntime.InferenceSession("model.onnx")
+for worker in range(3):
+    if not (child := os.fork()):
+        onnxruntime.set_seed(secrets.randbits(31))
+        session = onnxruntime.InferenceSession("model.onnx")
+        (purified,) = session.run(None, {"images": numpy.full((1, 3, 1, 2), 0.5, "f")})
+        print(abs(purified - 0.5).round(4).tolist(), flush=True)
+        os._exit(0)
+    os.waitpid(child, 0)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_forked_workers_that_follow_the_advice_draw_their_own_noise():
+    assert run(["export", "--out", "model.onnx", *CHEAP]) == 0
+    assert len(set(subprocess.check_output([sys.executable, "-c", FORKING]).splitlines())) == 3
+
+
 def test_bit_depth_is_exported(capfd):
     assert run(["export", "--out", "model.onnx", "--method", "bit-depth,bits=2"]) == 0
     capfd.readouterr()

@@ -106,7 +106,7 @@ def sorted_uploads(
 ) -> tuple[list[Path], list[Path]]:
     """As `sorted_files`, with hidden pictures, since an uploader may choose a name that starts with a dot.
 
-    Systems keep their own folders so, and those count as other files. `arranged` may sort or drop a folder's entries.
+    Systems keep their own folders so, which count as other files. `arranged` may sort or drop a folder's entries.
     """
     hidden_folders: list[Path] = []
 
