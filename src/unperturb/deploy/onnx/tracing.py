@@ -221,8 +221,9 @@ def draw_afresh(model: onnx.ModelProto) -> dict[int, str]:
     """Fill in the draws with random nodes. Returns the name of each draw's tensor."""
     if not open_calls(model, _DRAW):  # runtimes warn of constants that nothing uses
         return {}
-    constants = {"half": np.float32(0.5), "on": np.True_, "zero": np.int64([0]), "one": np.int64([1])}
-    constants |= {"rows": np.int64([-1]), "columns": np.int64([-2])}
+    constants: dict[str, Any] = {"half": np.float32(0.5), "on": np.True_}
+    for name, index in {"zero": 0, "one": 1, "rows": -1, "columns": -2}.items():
+        constants[name] = np.array([index], np.int64)
     model.graph.initializer.extend(numpy_helper.from_array(np.array(v), f"noise.{k}") for k, v in constants.items())
 
     def nodes(number: int, like: str, out: str) -> Iterator[onnx.NodeProto]:
