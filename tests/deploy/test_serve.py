@@ -445,6 +445,7 @@ def test_a_photo_is_given_up_when_its_client_goes(tiled):
     with server.begin(len(body := form(encoded(PHOTO))), body):
         until(lambda: denoiser.tiles)
     until(lambda: server.metric("request_seconds_count", route="/purify", status="499"))
+    server.client.get("/health")  # the cancellation reaches the batcher one turn of the event loop later
     denoiser.permits.release(100)
     assert server.post("/purify", flat(0)).status_code == 200
     assert (denoiser.tiles, server.log) == (1, [])
