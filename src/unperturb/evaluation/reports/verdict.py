@@ -192,7 +192,7 @@ def _next_steps(report: Report, first: str, defences: Sequence[str]) -> Iterator
         yield "Next, see what a defence recovers, with evaluate --method auto."
     if any("flagged" in row for row in report["results"]):
         compare = "" if AUTO in defences else ", so compare it with --method auto"
-        yield "A gate is only for watching traffic, since an attacker can stay under its threshold."
+        yield "Use a gate only to watch traffic or if you cannot spare clean accuracy, since attacks can pass it."
         yield f"The usual defence is auto{compare}."
     if "no-gradient" in codes and attacked:
         yield "Only attacks without gradients ran, and an attacker who has the model's weights does far better."
