@@ -6,6 +6,7 @@ This file's libraries are an extra, so it is imported only for such a model.
 
 import hashlib
 import json
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -48,6 +49,9 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2
 _TWIN_TOLERANCE = 0.5
 _CHECKED_AT_ONCE = 8
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+
+# The converter doubts itself aloud, but every conversion is checked against ONNX Runtime.
+warnings.filterwarnings("ignore", module=r"onnx2pytorch\.")
 
 
 def load_onnx(path: Path, options: Mapping[str, Any], device: torch.device) -> nn.Module:
