@@ -142,9 +142,10 @@ def test_the_pixel_limit_is_read_from_the_header(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".png", ".jpg", ".webp", ".tif", ".gif"])
 def test_a_truncated_file_is_an_error(tmp_path, suffix):
-    Image.fromarray(RGB).save(path := tmp_path / f".whole{suffix}")
+    Image.fromarray(RGB).save(path := tmp_path / f"whole{suffix}")
     assert read_picture(path).pixels.shape == RGB.shape
     data = path.read_bytes()
+    path.unlink()
     assert_refused([data[: len(data) * percent // 100] for percent in range(0, 91, 2)], tmp_path)
 
 

@@ -41,7 +41,7 @@ def test_no_pixel_loses_more_than_the_limit():
     assert torch.autograd.gradcheck(lambda x: limited(x, Key(0)), images, fast_mode=True)
 
 
-@pytest.mark.parametrize("method", ["one-shot", "gated,purifier=one-shot,max_correction=0.001"])
+@pytest.mark.parametrize("method", ["one-shot", "gated,purifier=one-shot,max_correction=0.001,levels=1"])
 def test_an_attack_sees_the_same_answers_and_the_limits_secant(method):
     images = torch.tensor([0.52, 0.9], dtype=torch.float64).reshape(2, 1, 1, 1).requires_grad_()
     defence = load_defence(method, two_logits, denoiser=Limited(), remover=2, sigma=0.001)
@@ -86,7 +86,8 @@ def test_the_alarm_is_at_four_tenths_of_a_grey_level(levels, factor):
 
 def test_adaptive_is_idle_without_the_remover_and_needs_two_factors():
     images = torch.rand(1, 3, 8, 8)
-    assert torch.equal(load_purifier("auto,remover=0")(images, Key(0)), load_purifier("one-shot")(images, Key(0)))
+    idle, plain = (load_purifier(method, "default@2") for method in ("auto,remover=0", "one-shot,sigma=0.18"))
+    assert torch.equal(idle(images, Key(0)), plain(images, Key(0)))
     with pytest.raises(UnperturbError, match="sigma_factors"):
         load_purifier("one-shot,remover=1,adaptive=true", Removing())
 
@@ -96,6 +97,8 @@ def test_a_method_with_a_remover_needs_one_and_cannot_be_certified():
     with pytest.raises(UnperturbError, match="has no remover"):
         load_purifier("one-shot,remover=1", GaussianDenoiser())
     with pytest.raises(UnperturbError, match="remover sees the image"):
+        pixel_sigma(load_defence("one-shot,remover=1", torch.flatten), (3, 8, 8))
+    with pytest.raises(UnperturbError, match="noise may depend on the image"):
         pixel_sigma(load_defence("auto", torch.flatten), (3, 8, 8))
     assert pixel_sigma(load_defence("one-shot", torch.flatten, sigma=0.5), (3, 8, 8)) == 0.25
 
@@ -113,4 +116,4 @@ def test_auto_takes_the_pairs_settings_from_its_name_or_from_the_loaded_denoiser
     settings = suited_settings("default")
     for denoiser in (None, load_denoiser()):
         (round_,) = load_purifier("auto", denoiser).rounds
-        assert (round_.sigmas[0], round_.remover) == (settings["sigma"], settings["remover"])
+        assert (round_.sigmas[0], round_.remover, round_.adaptive) == (settings["sigma"], 0, True)

@@ -36,7 +36,7 @@ def test_they_fit_their_budget():
 def test_the_card_shows_that_the_committed_recipe_made_the_model(name):
     recipe = tomllib.loads((RECIPES / f"{name}.toml").read_text(encoding="utf-8"))
     prose, settings = (FOLDER / pinned(name) / "README.md").read_text(encoding="utf-8").split("## Settings")
-    used = tomllib.loads(settings)
+    used = tomllib.loads(settings.replace('"./', '"'))
     assert recipe.pop("notes").strip() in prose
     del recipe["format_version"]
     if "minutes" in used:  # the recipe asks for the images that those minutes bought
@@ -44,7 +44,7 @@ def test_the_card_shows_that_the_committed_recipe_made_the_model(name):
     for asked, given in zip(recipe.pop("data"), used["data"], strict=True):
         given["classifiers"] = [pinned(spec, defaults_of(1).bundled) for spec in given["classifiers"]]
         assert asked.items() <= given.items()
-    assert recipe.items() <= used.items()
+    assert {name: used.get(name, "none") for name in recipe} == recipe
 
 
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("*.toml")), ids=lambda path: path.stem)
