@@ -25,3 +25,8 @@ def _little_scoring(request, monkeypatch):
 @pytest.fixture
 def with_samples():
     """Asks for samples.png to be drawn."""
+
+
+@pytest.fixture
+def bright_images(few_images):
+    np.savez("data.npz", images=np.load("data.npz")["images"] + 90)

@@ -35,6 +35,7 @@ GUIDED = {"sigma": 0.3, "attack": "transfer", **SMALL}
 DEFAULT = stored(FOLDER / LATEST["small"], "config.json")
 
 
+@pytest.mark.usefixtures("bright_images")
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_photos_and_a_classifier_alone_fine_tune_the_bundled_model(mode, capsys):
     Path("photos").mkdir()

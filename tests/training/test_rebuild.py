@@ -17,7 +17,7 @@ REBUILD = runpy.run_path(str(RECIPES / "rebuild.py"))
 def test_every_bundled_model_is_built_and_after_the_stages_that_it_starts_from():
     recipes = {path.stem: tomllib.loads(path.read_text(encoding="utf-8")) for path in RECIPES.glob("*.toml")}
     order = REBUILD["in_order"](recipes, list(LATEST))
-    assert sorted(order) == sorted({*LATEST, "base", "guided"} - {"default"})
+    assert sorted(order) == sorted({*LATEST, "base", "guided", "small-first"} - {"default"})
     assert order.index("base") < order.index("guided") < order.index("robust")
     with pytest.raises(SystemExit, match="no recipe best"):
         REBUILD["in_order"](recipes, ["best"])

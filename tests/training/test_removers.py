@@ -31,6 +31,7 @@ def test_a_remover_learns_the_attack_and_leaves_clean_images_alone():
     assert stored("model")["scores"]["Attacks' energy removed, %"] > 60
 
 
+@pytest.mark.usefixtures("bright_images")
 def test_attacked_and_honest_images_train_at_their_own_sigma(monkeypatch):
     centres = []
     monkeypatch.setattr(denoising, "level_near", lambda sigma, _chance: centres.append(sigma) or sigma)
@@ -146,6 +147,7 @@ def test_an_image_and_its_attack_are_delivered_in_the_same_way():
     assert 12 <= sum(not torch.equal(pair[0], image) for pair in sent) <= 32
 
 
+@pytest.mark.usefixtures("bright_images")
 def test_a_new_remover_edits_no_pixel_unless_it_is_asked_to():
     train(f"{REMOVING} --images 8 --batch 8")
     (only,) = unperturb.load_purifier(denoiser="model").rounds

@@ -71,13 +71,20 @@ def test_a_classifier_pulls_the_estimate_towards_what_it_sees(weights):
     assert abs(guided) < 0.15 < 0.3 < plain
 
 
+@pytest.mark.parametrize(("brightest", "by_exposure"), [(255, True), (150, False)])
+def test_auto_brightens_pictures_only_for_a_denoiser_that_met_bright_ones(brightest, by_exposure):
+    np.savez("data.npz", images=np.random.default_rng(0).integers(brightest, size=(50, 8, 8, 3), dtype=np.uint8))
+    train("--images 16 --sigma 0.3", "model")
+    assert load_purifier(denoiser="model").rounds[0].by_exposure == by_exposure
+
+
 def test_attacks_teach_the_denoiser_to_ignore_what_they_push_along():
     guided = "--images 2400 --sigma 0.3 --classifier toys:linear --label-weight 3 --eps 4/255"
     gains = {}
     for name in ("guided", "transfer", "exact"):
         train(guided if name == "guided" else f"{guided} --attack {name} --attacked 1 --attack-steps 2", name)
         images = (0.5 + SPREAD / 2 * torch.randn(64, 3, 8, 8)).requires_grad_()
-        logits = load_classifier("toys:linear")(load_purifier(denoiser=name)(images, key=Key(0)))
+        logits = load_classifier("toys:linear")(load_purifier("one-shot", name)(images, key=Key(0)))
         gains[name] = float(torch.autograd.grad(logits[:, 1].sum(), images)[0].flatten(1).norm(dim=1).mean())
     assert max(gains["transfer"], gains["exact"]) < gains["guided"] / 2
 

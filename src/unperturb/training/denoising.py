@@ -21,6 +21,7 @@ from unperturb.models.architectures.by_name import Preconditioning
 from unperturb.models.architectures.unet import UNet
 from unperturb.models.trained import DenoiserConfig
 from unperturb.purify.denoisers import per_image
+from unperturb.purify.noise import exposure
 from unperturb.purify.schedules import VP
 from unperturb.tasks.classify import log_odds
 from unperturb.training.crops import CropSampler, usual_side, with_channels
@@ -42,6 +43,7 @@ _MOST_SCORED = 256
 _EDM_LOG_SIGMA = statistics.NormalDist(-1.2, 1.2)
 _FOCUS_SPREAD = 0.4
 _ATTACK_RISE = 0.25
+_BRIGHT = 0.8
 _LOGIT_GAIN = 4  # lets the logits grow without drowning what else the lowest level holds
 
 
@@ -58,6 +60,11 @@ def training_level(preconditioning: Preconditioning, chance: float, sigma_max: f
 def level_near(sigma: float, chance: float) -> float:
     """Log-uniform, from about two thirds of `sigma` to one and a half times it."""
     return sigma * math.exp(_FOCUS_SPREAD * (2 * chance - 1))
+
+
+def has_bright_images(images: Tensor) -> bool:
+    """Noise by exposure brightens each picture, which would harm a denoiser that has met only dim ones."""
+    return bool(exposure(images.float()).quantile(0.75) >= _BRIGHT)
 
 
 def feature_distance(found: Activations, clean: Activations) -> Tensor:
@@ -143,7 +150,6 @@ class DenoiserObjective(Objective[TrainDenoiserConfig]):
         self.model_config = DenoiserConfig(
             channels=image_channels(inputs, (shape for each in shapes for shape in each)),
             **{name: getattr(config, name) for name in (*NETWORK, *REMOVER, "sigma", "copies")},
-            by_exposure=config.sigma is not None,
         )
         self.network = initial_network(self.model_config, inputs.start, config.seed, group.device)
         if config.class_weight and not isinstance(self.network, UNet):
@@ -151,6 +157,8 @@ class DenoiserObjective(Objective[TrainDenoiserConfig]):
         self._denoiser = self.model_config.preconditioned(MixedPrecision(self.network, dtype))
         self.sets = [self._training_set(*each) for each in zip(inputs.sets, sources, shapes, strict=True)]
         self.samplers, self.scored = [each.sampler for each in self.sets], len(self.sets[0].held_out)
+        if config.sigma is not None and any(has_bright_images(each.held_out) for each in self.sets):
+            self.model_config = self.model_config.model_copy(update={"by_exposure": True})
         self._teacher: nn.Module | None = None
         if name := config.teacher:
             trials = (each.held_out[:2].to(group.device) for each in self.sets)
