@@ -405,6 +405,7 @@ def test_a_size_may_be_written_as_a_number():
 @pytest.mark.parametrize(("features", "chosen"), [({"avx512_bf16": True}, "bfloat16"), ({}, "float32")])
 def test_the_report_names_the_precision_that_auto_chose(features, chosen, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
     save_data()
     Path("mine.toml").write_text(MINE, encoding="utf-8")
     models = "--data data.npz --classifier toys:linear --denoiser default --device cpu"

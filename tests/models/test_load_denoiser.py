@@ -203,6 +203,7 @@ def test_a_users_module_is_left_as_it_is(unet_folder):
 )
 def test_auto_precision_on_a_cpu(monkeypatch, features, dtype):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     assert choose_dtype("auto", torch.device("cpu")) == dtype
 
