@@ -17,14 +17,14 @@ from unperturb.attacks.registry import ATTACKERS, CLEAN, WORST
 from unperturb.defences.registry import BARE
 from unperturb.errors import UnperturbError, explained
 from unperturb.evaluation.checks import Finding
-from unperturb.evaluation.reports.tables import budget_text, measure, method_text, threat_text
+from unperturb.evaluation.reports.tables import budget_text, held_to_floors, measure, method_text, threat_text
+from unperturb.evaluation.statistics import FALSE_ALARMS, can_show_a_drop
 
 Report = Mapping[str, Any]
 Row = tuple[str, str]  # a method and an attack
 
 REPORT_VERSION = 1
 # The share of runs, over all of a run's figures together. One in twenty is promised, so this leaves a margin.
-_FALSE_ALARMS = 0.04
 _SAME_BUDGET = 1.05  # the ratio within which two least budgets differ only by the search's own precision
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
@@ -50,11 +50,6 @@ def parse_floors(texts: Sequence[str]) -> dict[str, float]:
     return floors
 
 
-def held_to_floors(methods: Collection[str]) -> list[str]:
-    """Whoever evaluates a defence deploys it, and the bare model is then there only for comparison."""
-    return [name for name in methods if name != BARE] or [BARE]
-
-
 def check_floors(floors: Collection[str], attackers: Mapping[str, Collection[str]]) -> None:
     """`attackers` has those who will be tried against each method."""
     for method in held_to_floors(attackers):
@@ -72,11 +67,6 @@ def under_floors(report: Report, floors: Mapping[str, float]) -> Iterator[dict[s
             shown = math.floor(10 * kept + 1e-9) / 10  # never rounded up to the floor
             message = f"{_named(row)}: {measure(report)} is {shown:.1f}%, under {floor:g}%."
             yield _failure("fail-under", row, row["accuracy"], floor / 100, message)
-
-
-def can_show_a_drop(images: int, figures: int) -> bool:
-    """Whether the test would fail if a figure lost every image."""
-    return 0.5**images * figures <= _FALSE_ALARMS
 
 
 @dataclass(frozen=True)
@@ -168,7 +158,7 @@ class Baseline:
                 tests.append(_test_least_budgets(old[right], new[right], report["threat"]))
         failures = []
         for rank, (p_value, failure) in enumerate(sorted(tests, key=lambda test: test[0])):  # Holm (1979)
-            if p_value > _FALSE_ALARMS / (len(tests) - rank):
+            if p_value > FALSE_ALARMS / (len(tests) - rank):
                 break
             failures.append(failure)
         return {"images": len(ours), "figures": len(tests)}, failures

@@ -17,6 +17,7 @@ from unperturb.attacks.registry import ATTACKERS, CLEAN, HONEST, INSIDER, UNBOUN
 from unperturb.defences.registry import BARE
 from unperturb.evaluation.judge import Arrays, trace_steps
 
+FALSE_ALARMS = 0.04
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -40,6 +41,11 @@ def paired_interval(first: NDArray[Any], second: NDArray[Any]) -> list[float]:
     mean = float(differences.sum()) / count
     width = _Z * math.sqrt(((float(np.square(differences).sum()) + 1) / count - mean**2) / count)
     return [max(-1.0, mean - width), min(1.0, mean + width)]
+
+
+def can_show_a_drop(images: int, figures: int) -> bool:
+    """Whether a paired test would fail if a figure lost every image."""
+    return 0.5**images * figures <= FALSE_ALARMS
 
 
 def mean_interval(values: NDArray[Any], bounds: tuple[float, float]) -> list[float]:

@@ -1,7 +1,7 @@
 """A report as rows, and how its figures read in any table."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -114,6 +114,11 @@ def footnotes(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"{attack} reached its target, in % of the answers: {'; '.join(shares)}."
     if report["attacks"] and any("int8" in each["precisions"] for each in report["workers"]):
         yield "Networks in int8 are scored as they are, and attacks follow the gradients of their float twins."
+
+
+def held_to_floors(methods: Collection[str]) -> list[str]:
+    """Whoever evaluates a defence deploys it, and the bare model is then there only for comparison."""
+    return [name for name in methods if name != BARE] or [BARE]
 
 
 def lowest_rows(report: Mapping[str, Any]) -> dict[str, dict[str, Mapping[str, Any]]]:

@@ -9,7 +9,6 @@ import numpy as np
 from unperturb._util.words import plural
 from unperturb.attacks.registry import CLEAN, HONEST, INSIDER, WORST
 from unperturb.defences.registry import AUTO, BARE
-from unperturb.evaluation.regression import can_show_a_drop, held_to_floors
 from unperturb.evaluation.reports.tables import (
     CLEAN_COLUMN,
     SAVED,
@@ -18,12 +17,13 @@ from unperturb.evaluation.reports.tables import (
     budget_curve,
     budget_text,
     columns,
+    held_to_floors,
     lowest_rows,
     measure,
     one_line,
     threat_text,
 )
-from unperturb.evaluation.statistics import paired_interval
+from unperturb.evaluation.statistics import can_show_a_drop, paired_interval
 from unperturb.tasks.registry import TASKS
 
 Report = Mapping[str, Any]
