@@ -84,7 +84,16 @@ def test_a_worse_model_fails_against_its_baseline_on_the_baselines_images(capsys
     assert run(f"{command} --method none --baseline old/report.json --out new".split()) == 3
     assert "Failed --baseline: the bare model against your-model (pgd-transfer)" in capsys.readouterr().err
     report = json.loads(Path("new/report.json").read_text())
-    assert (report["data"]["count"], report["baseline"]) == (60, {"images": 60, "figures": 3})
+    assert report["data"]["count"] == 60
+    assert report["baseline"] == {"images": 60, "figures": 3, "largest_drop": pytest.approx(10 / 60)}
+
+
+def test_a_large_drop_that_may_be_luck_is_named():
+    save_data(count=80)
+    assert run(f"{COMMAND} --method none --count 16 --out old".split()) == 0
+    command = COMMAND.replace("toys:linear", f"{__name__}:touchy")
+    assert run(f"{command} --method none --baseline old/report.json --out new".split()) == 0
+    assert "But one fell by" in json.loads(Path("new/report.json").read_text())["verdict"]
 
 
 def test_the_baseline_may_be_the_report_that_the_run_replaces_as_it_grows():

@@ -140,16 +140,17 @@ class Baseline:
             message = f"The baseline shares {plural(common, 'image')} with this run, too few for any drop to show."
             yield Finding("input", message)
 
-    def compare(self, report: Report) -> tuple[dict[str, int], list[dict[str, Any]]]:
+    def compare(self, report: Report) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """How much was compared, and the figures that are clearly worse now, with the clearest first."""
         now = Baseline.of(report)
         theirs, ours = np.array([(self.places[x], at) for x, at in now.places.items() if x in self.places]).T
         rows = {(row["method"], row["attack"]): row for row in report["results"]}
-        tests = []
+        tests, largest_drop = [], 0.0
         for place, key in _keys(rows, report["attacks"]).items():
             if key in self.scores:
                 old, new = self.scores[key][theirs], now.scores[key][ours]
                 before, after = float(old.mean()), float(new.mean())
+                largest_drop = max(largest_drop, before - after)
                 message = f"{_named(rows[place])}: {measure(report)} fell from {before:.1%} to {after:.1%}."
                 tests.append((_p_value(old - new), _failure("baseline", rows[place], after, before, message)))
         if self.falls_at is not None and now.falls_at is not None:
@@ -161,7 +162,7 @@ class Baseline:
             if p_value > FALSE_ALARMS / (len(tests) - rank):
                 break
             failures.append(failure)
-        return {"images": len(ours), "figures": len(tests)}, failures
+        return {"images": len(ours), "figures": len(tests), "largest_drop": largest_drop}, failures
 
 
 def _p_value(drops: NDArray[Any]) -> float:

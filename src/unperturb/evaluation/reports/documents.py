@@ -39,7 +39,7 @@ class Report(dict[str, Any]):
     - `warnings` has each warning's `code` and `message`, and any `method` and `attack` that it concerns.
     - `failures` has each `check` for CI that failed, with its row, its `value`, the `limit` and a `message`.
     - `fail_under` has the floors that were asked for, and `baseline` says how many `images` and `figures` were
-      compared.
+      compared, and the `largest_drop` of any accuracy.
     - `falls_at` has the `median` of the least budget that breaks an image on the bare model. Null stands for more
       than the run's budget.
     - `comparisons` has the paired `difference` of each `method` `against` each other, clean and in the worst case.

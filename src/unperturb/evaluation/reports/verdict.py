@@ -222,6 +222,8 @@ def _check(report: Report) -> Iterator[str]:
         figures, images = plural(compared["figures"], "figure"), plural(compared["images"], "image")
         if can_show_a_drop(compared["images"], compared["figures"]):
             yield f"Of {figures} on the {images} that the baseline shares, none is clearly worse."
+            if (drop := compared["largest_drop"]) >= _LITTLE:
+                yield f"But one fell by {100 * drop:.0f} points, so make the baseline with a larger --count."
         else:
             yield f"The baseline shows nothing, since no drop can be told from luck on {images}."
 
