@@ -186,7 +186,10 @@ def _outputs(
 def _reason(error: BaseException) -> str:
     """The first line of the first cause. The exporter wraps that in pages of advice for its developers."""
     if any(isinstance(cause, GuardOnDataDependentSymNode) for cause in causes(error)):
-        return "it branches on the values of a tensor"
+        return (
+            "it branches on the values of a tensor. If that is torchvision's Normalize, take it out of the model "
+            "and give its numbers after the spec, as in ,mean=imagenet"
+        )
     while error.__cause__ is not None:
         error = error.__cause__
     return summary(Exception(str(error).strip().partition("\n")[0] or error))

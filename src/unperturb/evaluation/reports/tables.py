@@ -149,7 +149,7 @@ def _doubt(
 ) -> str | None:
     """Why the lowest of the rows that an attacker `tried` may be far too high."""
     if "no-exact-attack" in row["warnings"]:
-        return "no attack followed the defence's own gradient, so add --attack pgd-eot"
+        return "no built-in attack followed the defence's own gradient, so add --attack pgd-eot"
     if row["warnings"]:
         return f"see the warning {' and '.join(row['warnings'])}"
     if column == CLEAN_COLUMN or not row["accuracy"]:
