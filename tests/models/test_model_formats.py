@@ -284,3 +284,10 @@ def test_a_bug_of_ours_keeps_its_traceback(monkeypatch):
     monkeypatch.setattr(CifarResNet, "__init__", lambda *_: {}["typo"])
     with pytest.raises(KeyError):
         load_classifier("weights.pt")
+
+
+def test_a_factory_that_is_given_a_size_gets_images_of_that_size():
+    model = load_classifier("torch.nn:Flatten,size=4,mean=[0.5,0.5,0.5],std=[2,2,2]")
+    photos = torch.full((2, 3, 30, 50), 0.9)
+    assert model.resize(photos).shape == (2, 3, 4, 4)
+    torch.testing.assert_close(model(photos), torch.full((2, 48), 0.2))

@@ -177,7 +177,7 @@ def serve(*, config: ServeConfig | None = None) -> int:
             return 130
         note_hardware({"the method": pipeline.preprocessor, "the model": pipeline.classifier})
         if pipeline.classifier is not None and not (pipeline.resizes or pipeline.screened):
-            note("Hint: this classifier's input size is unknown, so /classify purifies pictures at their own.")
+            note("Hint: /classify purifies pictures at their own size, unless you add ,size=N to --classifier.")
         if config.observe:
             note("Observing: /classify answers as the bare model does, so nothing is defended.")
         server = Server(pipeline, config, api_key)

@@ -408,9 +408,10 @@ def graph_classifier(
     options: Mapping[str, Any],
     sized: type[Classifier] = Classifier,
     any_size: type[AnySizeClassifier] = AnySizeClassifier,
+    graph: GraphInput | None = None,
 ) -> Classifier | AnySizeClassifier:
-    """Wraps a network whose `input` is a `GraphInput`. By default it is given pixels in [0, 1]."""
-    graph: GraphInput = network.input
+    """Wraps a network that takes `graph`, or else its own `input`. By default it is given pixels in [0, 1]."""
+    graph = graph or network.input
     size = chosen_size(options) or graph.size
     if graph.size and graph.size != size:
         raise UnperturbError(f"it takes only images of {graph.size[0]} × {graph.size[1]} pixels: leave out size")

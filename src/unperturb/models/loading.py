@@ -23,7 +23,7 @@ from unperturb.models import (
 )
 from unperturb.models.architectures.int8 import in_int8
 from unperturb.models.architectures.int8_layers import kernels_work
-from unperturb.models.classifier import Colours, Pretrained, normalise
+from unperturb.models.classifier import Colours, GraphInput, Pretrained, class_names, graph_classifier, normalise
 from unperturb.models.specs import CHECKPOINTS, ONE_STEP, Spec, is_trained, loading_errors, locate, pinned, resolve
 from unperturb.models.transformers import read_transformers
 from unperturb.runtime.devices import choose_device, precision_of
@@ -84,7 +84,11 @@ def load_classifier(
         kind, source, options = resolve(spec, "classifier", trust_code, prompts)
         if kind == "factory":
             model = from_factory(source, precision, device)
-            model = _Normalised(model, options) if options else model
+            if "size" in options:
+                graph = GraphInput(channels=_channels(options))
+                model = graph_classifier(model, class_names(model), options, graph=graph)
+            elif options:
+                model = _Normalised(model, options)
         elif kind == "open_clip":
             model = clip.load_clip(source, options, dtype, device)
         elif kind == "transformers" and vision_language.is_generative(source):
@@ -231,13 +235,16 @@ class _Wrapper(nn.Module):
         return self.module
 
 
+def _channels(options: Mapping[str, Any]) -> int:
+    return 1 if isinstance(mean := options.get("mean", options.get("std")), list) and len(mean) == 1 else 3
+
+
 class _Normalised(_Wrapper):
     """The module may take grey images, so they stay grey unless the options tell the colours apart."""
 
     def __init__(self, module: nn.Module, options: Mapping[str, Any]) -> None:
         super().__init__(module)
-        is_grey = isinstance(mean := options.get("mean", options.get("std")), list) and len(mean) == 1
-        self._colours = Colours([0.0] * (1 if is_grey else 3), [1.0] * (1 if is_grey else 3)).amended(options)
+        self._colours = Colours([0.0] * _channels(options), [1.0] * _channels(options)).amended(options)
 
     def fingerprint_settings(self) -> dict[str, Any]:
         return self._colours._asdict()

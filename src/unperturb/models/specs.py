@@ -297,7 +297,7 @@ CLASSIFIER_FORMATS = Formats(
     pt2=Format("a .pt2 file from torch.export", _PREPROCESSING, runs_code=True),
     weights=Format("a file of weights, as FILE,arch=NAME", ("arch", *_PREPROCESSING)),
     published=Format(f"a paper's robust model to download ({_published('classifier')})", _PREPROCESSING),
-    factory=Format("package.module:function for your own code", _COLOURS),
+    factory=Format("package.module:function for your own code", _PREPROCESSING),
 )
 DENOISER_FORMATS = Formats(
     trained=Format(CLASSIFIER_FORMATS["trained"].summary),
