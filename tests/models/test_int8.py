@@ -99,6 +99,9 @@ def test_a_result_does_not_depend_on_the_batch(trained):
     purifier, images = both(trained)[0], smooth_images(5, 3, 24, 24)
     alone = [purifier(image[None], Key(0, [number])) for number, image in enumerate(images)]
     assert torch.equal(purifier(images, Key(0)), torch.cat(alone))
+    x, sigma = images[:, : purifier.denoiser.channels], torch.tensor([0.3, 0.1, 0.3, 0.2, 0.1])
+    alone = [*map(purifier.denoiser, x.split(1), sigma.split(1))]
+    assert torch.equal(purifier.denoiser(x, sigma), torch.cat(alone))
 
 
 def test_gradients_and_the_twin_are_float32(trained):

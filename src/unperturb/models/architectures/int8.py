@@ -77,9 +77,11 @@ class Int8(Frozen):
             if not conditions:
                 return network(images).to(x)
             # One time a call. A matrix product's last bits depend on its rows, and rounding would magnify that.
-            times, counts = conditions[0].to(self._like).unique_consecutive(return_counts=True)
-            parts = [*map(network, images.split(counts.tolist()), times.split(1))]
-            return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(x)
+            times, which = conditions[0].to(self._like).unique(return_inverse=True)
+            if len(times) == 1:
+                return network(images, times).to(x)
+            parts = [network(images[which == number], time) for number, time in enumerate(times.split(1))]
+            return torch.cat(parts)[which.argsort(stable=True).argsort()].to(x)
 
     def _is_trained(self) -> bool:
         return any(each.requires_grad for each in self.network.parameters())

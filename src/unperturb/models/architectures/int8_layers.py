@@ -19,6 +19,7 @@ from unperturb.models.architectures.unet import UNet, mirrored, through
 _LARGEST_WEIGHT = 64
 _MIDDLE = 128
 _SHAPES_KEPT = 4
+_USUAL_BATCH = 16  # its layout of the weights suits every batch of several images
 
 
 class Quantiser(nn.Module):
@@ -147,7 +148,7 @@ class Int8Conv(nn.Module):
         x = x.contiguous(memory_format=torch.channels_last)
         if self._source_zero and self._padding:
             x = functional.pad(x, [self._padding] * 4, value=self._source_zero)
-        return x, *self._kernel(x.shape)
+        return x, *self._kernel((1 if len(x) == 1 else _USUAL_BATCH, *x.shape[1:]))
 
     def _in_graph(self, x: Tensor) -> Tensor:
         weight, bias = (
