@@ -9,6 +9,7 @@ import torch
 from diffusers import DDPMScheduler
 from small_models import Nonlinear, cheap_settings, smooth_images, tiny_unet
 from torch import nn
+from torchvision.transforms import Normalize
 
 from unperturb import Defended, Key, load_defence, load_purifier
 from unperturb.deploy.onnx.export import check, in_runtime, in_torch, open_session, session_with_draws
@@ -56,6 +57,14 @@ def test_a_graph_has_the_noise_of_its_size(size, sigma):
     graph = build_graph(load_purifier("purify++", Shrink(), steps=1), size=size)
     assert graph.preprocessor.sigma == pytest.approx(sigma)
     assert_matches(graph, (1, 3, *(size or (8, 8))))
+
+
+@pytest.mark.parametrize("numbers", [tuple, torch.tensor])
+def test_a_model_may_normalise_with_torchvision(numbers):
+    normalise = Normalize(numbers([0.4, 0.5, 0.6]), numbers([0.2, 0.3, 0.25]))
+    model = nn.Sequential(normalise, nn.Flatten(), nn.Linear(3 * 8 * 8, 4))
+    assert_matches(build_graph(load_defence("one-shot", model, denoiser=Shrink()), size=(8, 8)), (2, 3, 8, 8))
+    assert model[0] is normalise
 
 
 @pytest.mark.skipif(not has_int8(), reason="int8 needs an x86 CPU")

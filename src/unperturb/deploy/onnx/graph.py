@@ -11,6 +11,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torchvision.transforms import Normalize, v2
 
 from unperturb.attacks.threat import whole_levels
 from unperturb.defences.adapter import as_preprocessor
@@ -43,7 +44,7 @@ from unperturb.purify.noise import ManiNoise, Noise, Rings
 from unperturb.purify.preprocessor import Preprocessor
 from unperturb.purify.purifier import Purifier
 from unperturb.purify.tiling import Tiled, Windowed
-from unperturb.runtime.modules import with_attributes
+from unperturb.runtime.modules import with_attributes, with_parts
 
 Size = tuple[int, int]
 IMAGES, PURIFIED, LOGITS, SCORE, FLAGGED = "images", "purified", "logits", "score", "flagged"
@@ -119,7 +120,7 @@ def build_graph(method: Preprocessor | Defence, *, size: Size | None = None, noi
     parts = _TraceableParts(purified_shape)
     try:
         traced = parts.preprocessor(preprocessor)
-        around = defence and with_attributes(defence, **_traceable_classifiers(defence), purifier=traced)
+        around = defence and with_attributes(defence, **_traceable_classifiers(defence) | {"purifier": traced})
         around = around and taking_logits_from_inside(around)
         whole = partial(run, traced, around, sized and partial(resize, sized.preprocessing))
         module = Applied(lambda x: whole(x, tracing_key()), around or traced)
@@ -187,8 +188,8 @@ def _reason(error: BaseException) -> str:
     """The first line of the first cause. The exporter wraps that in pages of advice for its developers."""
     if any(isinstance(cause, GuardOnDataDependentSymNode) for cause in causes(error)):
         return (
-            "it branches on the values of a tensor. If that is torchvision's Normalize, take it out of the model "
-            "and give its numbers after the spec, as in ,mean=imagenet"
+            "it branches on the values of a tensor. If that is torchvision's function normalize, use the module "
+            "Normalize instead"
         )
     while error.__cause__ is not None:
         error = error.__cause__
@@ -211,8 +212,20 @@ def _declare(model: onnx.ModelProto, shape: Shape) -> None:
 
 def _traceable_classifiers(defence: Defence) -> dict[str, nn.Module]:
     """Those among its parts. A guard, for one, may resize the images again."""
-    found = {name: part for name, part in defence.named_children() if isinstance(part, Classifier)}
-    return {name: with_attributes(part, resize=partial(resize, part.preprocessing)) for name, part in found.items()}
+    parts = {name: with_parts(part, _traceable_normalise) for name, part in defence.named_children()}
+    return {
+        name: with_attributes(part, resize=partial(resize, part.preprocessing))
+        if isinstance(part, Classifier)
+        else part
+        for name, part in parts.items()
+    }
+
+
+def _traceable_normalise(part: nn.Module) -> nn.Module | None:
+    """torchvision's first version tests its deviations in a tensor, whose values a trace does not have."""
+    if type(part) is not Normalize:
+        return None
+    return v2.Normalize(*(torch.as_tensor(each).flatten().tolist() for each in (part.mean, part.std)))
 
 
 class _TraceableParts:

@@ -96,9 +96,11 @@ def mirrored(x: Tensor, multiple: int) -> Tensor:
         if not isinstance(length, torch.SymInt) and (missing := -length % multiple) <= length:
             x = torch.cat([x, x.narrow(axis, length - missing, missing).flip(axis)], axis) if missing else x
         else:  # slower, but it serves every length, as a graph must
-            places = torch.arange((length + multiple - 1) // multiple * multiple, device=x.device)
+            # Gathering is slow, so it starts at the last pixel. With that one, there is always some to gather.
+            places = torch.arange(length - 1, (length + multiple - 1) // multiple * multiple, device=x.device)
             folded = places % places.new_full((), 2 * length)  # the ONNX exporter has no `%` by a free length
-            x = x.index_select(axis, torch.minimum(folded, 2 * length - 1 - folded))
+            end = x.index_select(axis, torch.minimum(folded, 2 * length - 1 - folded))
+            x = torch.cat([x.narrow(axis, 0, length - 1), end], axis)
     return x
 
 
