@@ -1,6 +1,7 @@
 """`screen`: its guarantee, its files, and every task."""
 
 import csv
+import json
 import tomllib
 import warnings
 from pathlib import Path
@@ -104,7 +105,9 @@ def test_a_score_does_not_depend_on_the_other_images():
 
 def test_the_shortcut_clears_the_stated_share_of_clean_images():
     settings = screened(shortcut=0.75).settings
-    load_defence(model=(model := Fragile()), **settings)(CLEAN)
+    gate = load_defence(model=(model := Fragile()), **settings)
+    model.seen = 0
+    gate(CLEAN)
     assert len(CLEAN) < model.seen <= 1.25 * len(CLEAN)
     with pytest.raises(UnperturbError, match="needs a purifier with a remover"):
         screened(shortcut=0.5, denoiser=Flattening())
@@ -141,7 +144,15 @@ def test_the_collapse_alone_finds_an_attack_on_every_task(task, model, texts):
 def test_probabilities_give_the_thresholds_of_their_logits():
     models = (Fragile(), lambda x: Fragile()(x).softmax(1))
     first, second = (screened(model=model, denoiser="gate_toys:denoiser").settings for model in models)
+    assert first.pop("screened")["model"] == pytest.approx(second.pop("screened")["model"], rel=1e-3)
     assert first == second
+
+
+def test_the_settings_refuse_another_model_even_after_being_stored():
+    settings = json.loads(json.dumps(screened(denoiser="gate_toys:denoiser").settings))
+    assert load_defence(model=Fragile(), **settings).thresholds.max_collapse == settings["max_collapse"]
+    with pytest.raises(UnperturbError, match="set for another model"):
+        load_defence(model=lambda x: 2 * Fragile()(x), **settings)
 
 
 def test_the_command_writes_a_table_a_page_and_a_method(capsys):

@@ -11,7 +11,7 @@ from typing import Any
 from unperturb._util.choices import is_function, names_code, parse_choice
 from unperturb.defences.registry import AUTO, BARE, METHODS, MethodEntry
 from unperturb.defences.settings_files import Screened, is_settings_file, overridden, read_settings
-from unperturb.errors import UnperturbError
+from unperturb.errors import UnperturbError, explained
 from unperturb.migrate import TODAY, Defaults
 from unperturb.models.specs import LATEST, ONE_STEP, SEVERAL_STEPS, pinned
 
@@ -116,9 +116,12 @@ def parse_method(
     defaults: Defaults = TODAY,
 ) -> Method:
     """A settings file's values give way to the `shared` ones, and those to any in `choice` itself."""
+    shared = dict(shared)
+    with explained("read the setting screened", TypeError):  # `screen` puts it among the settings that it returns
+        screened = Screened(**shared.pop("screened")) if "screened" in shared else None
     denoiser = pinned(os.fspath(denoiser) if isinstance(denoiser, os.PathLike) else denoiser, defaults.bundled)
     if callable(choice):
-        return Method(choice, dict(shared), denoiser, defaults=defaults)
+        return Method(choice, shared, denoiser, defaults=defaults)
     if not isinstance(choice, str | os.PathLike | None):
         raise UnperturbError(f"there is no method {choice!r}: use {METHODS.names()}")
     name, own = parse_choice(choice) if isinstance(choice, str) else (choice or AUTO, {})
@@ -134,6 +137,7 @@ def parse_method(
     if not is_function(method.source) and str(method.source).lower() not in (AUTO, BARE):
         METHODS.find(str(method.source))
     method = method.with_settings(overridden(shared, own))
+    method = replace(method, screened=screened or method.screened)
     # An older file's defaults are spelled out, so that a run's record tells it from a newer file.
     is_older = method.defaults.settings != defaults.settings
     return replace(method, settings=method.settings_today) if is_older else method

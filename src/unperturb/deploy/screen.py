@@ -72,7 +72,8 @@ class Screening:
             clean image.
         text: That answer in words.
         path: The image's path, or its position in a tensor.
-        settings: The defence with these thresholds, for `load_defence(model=model, **settings)`.
+        settings: The defence with these thresholds, for `load_defence(model=model, **settings)`, which refuses
+            another model.
         false_alarms: The guaranteed rate, or None if the thresholds were given.
         clean_count: How many clean images set them.
         outliers: The paths of those that looked attacked. The guarantee does not cover images like them.
@@ -229,11 +230,10 @@ class ScreenJob:
     def _conditions(self, gate: Gated, trial: Tensor) -> Screened:
         screened = Screened(self._resize.size, self._resize.colour, self.purifier.describe().get("precision"))
         shape = tuple(min(side, LARGEST_SKETCHED) for side in trial.shape[1:])
-        if self._config.out is not None:
-            with suppress(UnperturbError):  # a model with noise of its own cannot be known again
-                sketched = replace(screened, model=gate.sketch(shape), model_shape=shape)  # type: ignore[arg-type]
-                sketched.check_model(gate)
-                return sketched
+        with suppress(UnperturbError):  # a model with noise of its own cannot be known again
+            sketched = replace(screened, model=gate.sketch(shape), model_shape=shape)  # type: ignore[arg-type]
+            sketched.check_model(gate)
+            return sketched
         return screened
 
     def _examples(self, failed: OnFailure = lambda _reason: None) -> Iterator[Tensor]:
@@ -272,9 +272,8 @@ class ScreenJob:
         score = torch.tensor(scores).flatten()
         answer = self._task.joined(answers) if answers else torch.empty(0).long()
         file = self._settings_file(fingerprints)
-        settings = (
-            {"method": GATED} | ({} if file.denoiser is None else {"denoiser": file.denoiser}) | file.settings
-        )
+        settings = {"method": GATED, **file.settings, "screened": asdict(self._screened)}
+        settings |= {} if file.denoiser is None else {"denoiser": file.denoiser}
         rate, texts = None if self._clean is None else config.false_alarms, [*map(self._text, answer)]
         result = Screening(score, score > 1, answer, texts, paths, settings, rate, len(fingerprints), self._odd)
         if config.out is not None:
@@ -320,7 +319,7 @@ class ScreenJob:
         """Batches of the resized images, with what the gate finds in each."""
 
         def most(shape: Sequence[int]) -> int:
-            return self._config.batch_size or usual_batch(shape, self._device)
+            return self._config.batch_size or usual_batch(shape, self._device, gradients=False)
 
         def inspect(batch: list[Item]) -> Inspection:
             return self._gate.inspect(*self._stacked(batch), may_skip=True)

@@ -122,9 +122,10 @@ class Resize:
         return image if resized.shape == image.shape else whole_levels(resized)
 
 
-def usual_batch(shape: Sequence[int], device: torch.device) -> int:
+def usual_batch(shape: Sequence[int], device: torch.device, *, gradients: bool = True) -> int:
     """As many images as make about four 224-pixel photos, or on a GPU eight times that."""
-    return max(1, min(16, 4 * 224**2 // (shape[1] * shape[2]))) * (1 if device.type == "cpu" else 8)
+    most = 16 if gradients else 64
+    return max(1, min(most, 4 * 224**2 // (shape[1] * shape[2]))) * (1 if device.type == "cpu" else 8)
 
 
 def trial_images(source: Source, indices: Sequence[int], resize: Resize) -> Tensor:
