@@ -47,6 +47,11 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     return render(markdown) if page.file.src_uri.startswith(TEMPLATES) else markdown
 
 
+def on_page_content(html: str, **_: Any) -> str:
+    """A browser would break an interval at its dash."""
+    return re.sub(r"\(\d+–\d+\)", r'<span style="white-space: nowrap">\g<0></span>', html)
+
+
 def on_files(files: Any, config: Any) -> None:
     for page, source in FROM_ROOT.items():
         text = (DOCS.parent / source).read_text(encoding="utf-8")

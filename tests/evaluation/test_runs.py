@@ -11,6 +11,7 @@ from pathlib import Path
 import filelock
 import psutil
 import pytest
+import torch
 from distributed import LocalCluster
 from toys import Linear, save_data, untimed
 
@@ -117,6 +118,10 @@ def test_a_model_that_changed_under_the_same_name_and_weights_is_refused():
     ]:
         with pytest.raises(unperturb.UnperturbError, match="answered otherwise"):
             attempt(classifier, method, **settings)
+    with torch.no_grad():
+        next((retrained := Linear()).parameters()).mul_(2)
+    with pytest.raises(unperturb.UnperturbError, match=r"\(classifier\D* changed\)"):
+        attempt(retrained, "ddpm")
 
 
 def test_a_folder_that_is_not_ours_to_write_is_left_alone(expected, capsys):

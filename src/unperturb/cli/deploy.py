@@ -169,6 +169,7 @@ def serve(*, config: ServeConfig | None = None) -> int:
                 from unperturb.deploy.models import caption
                 from unperturb.deploy.pipeline import Pipeline
                 from unperturb.deploy.server import Server, listen, reserved
+                from unperturb.models.classifier import class_names
 
             needs_key = api_key is None and not config.no_api_key
             listener = stack.enter_context(reserved(config.host, config.port, loopback_only=needs_key))
@@ -178,6 +179,8 @@ def serve(*, config: ServeConfig | None = None) -> int:
         note_hardware({"the method": pipeline.preprocessor, "the model": pipeline.classifier})
         if pipeline.classifier is not None and not (pipeline.resizes or pipeline.screened):
             note("Hint: /classify purifies pictures at their own size, unless you add ,size=N to --classifier.")
+        if pipeline.classifier is not None and not class_names(pipeline.classifier):
+            note("Hint: the model names no classes, so /classify answers with numbers. --classes FILE gives names.")
         if config.observe:
             note("Observing: /classify answers as the bare model does, so nothing is defended.")
         server = Server(pipeline, config, api_key)

@@ -60,13 +60,15 @@ def denoiser_spec(method: Method, preprocessor: Preprocessor) -> Any:
 
 
 def caption(name: str, preprocessor: Preprocessor | None, calls: int | None = None) -> str:
-    """Such as "ddpm at sigma 0.25: 3 network calls". A method without diffusion has only its name."""
+    """Such as "ddpm with noise at sigma 0.25: 3 network calls". A method without diffusion has only its name."""
     if preprocessor is None or (purifier := as_purifier(preprocessor)) is None:
         return name
     first, last = purifier.rounds[0], purifier.rounds[-1]
-    text = f"{name} {'around' if first.adaptive or first.by_exposure else 'at'} sigma {purifier.sigma:.3g}"
+    text = (
+        f"{name} with noise {'around' if first.adaptive or first.by_exposure else 'at'} sigma {purifier.sigma:.3g}"
+    )
     if (on_photos := purifier.for_size(LARGEST_THUMBNAIL + 1, 1).sigma) != purifier.sigma:
-        text += f", or {on_photos:.3g} above {LARGEST_THUMBNAIL} pixels"
+        text += f" ({on_photos:.3g} for images with a side of over {LARGEST_THUMBNAIL} pixels)"
     if first.remover:
         text += " after the remover"
     if last.copies > 1:

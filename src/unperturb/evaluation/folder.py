@@ -8,6 +8,7 @@ so attacks that draw noise by the batch can differ by chance from those of a run
 import itertools
 import json
 import os
+import re
 import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -169,6 +170,8 @@ def _differences(stored: Any, wanted: Any, name: str = "") -> Iterator[str]:
     if isinstance(stored, dict) and isinstance(wanted, dict) and stored.keys() == wanted.keys():
         for key in stored:
             yield from _differences(stored[key], wanted[key], f"{name} {key}".strip())
+    elif stored != wanted and re.fullmatch(r"[0-9a-f]{12,}", str(wanted)):  # a hash, which tells a user nothing
+        yield f"{name or 'it'} changed"
     elif stored != wanted:
         before, now = (", ".join(value) if isinstance(value, dict) else value for value in (stored, wanted))
         yield f"{name or 'it'} was {before}, and is now {now}"
