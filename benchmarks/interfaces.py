@@ -136,21 +136,27 @@ def time_row(work: str, ours: Sequence[float], theirs: Sequence[float], most: fl
     row(work, text, np.divide(ours, theirs), f"at most {most}" if most else "")
 
 
-def library_rate(given: Input, method: str | None = None) -> float:
-    """Images a second at the best batch size, on tensors that are decoded and resized already."""
+def library_rate(given: Input, method: str | None = None) -> Callable[[], float]:
+    """A timer of images a second at the best batch size, on tensors that are decoded and resized already."""
     import torch
 
     from unperturb import load_classifier, load_defence, load_purifier
 
-    images = given.images(16)
+    torch.set_grad_enabled(False)
+    sizes = (1, 4, 16, 64) if given is THUMBNAILS else (1, 4, 16)
+    images = given.images(sizes[-1])
     if method is None:
         run = load_purifier(device="cpu")
     else:
         model = load_classifier(given.model, device="cpu")
         run, images = load_defence(method, model, device="cpu"), model.resize(images)
-    with torch.no_grad():
-        batch = max((1, 4, 16), key=lambda batch: batch / seconds(partial(run, images[:batch]), 0.5))
-        return batch / seconds(partial(run, images[:batch]), 3)
+    batch = max(sizes, key=lambda batch: batch / seconds(partial(run, images[:batch]), 1))
+    return lambda: batch / seconds(partial(run, images[:batch]), 4)
+
+
+def rate_row(work: str, ours: Sequence[float], library: Sequence[float], target: str) -> None:
+    own = f"{statistics.median(ours):.3g} a second"
+    row(f"{work}, against the library's rate", own, np.divide(ours, library), target)
 
 
 # The parts.
@@ -243,17 +249,17 @@ def large() -> None:
 
 def on_folders(name: str) -> None:
     """The rate is that of the files which the larger folder adds, so it leaves out the start."""
-    found = {}
+    method, runs = GATE if name == "screen" else None, {}
     for given in (THUMBNAILS, PHOTOS):
-        options = ("--method", GATE, "--classifier", given.model) if name == "screen" else ()
-        found[given] = [command(name, given.folder(times * given.count), *options) for times in (1, 10)]
-    for given, (few, many) in found.items():
-        rate = 9 * given.count / (many.seconds - few.seconds)
-        ratio = rate / library_rate(given, GATE if name == "screen" else None)
-        target = "at least 0.9" if name == "screen" else ""
-        row(f"`{name}` on {given.name}, against the library's rate", f"{rate:.3g} a second", [ratio], target)
-        work = f"Its peak memory on {10 * given.count:,} files, against {given.count}"
+        options = ("--method", method, "--classifier", given.model) if method else ()
+        runs[given] = [partial(command, name, given.folder(times * given.count), *options) for times in (1, 10)]
+        few, many = (run() for run in runs[given])  # before this process has loaded torch
+        work = f"The peak memory of `{name}` on {10 * given.count:,} {given.name}, against {given.count}"
         row(work, f"{many.peak / 1e6:.0f} MB", [many.peak / few.peak])
+    for given, (on_few, on_many) in runs.items():
+        fews, library, manys = in_turns(on_few, library_rate(given, method), on_many, turns=3)
+        rates = [9 * given.count / (many.seconds - few.seconds) for few, many in zip(fews, manys, strict=True)]
+        rate_row(f"`{name}` on {given.name}", rates, library, "at least 0.9" if method else "")
 
 
 def requests_answered(url: str, files: list[bytes], until: float) -> int:
@@ -287,11 +293,11 @@ def serve() -> None:
             try:
                 if not (url := server.stdout.readline().strip()):
                     raise SystemExit(server.stderr.read())
-                _, rate = (served_rate(url, given.files(16), span) for span in (0.5, 6))
+                served_rate(url, files := given.files(16), 0.5)
+                ours, library = in_turns(partial(served_rate, url, files, 4), library_rate(given, method))
             finally:
                 server.terminate()
-        work = f"`serve` with `{method.partition(',')[0]}` on {given.name}, against the library's rate"
-        row(work, f"{rate:.3g} a second", [rate / library_rate(given, method)], "at least 0.9")
+        rate_row(f"`serve` with `{method.partition(',')[0]}` on {given.name}", ours, library, "at least 0.9")
 
 
 def evaluate() -> None:

@@ -516,7 +516,7 @@ class Threshold(nn.Module):
         return torch.stack([-excess, excess], 1)
 
 
-GATE = "gated,purifier=bit-depth,bits=1,max_collapse=3.0"
+GATE = "gated,purifier=bit-depth,bits=1,max_collapse=3.0,faint_noise=0"
 
 
 def configured(**options):

@@ -1,9 +1,21 @@
-"""A quicker start and end for a command."""
+"""What makes a command faster, and only the owner of a process may change."""
 
+import ctypes
 import gc
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def keep_freed_memory() -> None:
+    """glibc gives a batch's activations back to the system, and the next batch then faults in each page again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 @contextmanager

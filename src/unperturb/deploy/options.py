@@ -236,7 +236,7 @@ class ScreenConfig(MethodOptions):
     "Make the scores repeatable. An attacker who knows it can look for a lucky draw, so by default it is secret."
 
     batch_size: Annotated[int | None, COUNT, _RUN] = None
-    "The images in one network call. By default 16 on a CPU and 128 on a GPU, or fewer if they are large."
+    "The images in one network call. By default 64 on a CPU and 512 on a GPU, or fewer if they are large."
 
     @property
     def gate(self) -> Method:
@@ -344,8 +344,8 @@ class ServeConfig(DeployOptions):
     port: Annotated[int, _SERVER] = 8000
     "The port to listen on. 0 takes any free one."
 
-    batch_size: Annotated[int, COUNT, _SERVER] = 8
-    "The most pictures that go through the models together."
+    batch_size: Annotated[int | None, COUNT, _SERVER] = None
+    "The most pictures that go through the models together. By default it is as for screen."
 
     queue: Annotated[int, COUNT, _SERVER] = 64
     "The most requests that may be under way. Any more are answered with the status 503."

@@ -38,9 +38,10 @@ from unperturb.deploy.models import (
 )
 from unperturb.deploy.options import ServeConfig
 from unperturb.errors import UnperturbError, foreign_code
-from unperturb.evaluation.sample import Resize
+from unperturb.evaluation.sample import Resize, usual_batch
 from unperturb.models.classifier import Classifier
 from unperturb.purify.preprocessor import Preprocessor
+from unperturb.runtime.devices import choose_device
 from unperturb.tasks.base import Task
 from unperturb.tasks.classify import Classify
 
@@ -261,6 +262,7 @@ class Batcher:
 
     def __init__(self, pipeline: Pipeline, config: ServeConfig, on_batch: Callable[[int], None]) -> None:
         self._pipeline, self._config, self._on_batch = pipeline, config, on_batch
+        self._device = choose_device(config.device)
         self._waiting: _Batch = {}  # oldest first
         self._changed = threading.Condition()
         self._closed = False
@@ -320,7 +322,8 @@ class Batcher:
                 return {}
             first = queries[0]
             alike = [each for each in queries if each.kind == first.kind]
-            most = min(self._config.batch_size, max(1, _BATCH_PIXELS // first.image[0].numel()))
+            wanted = self._config.batch_size or usual_batch(first.image.shape, self._device, gradients=False)
+            most = min(wanted, max(1, _BATCH_PIXELS // first.image[0].numel()))
             return {query: self._waiting.pop(query) for query in alike[:most]}
 
     def _run(self, batch: _Batch) -> list[Outcome]:

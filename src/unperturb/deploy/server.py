@@ -289,12 +289,15 @@ class Server:
         return await run_in_threadpool(png, [await self._outcome(query) for _, query in queries])
 
     async def _decoded(self, data: bytes, decode: Callable[[], Decoded], *, classify: bool) -> Decoded:
-        with _refusing(most := self._most_pixels(classify=classify)):
-            _, height, width = await asyncio.wrap_future(self._small.submit(read_shape, data))
+        def if_small() -> Decoded | None:
+            _, height, width = read_shape(data)
             if height * width > most:
                 raise TooLargeError
-            thread = self._large if height * width > SMALL_PIXELS else self._small
-            return await asyncio.wrap_future(thread.submit(decode))
+            return decode() if height * width <= SMALL_PIXELS else None
+
+        with _refusing(most := self._most_pixels(classify=classify)):
+            decoded = await asyncio.wrap_future(self._small.submit(if_small))
+            return await asyncio.wrap_future(self._large.submit(decode)) if decoded is None else decoded
 
     async def _outcome(self, query: Query) -> Any:
         if (outcome := await asyncio.wrap_future(self.batcher.submit(query))) is None:
