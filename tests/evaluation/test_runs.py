@@ -118,8 +118,7 @@ def test_a_model_that_changed_under_the_same_name_and_weights_is_refused():
     ]:
         with pytest.raises(unperturb.UnperturbError, match="answered otherwise"):
             attempt(classifier, method, **settings)
-    with torch.no_grad():
-        next((retrained := Linear()).parameters()).mul_(2)
+    (retrained := Linear()).register_buffer("weight", torch.ones(1))
     with pytest.raises(unperturb.UnperturbError, match=r"\(classifier\D* changed\)"):
         attempt(retrained, "ddpm")
 
