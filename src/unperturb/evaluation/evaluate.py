@@ -78,11 +78,19 @@ class Evaluation(Job):
         if baseline:
             count = max(baseline.count, sum(map(len, earlier)))
         self._prepare(out, defaults, earlier, replace(suite, count=count or suite.count))
-        if fills_time and len(self.setup.sample.source) > _FEWEST_IMAGES:
-            seconds = total(price.cost for price in self.price().values()).seconds / len(self.setup.sample.ids)
-            if (count := min(suite.count, int(suite.seconds / seconds))) > _FEWEST_IMAGES:
-                # From the start, so that the models are examined on the images that a resumed run will take.
-                self._prepare(out, defaults, earlier, replace(suite, count=count))
+        # Twice, since the first few images make a small batch, in which each takes longer.
+        for _ in range(2 if fills_time else 0):
+            if (count := self._count_in_time(suite)) <= len(self.setup.sample.ids):
+                break
+            # From the start, so that the models are examined on the images that a resumed run will take.
+            self._prepare(out, defaults, earlier, replace(suite, count=count))
+
+    def _count_in_time(self, suite: Preset) -> int:
+        taken, most = len(self.setup.sample.ids), min(suite.count, len(self.setup.sample.source))
+        if taken >= most or not suite.seconds:
+            return taken
+        seconds = total(price.cost for price in self.price().values()).seconds / taken
+        return min(most, int(suite.seconds / seconds))
 
     def _prepare(self, out: Path, defaults: Defaults, earlier: Sequence[Sequence[str]], suite: Preset) -> None:
         config, attacks = self.config, self._attacks(suite)  # before any model loads, so that a mistake shows early
