@@ -219,7 +219,8 @@ def refinements(trial: Trial, *, only: str = "") -> None:
         pairs = {attacker: (right, found[plain][attacker]) for attacker, right in found[refined].items()}
         gains = {attacker: 100 * float(a.double().mean() - b.double().mean()) for attacker, (a, b) in pairs.items()}
         lines.append([name, *(f"{gains[each]:+.1f}" if each in gains else "" for each in COLUMNS)])
-        worst = min(worst, *(gain for attacker, gain in gains.items() if "no default" not in name))
+        if "no default" not in name:
+            worst = min(worst, *gains.values())
     print_table("The gain in points", ["Refinement", *COLUMNS], lines)
     sys.exit(worst < -MOST_LOSS)
 
