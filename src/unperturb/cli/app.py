@@ -19,7 +19,6 @@ from unperturb._util.choices import parse_choice, refuse_code
 from unperturb._util.files import expand_home, read_table
 from unperturb.cli.deploy import demo, export, purify, screen, serve
 from unperturb.cli.evaluation import attack, certify, evaluate, reproduce, tune
-from unperturb.cli.startup import keep_freed_memory
 from unperturb.cli.terminal import note
 from unperturb.cli.train import train
 from unperturb.errors import UnperturbError, causes, explained, is_out_of_memory, summary
@@ -134,5 +133,4 @@ def main() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show is no failure
     for library in ("DIFFUSERS", "TRANSFORMERS"):
         os.environ.setdefault(f"{library}_VERBOSITY", "error")
-    keep_freed_memory()
     sys.exit(run(sys.argv[1:]))

@@ -10,7 +10,7 @@ from cyclopts import Parameter
 
 from unperturb._util.progress import progress_bar
 from unperturb._util.words import plural
-from unperturb.cli.startup import importing_torch
+from unperturb.cli.startup import importing_torch, keep_freed_memory
 from unperturb.cli.terminal import note, note_hardware, result
 from unperturb.data.specs import examples
 from unperturb.deploy.options import (
@@ -141,6 +141,7 @@ def screen(paths: Annotated[list[str], _PATHS], /, *, config: ScreenConfig) -> i
         failures.append(reason)
         note(f"Failed: {reason}")
 
+    keep_freed_memory()
     job = ScreenJob(config, paths, failed)
     note_hardware({"the purifier": job.purifier, "the model": job.model})
     with progress_bar() as progress:
@@ -183,6 +184,7 @@ def serve(*, config: ServeConfig | None = None) -> int:
             note("Hint: the model names no classes, so /classify answers with numbers. --classes FILE gives names.")
         if config.observe:
             note("Observing: /classify answers as the bare model does, so nothing is defended.")
+        keep_freed_memory()
         server = Server(pipeline, config, api_key)
         with server.stopping_on_signals():
             url, method = listen(listener), caption(config.method_name, pipeline.preprocessor)

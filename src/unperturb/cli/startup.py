@@ -1,4 +1,4 @@
-"""What makes a command faster, and only the owner of a process may change."""
+"""Settings of the whole process that make a command faster."""
 
 import ctypes
 import gc
@@ -11,7 +11,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def keep_freed_memory() -> None:
-    """glibc gives a batch's activations back to the system, and the next batch then faults in each page again."""
+    """glibc gives a batch's activations back to the system, and the next batch then faults in each page again.
+
+    It is for many batches of one size. Among the strips of a large photo, it would only raise the peak.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows

@@ -32,6 +32,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
+import torch
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response, Security
 from fastapi.concurrency import run_in_threadpool
@@ -136,7 +137,10 @@ class Server:
         self.batcher = Batcher(pipeline, config, self._metrics.batch_size.observe)
         self._metrics.waiting.set_function(lambda: self.batcher.waiting)
         # Small pictures never wait for a photo to be decoded, and only one photo is held at full size at a time.
-        self._small, self._large = ThreadPoolExecutor(1, "small pictures"), ThreadPoolExecutor(1, "photos")
+        # They resize on one thread. With more threads than cores, OpenMP lets the model's sleep after each layer.
+        self._small, self._large = (
+            ThreadPoolExecutor(1, name, torch.set_num_threads, (1,)) for name in ("small pictures", "photos")
+        )
         # Named, or uvicorn would take whichever parser and event loop happen to be installed.
         plain: dict[str, Any] = {"http": "h11", "loop": "asyncio", "ws": "none"}
         plain["timeout_graceful_shutdown"] = config.stop_seconds
