@@ -99,5 +99,5 @@ def test_an_edited_attack_is_another_attack():
 
     for _ in range(2):
         attempt("out", methods={"noisy": noise()}, attacks=shifting(0.01))
-    with pytest.raises(UnperturbError, match="attacks mine code was"):
+    with pytest.raises(UnperturbError, match="attacks mine code changed"):
         attempt("out", methods={"noisy": noise()}, attacks=shifting(0.02))

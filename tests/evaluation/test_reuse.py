@@ -85,7 +85,7 @@ def test_the_same_weights_under_another_config_are_another_denoiser():
     evaluate(data, Linear(), ["one-shot"], [], denoiser="./denoiser", draws=1, out="out")
     config = Path("denoiser/config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"preconditioning": "ve"}))
-    with pytest.raises(UnperturbError, match="one-shot weights was"):
+    with pytest.raises(UnperturbError, match="one-shot weights changed"):
         evaluate(data, Linear(), ["one-shot"], [], denoiser="./denoiser", draws=1, out="out")
 
 
@@ -141,7 +141,7 @@ def accuracies(report, method="none"):
 def test_an_attack_with_other_hidden_state_is_another_attack(place):
     evaluate(DATA, Linear(), [], {"mine": Push(0.001, place)}, eps=0.3, out="out")
     evaluate(DATA, Linear(), [], {"mine": Push(0.001, place)}, eps=0.3, out="out")
-    with pytest.raises(UnperturbError, match="attacks mine code was"):
+    with pytest.raises(UnperturbError, match="attacks mine code changed"):
         evaluate(DATA, Linear(), [], {"mine": Push(1, place)}, eps=0.3, out="out")
 
 
