@@ -2,6 +2,8 @@
 
 import io
 import struct
+import subprocess
+import sys
 import warnings
 import zlib
 from pathlib import Path
@@ -126,6 +128,18 @@ def test_ambiguous_pictures_are_refused(tmp_path):
         reread(tmp_path / "a.gif", Image.fromarray(GREY), save_all=True, append_images=[Image.fromarray(~GREY)])
     with pytest.raises(UnperturbError, match="white is unknown"):
         reread(tmp_path / "a.tif", Image.fromarray(GREY.astype(np.float32)))
+
+
+def test_the_command_takes_a_phones_largest_jpeg_whatever_pillows_limit(tmp_path):
+    Image.new("L", (16320, 12240), 128).save(tmp_path / "largest.jpg")
+    data = bytearray(saved(RGB, "JPEG"))
+    struct.pack_into(">HH", data, data.index(b"\xff\xc0") + 5, 30000, 30000)
+    (tmp_path / "vast.jpg").write_bytes(data)
+    words = "-m unperturb purify largest.jpg vast.jpg --out out --method jpeg --size 64"
+    done = subprocess.run([sys.executable, *words.split()], cwd=tmp_path, capture_output=True, text=True)
+    (written,) = (tmp_path / "out").iterdir()
+    assert (written.stem, np.unique(Image.open(written)).tolist()) == ("largest", [128])
+    assert "limit of 200,000,000 pixels" in done.stderr
 
 
 def test_the_pixel_limit_is_read_from_the_header(tmp_path):
@@ -355,11 +369,11 @@ def test_faulty_exif_issues_no_warning_and_still_turns(format, faulty_tag, tmp_p
     assert read_data(tmp_path).images[0].shape[1:] == GREY.shape
 
 
-def test_the_hosts_settings_are_neither_used_nor_changed(monkeypatch, tmp_path):
+def test_the_hosts_settings_are_not_changed(monkeypatch, tmp_path):
     files = [saved(RGB, format) for format in ("PNG", "JPEG", "TIFF", "BMP")]
     for number, data in enumerate([*files, saved(RGB, "TIFF", compression="tiff_lzw")]):
         (tmp_path / f"{number}.png").write_bytes(data)
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10**4)
     filters, seen, load = warnings.filters, set(), ImageFile.ImageFile.load
 
     def watched(image):
@@ -368,7 +382,7 @@ def test_the_hosts_settings_are_neither_used_nor_changed(monkeypatch, tmp_path):
 
     monkeypatch.setattr(ImageFile.ImageFile, "load", watched)
     assert evaluate(tmp_path, Model(None, 2), ["none"], [])["data"]["count"] == 5
-    assert seen == {(10, False, True)}
+    assert seen == {(10**4, False, True)}
 
 
 def test_a_bug_of_ours_keeps_its_traceback(monkeypatch):

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from cyclopts import App, CycloptsError
 from cyclopts.config import Dict
+from PIL import Image
 
 from unperturb._util.choices import parse_choice, refuse_code
 from unperturb._util.files import expand_home, read_table
@@ -21,6 +22,7 @@ from unperturb.cli.deploy import demo, export, purify, screen, serve
 from unperturb.cli.evaluation import attack, certify, evaluate, reproduce, tune
 from unperturb.cli.terminal import note
 from unperturb.cli.train import train
+from unperturb.data.specs import MAX_PIXELS
 from unperturb.errors import UnperturbError, causes, explained, is_out_of_memory, summary
 
 # A command's options in a TOML file, for `--config`.
@@ -133,4 +135,5 @@ def main() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show is no failure
     for library in ("DIFFUSERS", "TRANSFORMERS"):
         os.environ.setdefault(f"{library}_VERBOSITY", "error")
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own is below what some phones save
     sys.exit(run(sys.argv[1:]))

@@ -22,9 +22,18 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 from torch import Tensor
 
-from unperturb.data.decoding import MAX_PIXELS, MAX_SIDE, ROUNDING
+from unperturb.data.decoding import MAX_SIDE, ROUNDING
 from unperturb.data.source import LABEL_NAMES, Source, from_integers, plain_labels, plain_text, row_numbers
-from unperturb.data.specs import FOR_TRAINING, SPLIT_WORDS, choose_split, examples, role_of, several, words
+from unperturb.data.specs import (
+    FOR_TRAINING,
+    MAX_PIXELS,
+    SPLIT_WORDS,
+    choose_split,
+    examples,
+    role_of,
+    several,
+    words,
+)
 from unperturb.errors import UnperturbError, explained, foreign_code, warn
 
 

@@ -1,6 +1,7 @@
 """From a picture file to upright grey or RGB pixels, shrunk if need be.
 Pillow does the work, with tifffile for deep TIFFs and pillow-heif for phones. The code here covers the cases in
 which they would give a wrong picture without saying so. It changes none of their settings, and is safe in threads.
+So a Python program must raise `PIL.Image.MAX_IMAGE_PIXELS` for the largest photos, as the command line does.
 
 A picture may be JPEG, PNG, WebP, AVIF, TIFF, BMP, GIF, JPEG 2000, PNM, TGA or QOI, of up to 200 megapixels. HEIC
 needs the extra `heic`, whose wheels hold libraries under the LGPL and the GPL, and its HDR is not tone-mapped.
@@ -35,9 +36,9 @@ from PIL.ExifTags import Base as Tag
 from PIL.ImageFile import ImageFile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLEFORMAT
 
+from unperturb.data.specs import MAX_PIXELS
 from unperturb.errors import UnperturbError, foreign_code, require_extra, summary, warn
 
-MAX_PIXELS = 200_000_000
 MAX_SIDE = 100_000
 # Arithmetic leaves floats this far outside [0, 1]. It is a quarter of a grey level.
 ROUNDING = 1e-3
@@ -66,6 +67,7 @@ _LEAST_REDUCED, _MOST_KEPT, _REDUCING_GAP, _LEAST_SIDE = 2**22, 2**24, 3, 512
 # A deep TIFF is decoded whole, and a file of a few megabytes can unpack to five gigabytes.
 _MOST_DEEP_BYTES = 3 * MAX_PIXELS
 
+_TOO_LARGE = f"it is over the limit of {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} on a side"
 _SEVERAL = "it has several frames or pages; save each as a picture of its own"
 _SAVE_PLAINLY = "save it with 8 or 16 bits, or as floats in [0, 1]"
 
@@ -182,7 +184,7 @@ def open_picture(path: Path | bytes) -> Iterator[Header]:
 
 def check_size(height: int, width: int) -> None:
     if max(height, width) > MAX_SIDE or height * width > MAX_PIXELS:
-        raise TooLargeError(f"it is over the limit of {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} on a side")
+        raise TooLargeError(_TOO_LARGE)
     if min(height, width) < 1:
         raise UnperturbError("it is damaged: it has no pixels")
 
@@ -198,7 +200,7 @@ class _Jpeg(JpegImagePlugin.JpegImageFile):
 
 
 def _open(file: BinaryIO, start: bytes) -> ImageFile | None:
-    """`Image.open`, without its global limit, which is below the 200 megapixels of some phones."""
+    """`Image.open`, which leaves Pillow's limit on pixels to the readers that apply it themselves."""
     readers: list[Callable[..., Any]] = []
     if re.match(rb"(?s).{4}ftyp(he[iv].|m[is]f1)(?!.*avi[fs])", start):  # AVIF has the same container
         require_extra("heic", "pillow_heif", feature="reading a HEIC photo")
@@ -214,8 +216,10 @@ def _open(file: BinaryIO, start: bytes) -> ImageFile | None:
         with foreign_code(), suppress(SyntaxError):  # how a reader declines a file
             try:
                 return reader(file, "")
-            except Image.DecompressionBombError:  # the readers of WebP and GIF apply that limit themselves
-                raise TooLargeError("it is over Pillow's limit on pixels for its format; save it as PNG") from None
+            except Image.DecompressionBombError:
+                if (Image.MAX_IMAGE_PIXELS or 0) >= MAX_PIXELS:
+                    raise TooLargeError(_TOO_LARGE) from None
+                raise TooLargeError("it is over Pillow's limit: raise PIL.Image.MAX_IMAGE_PIXELS") from None
             except ValueError as error:
                 cause = "its metadata unpacks to over 1 MB" if start.startswith(b"\x89PNG") else "unusual"
                 raise UnperturbError(f"it is damaged, or {cause}: {summary(error)}") from error

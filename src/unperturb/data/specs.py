@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from unperturb._util.files import expand_home
 from unperturb.errors import UnperturbError, explained, warn
 
+MAX_PIXELS = 200_000_000
 DATA_SUFFIXES = (".csv", ".tsv", ".parquet", ".npz", ".npy", ".pt", ".pth", ".tar", ".gz", ".tgz")
 _NAMED_SET = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)")
 # In order of preference.

@@ -14,7 +14,7 @@ from cyclopts import Parameter
 
 from unperturb._util.choices import choice_name
 from unperturb._util.files import check_writable, expand_home, real_path
-from unperturb.data.specs import check_data_spec
+from unperturb.data.specs import MAX_PIXELS, check_data_spec
 from unperturb.defences.methods import Method
 from unperturb.defences.registry import AUTO, BARE, METHODS
 from unperturb.errors import UnperturbError, foreign_code, require_extra
@@ -353,7 +353,7 @@ class ServeConfig(DeployOptions):
     max_bytes: Annotated[int, COUNT, _SERVER] = 40_000_000
     "The most bytes that a request may have."
 
-    max_pixels: Annotated[int, COUNT, _SERVER] = 200_000_000
+    max_pixels: Annotated[int, COUNT, _SERVER] = MAX_PIXELS
     "The most pixels that a picture may have."
 
     max_purified_pixels: Annotated[int, COUNT, _SERVER] = 2_100_000

@@ -57,7 +57,6 @@ from torch import Tensor
 
 from unperturb._util.files import expand_home
 from unperturb.data.decoding import (
-    MAX_PIXELS,
     MAX_SIDE,
     Picture,
     TooLargeError,
@@ -65,6 +64,7 @@ from unperturb.data.decoding import (
     read_shape,
 )
 from unperturb.data.encoding import encode_png
+from unperturb.data.specs import MAX_PIXELS
 from unperturb.deploy.models import alpha_to_purify, store_levels, to_images, with_purified_alpha
 from unperturb.deploy.options import KEY_VARIABLE, ServeConfig
 from unperturb.deploy.pipeline import SMALL_PIXELS, Batcher, Compared, Label, Pipeline, Query, Verdict
