@@ -158,7 +158,8 @@ class Trial:
             for attacker, levels in (("insider", self.setting.levels), (WEAK, 2)):
                 yield attacker, word, made(word, defence, self.insider_count, levels)
 
-    def rows(self, word: str) -> list[Row]:
+    def rows(self, word: str, draws: int = 1) -> list[Row]:
+        """Each image counts by the share of the draws on which it stands."""
         defence, (images, labels) = self.defence(word), self.labelled
         given = [("clean", "clean", images[: self.count])] if self.count else []
         for name, entry in ATTACKS.items() if self.count else ():
@@ -174,8 +175,10 @@ class Trial:
 
         rows = []
         for attacker, name, x in given:
-            answers, flagged = in_batches(decided, x, seed=2).T
-            rows.append(Row(attacker, name, answers == labels[: len(x)], flagged if defence.screens else None))
+            found = [in_batches(decided, x, seed=2 + draw) for draw in range(draws)]
+            answers, flagged = torch.stack(found).unbind(2)
+            right = (answers == labels[: len(x)]).double().mean(0)
+            rows.append(Row(attacker, name, right, flagged.double().mean(0) if defence.screens else None))
         lines: list[list[Any]] = [
             [*row[:2], len(row.right), percent(row.right), "" if row.flagged is None else percent(row.flagged)]
             for row in rows
@@ -210,11 +213,14 @@ def table(trial: Trial, *, method: tuple[str, ...] = ("none", "auto", "gated")) 
 
 
 @app.command
-def refinements(trial: Trial, *, only: str = "") -> None:
-    """What each refinement, or each whose name holds --only, gains against each attacker."""
+def refinements(trial: Trial, *, only: str = "", draws: int = 8) -> None:
+    """What each refinement, or each whose name holds --only, gains against each attacker.
+
+    On a hundred images, the luck of a single draw moves a difference by as much as the rule allows.
+    """
     chosen = {name: pair for name, pair in REFINEMENTS.items() if only in name}
     words = dict.fromkeys(word for pair in chosen.values() for word in pair)
-    found, lines, worst = {word: lowest(trial.rows(word)) for word in words}, [], 0.0
+    found, lines, worst = {word: lowest(trial.rows(word, draws)) for word in words}, [], 0.0
     for name, (refined, plain) in chosen.items():
         pairs = {attacker: (right, found[plain][attacker]) for attacker, right in found[refined].items()}
         gains = {attacker: 100 * float(a.double().mean() - b.double().mean()) for attacker, (a, b) in pairs.items()}
