@@ -29,6 +29,7 @@ class Defaults:
         generator: That of the noise.
         narrow_int8: Whether int8 is only for our own networks, and the default only for those of one step.
         saves_work: Whether an attack leaves the images that it has won, and a check those that were won before.
+        sprints: Whether a short run of PGD on a random model keeps its steps long.
         scores_pngs: Whether `attack` scores its PNG files too.
         always_chooses: Whether `tune` writes settings even if the attacks broke every candidate.
         usual_preset: That of `evaluate`, if it is not today's.
@@ -40,6 +41,7 @@ class Defaults:
     generator: str = GENERATOR
     narrow_int8: bool = False
     saves_work: bool = True
+    sprints: bool = True
     scores_pngs: bool = True
     always_chooses: bool = False
     usual_preset: str | None = None
@@ -92,7 +94,9 @@ _EARLIER_SETTINGS: dict[str, dict[str, Any]] = {
     "gated": {"faint_noise": 0, "levels": 1},
 }
 _SECOND_MODELS = {"default": "default@2", "small": "small@1", "photo": "photo@1"}
-_SECOND = Defaults(_SECOND_MODELS, _EARLIER_SETTINGS, narrow_int8=True, usual_preset="standard", _began=2)
+_SECOND = Defaults(
+    _SECOND_MODELS, _EARLIER_SETTINGS, narrow_int8=True, sprints=False, usual_preset="standard", _began=2
+)
 _FIRST = replace(
     _SECOND,
     bundled=_FIRST_MODELS,

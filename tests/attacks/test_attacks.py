@@ -1,3 +1,4 @@
+import math
 import sys
 
 import foolbox
@@ -46,6 +47,16 @@ def test_draws_are_averaged_where_one_draws_gradient_misleads(name, norm):
     images, labels = at_distances([1, 1])
     model = Defended(Function(lambda x: 0.5 + (x - 0.5) * (1 + 3 * torch.randn_like(x))), Linear())
     assert reached(1) < 0.8 < 0.95 < reached(256)
+
+
+@pytest.mark.parametrize("steps", [3, 10])
+def test_a_short_pgd_wastes_none_of_its_draws(steps):
+    """No attack beats the sign of the draws' mean, which is right in a pixel with the chance Φ(√steps / 3)."""
+    images, labels = at_distances([1] * 64)
+    model = Defended(Function(lambda x: x + 3 * torch.randn_like(x) * (x - x.detach())), Linear())
+    attacked = attack("pgd-eot", model, images, labels, eps=EPS["linf"], steps=steps, eot=1, key=Key(0))
+    best = math.erf(steps**0.5 / 3 / 2**0.5)
+    assert share_of_optimum(attacked, images, labels).mean() == pytest.approx(best, abs=0.04)
 
 
 @pytest.mark.parametrize("norm", EPS)

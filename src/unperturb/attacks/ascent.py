@@ -73,6 +73,9 @@ class ProjectedUpdate:
 
 _MOMENTUM = 0.5
 _NOISY_MOMENTUM = 0.75  # which also averages draws across steps
+# A short run on a random model is limited by the noise in its gradient. Each step then crosses the whole budget to
+# where the gradients so far point, since shrinking steps would waste the last draws. Longer runs gain little.
+_SHORT, _SPRINT_MOMENTUM = 20, 0.9
 
 
 @checked
@@ -84,7 +87,8 @@ class PGD:
         eot: Draws averaged in each.
         loss: What is raised: log-odds, ce, margin or dlr. The first points as ce does, and never saturates.
         step_size: A constant step, as the change of a typical pixel, with no momentum: the papers' PGD.
-            By default steps have momentum, and shrink from the whole budget to nothing.
+            By default steps have momentum, and shrink from the whole budget to nothing. On a random model, a run
+            of fewer than 20 steps keeps them at twice the budget.
         random_start: Whether to start from a random allowed point.
     """
 
@@ -96,10 +100,13 @@ class PGD:
 
     def __call__(self, target: Target, images: Tensor, threat: Threat, key: Key) -> Tensor:
         x = threat.random_point(images, key.fold("start")) if self.random_start else images
+        budget = threat.per_pixel(images[0].numel())
         if self.step_size:
             update = ProjectedUpdate(threat, images, self.step_size, normalised=unit_rms)
+        elif target.random and target.sprints and self.steps < _SHORT:
+            update = ProjectedUpdate(threat, images, 2 * budget, None, _SPRINT_MOMENTUM, unit_rms)
         else:
-            budget, momentum = threat.per_pixel(images[0].numel()), _NOISY_MOMENTUM if target.random else _MOMENTUM
+            momentum = _NOISY_MOMENTUM if target.random else _MOMENTUM
             update = ProjectedUpdate(threat, images, budget, self.steps, momentum, unit_rms)
         best = Best(x)
         x = ascend(x, partial(target.gradient, loss=self.loss, eot=self.eot, best=best), update, self.steps, key)

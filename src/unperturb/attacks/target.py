@@ -111,6 +111,7 @@ class Target:
         batch: The most images in one call of the model.
         task: What the outputs mean.
         stopping: If given, an image that it counts as won is no longer sent through the model.
+        sprints: Whether a short run of PGD on a random model keeps its steps long, as it does in any new run.
         trace: A reading for each step.
         zero: For each gradient taken, the images on which it was zero.
         non_finite: Likewise, those on which it held NaN or infinity.
@@ -123,6 +124,7 @@ class Target:
     batch: int
     task: Task = field(default_factory=Classify)
     stopping: "EarlyStopping | None" = None
+    sprints: bool = True
     trace: list[Metrics] = field(default_factory=list)
     zero: list[Tensor] = field(default_factory=list)
     non_finite: list[Tensor] = field(default_factory=list)

@@ -71,6 +71,7 @@ class Judge:
     Attributes:
         attack: None for the clean images, and for those of a saved attack.
         patience: The wrong steps in a row after which the attack leaves an image, or None if it never does.
+        sprints: As in `Target`.
     """
 
     method: str
@@ -78,6 +79,7 @@ class Judge:
     attack: Attack | None = None
     part: Part = "attack"
     patience: int | None = None
+    sprints: bool = True
     threat: Threat
     task: Task
     draws: int
@@ -130,7 +132,7 @@ class Judge:
         def attacked(own: Batch) -> tuple[Tensor, Arrays]:
             stopping = EarlyStopping(own.images, self.patience) if self.patience else None
             task, reference = aim(model, self.task, own.images, own.reference)
-            target = Target(model, reference, model.random, self.batch_size, task, stopping)
+            target = Target(model, reference, model.random, self.batch_size, task, stopping, self.sprints)
             x = attack(target, own.images, self.threat, key.with_ids(own.ids))
             return x, attack_record(target, attack.algorithm.steps)
 

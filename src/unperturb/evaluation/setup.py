@@ -126,6 +126,7 @@ class Setup:
             method=method,
             row=row,
             attack=attack,
+            sprints=self.defaults.sprints,
             threat=threat,
             task=task,
             draws=draws,

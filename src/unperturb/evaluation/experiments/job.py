@@ -66,7 +66,8 @@ class Reproduction(Job):
         for cell in cells.values():
             methods[cell.classifier] |= {_name(each): each for each in (cell.method, cell.attack_on) if each}
         sampling = Sampling(experiment.count, experiment.size)
-        defaults = replace(defaults, generator=self._store.units.defaults.generator)
+        stores = self._store.units.defaults
+        defaults = replace(defaults, generator=stores.generator, sprints=stores.sprints)
         self._setups = {spec: Setup(config, spec, own, sampling, defaults) for spec, own in methods.items()}
         self.setup = next(iter(self._setups.values()))
         self._needed: list[Measurement] = []  # also the attacks that no cell shows
