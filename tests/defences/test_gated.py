@@ -132,9 +132,10 @@ def test_a_suspect_gets_the_purified_logits_and_only_a_clear_attack_the_subtract
     image = MIXED[3:4]
     bare, after = Fragile()(image), Fragile()(purified(image))
     correction = 255 * (image - image.mean((2, 3), keepdim=True)).square().mean().sqrt()
-    weighted = float((level(image) - level(purified(image))).abs() * correction / 0.25)
+    assert correction > 2  # all of which counts in the score, and one grey level towards a clear attack
+    weighted = float((level(image) - level(purified(image))).abs() / 0.25)
     decision = gate(max_collapse=weighted / multiple, max_correction=None).decide(image, Key(0))
-    assert float(decision.score) == pytest.approx(multiple, rel=1e-3)
+    assert float(decision.score) == pytest.approx(multiple * float(correction), rel=1e-3)
     torch.testing.assert_close(decision.outputs, after - share * bare)
 
 

@@ -30,6 +30,8 @@ Share = Annotated[float, Field(ge=0, lt=1, strict=True)] | None
 _USUAL_SHARE = {1: 0.3, 2: 0.4}  # by the gate's levels
 # These were chosen on training images. The bundled removers find less than the first in most honest ones.
 _USUAL_CORRECTION, _CLEAR = 0.25, 2.5
+# A search by queries leaves a large correction but an ordinary collapse. Subtracting would spoil its right answers.
+_CLEAREST_CORRECTION = 1.0
 
 
 @checked
@@ -154,7 +156,8 @@ class Gated(Defended):
         """Above 1, the bare logits are subtracted."""
         if self.levels == 1:
             return torch.maximum(*self.multiples(found))
-        return self.multiples(found)[0] / _CLEAR
+        capped = found._replace(correction=found.correction.clamp_max(_CLEAREST_CORRECTION))
+        return self.multiples(capped)[0] / _CLEAR
 
     def score(self, found: Inspection) -> Tensor:
         """The larger of the two scores, each as a multiple of its threshold, but at most 1 if the answer stands."""
@@ -285,7 +288,8 @@ def gated(
             many grey levels. If only one threshold is given, the other is not used.
         clear_below: An image whose correction is no larger is cleared without being purified.
         share: The share of the bare logits that is subtracted from the purified ones for a clear attack, which is
-            2.5 times past `max_collapse`. By default it is 0.4, or 0 for outputs that are no logits.
+            2.5 times past `max_collapse` with a correction of at most one grey level counted. By default it is 0.4,
+            or 0 for outputs that are no logits.
         faint_noise: The deviation, in grey levels at full exposure, of the fresh noise on every image that the
             model sees unpurified. It spoils a search by queries.
         levels: With 1, the collapse is not weighted, and every suspect is flagged and counts as a clear attack.
